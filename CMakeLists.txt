@@ -1,0 +1,107 @@
+cmake_minimum_required(VERSION 3.25)
+project(jaxgather LANGUAGES CXX)
+
+set(JAXGATHER_CUDA AUTO CACHE STRING "Build the CUDA extension: AUTO, ON (or fail), OFF")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+include_directories(${PROJECT_SOURCE_DIR})
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# The folder of an installed Python package, or nothing.
+function(find_python_folder result package folder)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u, pathlib as p
+paths = [p.Path(d, '${folder}') for d in u.find_spec('${package}').submodule_search_locations]
+print(next(d for d in paths if d.exists()).as_posix())"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${found}" PARENT_SCOPE)
+endfunction()
+
+if(NOT XLA_INCLUDE)
+  find_python_folder(XLA_INCLUDE jaxlib include)
+endif()
+if(NOT XLA_INCLUDE)
+  message(FATAL_ERROR "The build needs jaxlib's FFI headers: pip install jaxlib")
+endif()
+
+add_library(decode OBJECT ffi/decode.cc)
+
+function(add_extension name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxgather ${ARGN})
+  target_include_directories(${name} SYSTEM PRIVATE ${XLA_INCLUDE})
+  target_link_libraries(${name} PRIVATE decode Threads::Threads)
+  install(TARGETS ${name} LIBRARY DESTINATION jaxgather)
+endfunction()
+
+add_extension(_cpu ffi/cpu_module.cc kernels/cpu/backend.cc kernels/cpu/memory.cc
+              kernels/cpu/parallel.cc)
+
+# Oldest first: of an inline function that several levels emit, the linker keeps the first copy.
+function(add_cpu_level name)
+  add_library(${name} OBJECT kernels/cpu/rows.cc kernels/cpu/gather.cc kernels/cpu/scatter.cc
+              kernels/cpu/sum.cc)
+  target_compile_definitions(${name} PRIVATE JG_LEVEL=${name})
+  # -O3 triples the build time and the code for no gain; these two are what the kernels need of it.
+  target_compile_options(${name} PRIVATE -O2 -ftree-vectorize -fno-trapping-math ${ARGN}
+                         $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops>)
+  target_link_libraries(_cpu PRIVATE ${name})
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(_cpu PRIVATE JG_HAS_${upper})
+endfunction()
+
+add_cpu_level(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_level(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+string(TOUPPER "${JAXGATHER_CUDA}" cuda_wanted)
+if(NOT cuda_wanted OR (cuda_wanted STREQUAL AUTO AND NOT LINUX))
+  return()
+endif()
+
+# An installed nvcc 13 or later if there is one, and otherwise NVIDIA's wheels.
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(installed_nvcc nvcc NO_CACHE NO_CMAKE_SYSTEM_PATH)
+  if(installed_nvcc)
+    execute_process(COMMAND ${installed_nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  endif()
+  find_python_folder(wheel_bin nvidia cu13/bin)
+  if(NOT banner MATCHES "release (1[3-9]|[2-9][0-9])" AND EXISTS "${wheel_bin}/nvcc")
+    set(ENV{CUDACXX} "${wheel_bin}/nvcc")
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L${wheel_bin}/../lib")
+  endif()
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  set(problem "No working nvcc was found. Install CUDA 13, or set JAXGATHER_CUDA=OFF.")
+  if(cuda_wanted STREQUAL AUTO)
+    message(WARNING "${problem} Building without the CUDA extension.")
+    return()
+  endif()
+  message(FATAL_ERROR "${problem}")
+endif()
+
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # 90 brings PTX, for later GPUs
+endif()
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
+add_extension(_cuda ffi/cuda_module.cc ${cuda_sources})
+if(wheel_bin)
+  target_link_directories(_cuda PRIVATE ${wheel_bin}/../lib)
+endif()
+target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)

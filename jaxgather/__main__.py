@@ -1,0 +1,60 @@
+"""`python -m jaxgather`: what is installed, what loaded, and whether it works."""
+
+import importlib.metadata
+import platform
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+import jaxgather
+from jaxgather import _backends
+
+
+def _self_check(device: Any) -> bool:
+    """A native gather and its gradient against `lax.gather`'s, on values that add exactly."""
+    random = np.random.default_rng(0)
+    table = jax.device_put(random.integers(-99, 99, (300, 40)).astype(np.float32), device)
+    starts = jax.device_put(random.integers(-5, 305, (500, 2), np.int32), device)
+    numbers = lax.GatherDimensionNumbers((1, 2), (), (0, 1))
+
+    def both(gather: Any, **options: Any) -> list[jax.Array]:
+        rows, backward = jax.vjp(lambda x: gather(x, starts, numbers, (2, 9), mode="clip", **options), table)
+        return [rows, *backward(rows)]
+
+    ours, theirs = both(jaxgather.gather, implementation="ffi"), both(lax.gather)
+    return all(map(np.array_equal, ours, theirs))
+
+
+def main() -> int:
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("jaxgather", "jax", "jaxlib"))
+    print(*versions, f"Python {platform.python_version()}", sep=", ")
+    healthy = True
+    for name in _backends.BACKENDS:
+        backend = _backends.for_platform(name)
+        try:
+            device = jax.devices(name)[0]
+        except RuntimeError:
+            device = None
+        if backend.problem:
+            print(f"{name}: not loaded: {backend.problem}")
+            healthy &= device is None
+            continue
+        facts = ["loaded"]
+        if name == "cpu":
+            offered = ", ".join(backend.module.levels())
+            facts.append(f"instruction set {backend.module.level()} (of {offered})")
+        if device is None:
+            facts.append("JAX has no such device")
+        else:
+            passed = _self_check(device)
+            healthy &= passed
+            facts.append(f"self-check on {device.device_kind} {'passed' if passed else 'FAILED'}")
+        print(f"{name}: {'; '.join(facts)}")
+    return 0 if healthy else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,165 @@
+"""Turns arguments as users write them into arrays and hashable options, or says what is wrong."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgather._access import Fill, Implementation, Shape, bit_width
+
+Mode = str | lax.GatherScatterMode | None
+OutSharding = NamedSharding | PartitionSpec | None
+
+LAX_MODES = ("clip", "fill", "drop", "promise_in_bounds", "raise")
+
+_ENUM_NAMES = {mode: mode.name.lower() for mode in lax.GatherScatterMode}
+_ENUM_NAMES[lax.GatherScatterMode.FILL_OR_DROP] = "fill"
+
+
+class Options(NamedTuple):
+    """What every function passes on to its access."""
+
+    mode: str
+    implementation: Implementation
+    fill: Fill = Fill()
+    wrap_negative_indices: bool = False
+    unique_indices: bool = False
+    indices_are_sorted: bool = False
+    out_sharding: NamedSharding | None = None
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex) and not any(
+        hasattr(value, protocol) for protocol in ("__jax_array__", "__array__")
+    ):
+        raise TypeError(
+            f"{name} must be an array or a scalar, got {type(value).__name__}; "
+            "convert it with jnp.asarray"
+        )
+    return jnp.asarray(value)
+
+
+def as_indices(name: str, value: Any, mode: str) -> jax.Array:
+    if isinstance(value, list | tuple | range):
+        traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        value = jnp.asarray(value) if traced else np.asarray(value, None if np.size(value) else int)
+    if isinstance(value, np.ndarray | np.generic | int) and mode != "wrap":
+        value = _saturated(np.asarray(value))
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise IndexTypeError(
+            f"{name} must have an integer type, got {array.dtype}; cast it with .astype(int)"
+        )
+    return array.astype(np.int8) if bit_width(array.dtype) < 8 else array
+
+
+class IndexTypeError(TypeError, ValueError):
+    """JAX raises one or the other for this, depending on the function."""
+
+
+def _saturated(indices: np.ndarray) -> np.ndarray:
+    """Without x64, JAX would keep the low 32 bits, and so make a wild index a valid one."""
+    if indices.dtype.kind not in "iu":
+        return indices
+    narrow = jax.dtypes.canonicalize_dtype(indices.dtype)
+    if narrow == indices.dtype:
+        return indices
+    return np.clip(indices, np.iinfo(narrow).min, np.iinfo(narrow).max).astype(narrow)
+
+
+def as_mask(value: Any) -> jax.Array | None:
+    if value is None:
+        return None
+    mask = jnp.asarray(value) if isinstance(value, list | tuple) else as_array("mask", value)
+    if mask.dtype != np.bool_:
+        raise TypeError(f"mask must be boolean, got {mask.dtype}; compare it, as in mask != 0")
+    return mask
+
+
+def ranked(name: str, array: Any, shape: Shape, described: str) -> Any:
+    """`array` with the rank of `shape`, to which it must broadcast. None stays None."""
+    if array is None:
+        return None
+    pairs = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
+        raise ValueError(f"{name} has shape {array.shape}, which must broadcast to {described}, {shape}")
+    return lax.expand_dims(array, range(len(shape) - array.ndim))
+
+
+def as_mode(mode: Mode, default: str, allowed: Sequence[str] = LAX_MODES) -> str:
+    name = _ENUM_NAMES[mode] if isinstance(mode, lax.GatherScatterMode) else mode
+    if name is not None and name not in allowed:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, allowed))} or None, got {mode!r}")
+    return default if name is None else "fill" if name == "drop" else name
+
+
+def as_implementation(implementation: Any) -> Implementation:
+    if implementation not in (None, "ffi", "xla"):
+        raise ValueError(f"implementation must be None, 'ffi' or 'xla', got {implementation!r}")
+    return implementation
+
+
+def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
+    try:
+        number = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"{name} must be a static integer, got {axis!r}") from None
+    if not -rank <= number < rank:
+        raise ValueError(f"{name} {number} is out of bounds for an array of dimension {rank}")
+    return number % rank
+
+
+def as_shape(name: str, sizes: Any) -> Shape:
+    try:
+        return tuple(n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in sizes)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of static integers, got {sizes!r}") from None
+
+
+def as_sharding(out_sharding: OutSharding) -> NamedSharding | None:
+    if out_sharding is None:
+        return None
+    if isinstance(out_sharding, NamedSharding):
+        mesh, spec = out_sharding.mesh.abstract_mesh, out_sharding.spec
+    elif isinstance(out_sharding, PartitionSpec):
+        mesh, spec = jax.sharding.get_abstract_mesh(), out_sharding
+    else:
+        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}")
+    names = set(jax.tree.leaves(tuple(spec.partitions)))
+    if not names <= set(mesh.explicit_axes):
+        raise ValueError(
+            f"out_sharding {spec} may name only Explicit axes of the mesh, which are "
+            f"{mesh.explicit_axes}; set one with jax.set_mesh"
+        )
+    return NamedSharding(mesh, spec) if mesh.explicit_axes else None
+
+
+def as_fill(fill_value: Any, dtype: Any, mode: str) -> Fill:
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        dtype = np.dtype(np.uint32)
+    if fill_value is None:
+        return Fill(outside=_default_fill(dtype)) if mode == "fill" else Fill()
+    if isinstance(fill_value, jax.core.Tracer) or np.ndim(fill_value) != 0:
+        raise TypeError(
+            f"fill_value must be a static scalar, got {fill_value!r}; "
+            "for a traced value, select it afterwards with jnp.where"
+        )
+    with np.errstate(all="ignore"):
+        value = np.asarray(fill_value).astype(dtype).tobytes()
+    return Fill(value, value)
+
+
+def _default_fill(dtype: np.dtype) -> bytes:
+    value: Any = True
+    if jnp.issubdtype(dtype, jnp.inexact):
+        value = np.nan
+    elif jnp.issubdtype(dtype, jnp.integer):
+        value = jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
+    return np.asarray(value, dtype).tobytes()

@@ -1,0 +1,120 @@
+"""Native or XLA: the one place that decides, and says why."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxgather import _encoding, _native, _producers
+from jaxgather._access import Arrays, Job, bit_width, sum_dtype
+from jaxgather._backends import Backend, for_platform
+from jaxgather._plan import Plan, make_plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What is known of the program around a call."""
+
+    platform: str
+    exporting: bool
+    auto_sharded: bool
+    producer: str | None  # of the operand, if XLA could fuse it
+    resharded: bool = False  # running per shard would take a collective that XLA can avoid
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    why: str  # the kernel, or the reason for XLA
+    plan: Plan | None = None
+    backend: Backend | None = None  # None for XLA
+    words: list[int] = dataclasses.field(default_factory=list)
+
+
+def is_static(job: Job) -> bool:
+    access = job.access
+    sizes = (*access.operand_shape, *access.batch_shape, *access.slice_sizes)
+    return all(isinstance(size, int) for size in sizes)
+
+
+def choose(job: Job, arrays: Arrays[Any], setting: Setting) -> Choice:
+    wanted = job.access.implementation
+    if job.access.is_empty:
+        return Choice("there is nothing to move")
+    plan = make_plan(job, arrays) if is_static(job) else None
+    if wanted == "xla":
+        return Choice('implementation="xla"', plan)
+    if wanted is None and setting.exporting:
+        return Choice("an exported program runs anywhere only without custom calls", plan)
+
+    backend = for_platform(setting.platform)
+    obstacle = _obstacle(job, arrays, plan, setting, backend)
+    if plan is not None and obstacle is None:
+        words = _encoding.encode(job, arrays, plan)
+        if _native.sorted_sizes(job, backend, words) == []:
+            obstacle = "the CUDA scatter sorts at most 2**31 rows, into at most 2**32 places"
+        else:
+            kernel = backend.module.describe(_encoding.target_of(job), words)
+            loss = _known_loss(job, arrays, plan, setting, kernel) if wanted is None else None
+            return Choice(loss, plan) if loss else Choice(kernel, plan, backend, words)
+    if wanted == "ffi":
+        raise NotImplementedError(
+            f'implementation="ffi" cannot run this {job.name} on {setting.platform}: {obstacle}. '
+            "Pass implementation=None to let XLA run it."
+        )
+    return Choice(str(obstacle), plan)
+
+
+def _obstacle(
+    job: Job, arrays: Arrays[Any], plan: Plan | None, setting: Setting, backend: Backend
+) -> str | None:
+    if backend.problem:
+        return backend.problem
+    if plan is None:
+        return "its shapes are symbolic"
+    if setting.auto_sharded:
+        return (
+            "the program is sharded automatically, and XLA would all-gather a custom call's "
+            "inputs; use shard_map or Explicit mesh axes"
+        )
+    for dtype in (job.dtype_of("operand", arrays), job.dtype_of("dense", arrays)):
+        if bit_width(dtype) < 8:
+            return f"{dtype} is narrower than a byte"
+        if not job.only_copies and not _encoding.can_add(dtype):
+            return f"the kernels do not add {dtype}"
+    if len(plan.loops) > _encoding.MAX_LOOPS:
+        return f"it has {len(plan.loops)} loops after merging, and the limit is {_encoding.MAX_LOOPS}"
+    if max(len(plan.components), len(arrays.indices)) > _encoding.MAX_COMPONENTS:
+        return f"it indexes {len(plan.components)} axes, and the limit is {_encoding.MAX_COMPONENTS}"
+    return None
+
+
+def _known_loss(job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting, kernel: str) -> str | None:
+    """Why XLA is faster, if it is known to be. docs/performance.md has the measurements."""
+    if setting.resharded:
+        return "running per shard would need a collective that XLA's partitioner can avoid"
+    return _fusion_loss(job, arrays, setting) or (
+        _cuda_loss(job, arrays, plan, kernel) if setting.platform == "cuda" else None
+    )
+
+
+def _fusion_loss(job: Job, arrays: Arrays[Any], setting: Setting) -> str | None:
+    if setting.producer is None:
+        return None
+    gathered, table = job.access.gathered_size, math.prod(job.access.operand_shape)
+    # XLA stores the rows of a sum, which a call of ours then has to save to be worth it.
+    if setting.producer != _producers.UNSEEN:
+        is_sparse = gathered * (4 if job.access.summed else 1) < table
+    else:
+        # The operand may well be stored already, so give way only where storing it would dwarf
+        # the gather.
+        is_sparse = 8 * gathered < table and table * job.dtype_of("operand", arrays).itemsize >= 2**20
+    if not is_sparse:
+        return None
+    return f"the operand comes from {setting.producer}, and XLA can compute just the part that is read"
+
+
+def _cuda_loss(job: Job, arrays: Arrays[Any], plan: Plan, kernel: str) -> str | None:
+    if job.output == "operand" and sum_dtype(job.dtype) == job.dtype:
+        return f"XLA's atomic additions are faster for {job.dtype}, though not repeatable"
+    return None

@@ -1,0 +1,151 @@
+"""Replaces the gathers and scatter-adds of a jaxpr, at any depth, with our primitives."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
+
+from jaxgather import _primitives
+from jaxgather._access import Access, Job, Output, bit_width
+from jaxgather._arguments import as_fill, as_mode
+from jaxgather._lax import gather_layout, scatter_layout
+
+# JAX caches compilations by the identity of a jaxpr, so each is rewritten once. None means that
+# nothing changed: an entry that held its own key would never be freed.
+_DONE: dict[bool, weakref.WeakKeyDictionary[Any, Any]] = {
+    inline_calls: weakref.WeakKeyDictionary() for inline_calls in (False, True)
+}
+
+
+def rewritten(jaxpr: Any, inline_calls: bool = True) -> Any:
+    """With `inline_calls`, a `jit` that holds a gather is dissolved, to show what feeds it."""
+    done = _DONE[inline_calls]
+    if jaxpr not in done:
+        done[jaxpr] = _rewrite(jaxpr, inline_calls)
+    return done[jaxpr] or jaxpr
+
+
+def _rewrite(jaxpr: Any, inline_calls: bool) -> Any:
+    if not isinstance(jaxpr, Jaxpr):
+        inner = rewritten(jaxpr.jaxpr, inline_calls)
+        return None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+    replaced = [_rewrite_equation(eqn) for eqn in jaxpr.eqns]
+    if all(new is old for new, old in zip(replaced, jaxpr.eqns, strict=True)):
+        return None
+    eqns: list[JaxprEqn] = []
+    for new, old in zip(replaced, jaxpr.eqns, strict=True):
+        eqns += _inlined(new) if inline_calls and new is not old and _is_plain_call(new) else [new]
+    return jaxpr.replace(eqns=eqns)
+
+
+def _rewrite_equation(eqn: JaxprEqn) -> JaxprEqn:
+    if eqn.primitive in (primitives.gather_p, primitives.scatter_add_p):
+        return _ours(eqn)
+    params = {name: _rewrite_parameter(name, value) for name, value in eqn.params.items()}
+    if all(params[name] is value for name, value in eqn.params.items()):
+        return eqn
+    return eqn.replace(params=params)
+
+
+def _rewrite_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return rewritten(value)
+    if name == "branches":
+        branches = tuple(map(rewritten, value))
+        return value if all(a is b for a, b in zip(branches, value, strict=True)) else branches
+    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
+        return _rewriting_thunk(value)
+    return _rewriting_backward(value) if name == "bwd" else value
+
+
+# A custom derivative's rules are traced only when it is differentiated, so they are rewritten then.
+def _rewriting_thunk(thunk: Any) -> Any:
+    def call(*args: Any) -> Any:
+        jaxpr, *rest = thunk.call_wrapped(*args)
+        return rewritten(jaxpr), *rest
+
+    return linear_util.wrap_init(call, debug_info=thunk.debug_info)
+
+
+def _rewriting_backward(backward: Any) -> Any:
+    def call(*args: Any) -> Any:
+        return _call_rewritten(lambda: backward.call_wrapped(*args))
+
+    return linear_util.wrap_init(call, debug_info=backward.debug_info)
+
+
+def _call_rewritten(thunk: Callable[[], Any]) -> Any:
+    """`thunk()`, whose result may hold JAX's symbolic zeros beside its arrays."""
+    seen: list[Any] = []
+
+    def arrays() -> list[Any]:
+        seen.extend(jax.tree.flatten(thunk(), is_leaf=lambda x: not isinstance(x, list | tuple)))
+        return [leaf for leaf in seen[0] if isinstance(leaf, jax.Array)]
+
+    values = iter(jaxpr_as_fun(rewritten(jax.make_jaxpr(arrays)()))())
+    leaves, structure = seen
+    return structure.unflatten([next(values) if isinstance(x, jax.Array) else x for x in leaves])
+
+
+def _ours(eqn: JaxprEqn) -> JaxprEqn:
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    params, dtype, shapes = eqn.params, avals[0].dtype, [aval.shape for aval in avals]
+    gathers = eqn.primitive is primitives.gather_p
+    supported = jnp.issubdtype(dtype, jnp.number) or (gathers and dtype == jnp.bool_)
+    if not supported or bit_width(avals[1].dtype) < 8 or params["mode"] == lax.GatherScatterMode.ONE_HOT:
+        return eqn
+    result: Any = eqn.outvars[0].aval
+    if _has_pending_sum(result) or any(map(_has_pending_sum, avals)):
+        return eqn
+
+    mode, numbers = as_mode(params["mode"], "fill"), params["dimension_numbers"]
+    output: Output = "dense" if gathers else "operand"
+    if gathers:
+        fields = gather_layout(shapes[0], shapes[1], numbers, params["slice_sizes"])
+        fields["fill"] = as_fill(params["fill_value"], dtype, mode)
+    else:
+        fields = scatter_layout(shapes[0], shapes[1], shapes[2], numbers)
+    hints = {name: bool(params[name]) for name in ("unique_indices", "indices_are_sorted")}
+    job = Job(output, dtype, Access(**fields, **hints, mode=mode))
+    roles = ("operand", "indices") if gathers else ("base", "indices", "dense")
+    return eqn.replace(
+        primitive=_primitives.PRIMITIVES[output],
+        params=_primitives.parameters(job, roles, _primitives.sharding_to_match(result)),
+    )
+
+
+def _has_pending_sum(aval: Any) -> bool:
+    kinds = (aval.sharding.spec, aval.manual_axis_type)
+    return any(kind.unreduced or kind.reduced for kind in kinds)
+
+
+def _is_plain_call(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not primitives.jit_p or eqn.effects:
+        return False
+    params, body = eqn.params, eqn.params["jaxpr"]
+    results = body.jaxpr.outvars
+    made = {id(var) for inner in body.eqns for var in inner.outvars}
+    return (
+        not body.consts
+        and not any(isinstance(s, jax.sharding.Sharding) for s in (*params["in_shardings"], *params["out_shardings"]))
+        and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+        and len({id(var) for var in results} & made) == len(results)
+    )
+
+
+def _inlined(call: JaxprEqn) -> Iterator[JaxprEqn]:
+    body = call.params["jaxpr"].jaxpr
+    names: dict[Any, Any] = dict(zip(body.invars, call.invars, strict=True))
+    names |= {v: out for v, out in zip(body.outvars, call.outvars, strict=True) if not isinstance(out, DropVar)}
+    for eqn in body.eqns:
+        stack = call.source_info.name_stack + eqn.source_info.name_stack
+        yield eqn.replace(
+            invars=[names[v] if isinstance(v, Var) else v for v in eqn.invars],
+            outvars=[names.setdefault(v, Var(v.aval)) for v in eqn.outvars],
+            source_info=eqn.source_info.replace(name_stack=stack),
+        )

@@ -1,0 +1,277 @@
+// Gather: copies rows to the dense result. It sees byte widths, never dtypes.
+#include "kernels/cpu/level.h"
+#include "kernels/cpu/rows.h"
+#include "kernels/cpu/strips.h"
+
+JG_DECLARE_LEVEL(JG_LEVEL)
+
+namespace jaxgather::cpu::JG_LEVEL {
+namespace {
+
+// Ways to move one row.
+template <int kBytes>
+struct Exactly {
+  JG_INLINE static constexpr int64_t bytes() { return kBytes; }
+  JG_INLINE void operator()(char* to, const char* from) const {
+    constexpr int kStep = lesser(kBytes, kVectorBytes);
+    for (int at = 0; at < kBytes; at += kStep) store(to + at, load<Vector<char, kStep>>(from + at));
+  }
+};
+
+struct AnyLength {
+  int64_t length;
+  JG_INLINE int64_t bytes() const { return length; }
+};
+
+// kBytes to 2 * kBytes, as two moves that overlap.
+template <int kBytes>
+struct Overlapping : AnyLength {
+  JG_INLINE void operator()(char* to, const char* from) const {
+    Exactly<kBytes>()(to, from);
+    Exactly<kBytes>()(to + length - kBytes, from + length - kBytes);
+  }
+};
+
+struct Long : AnyLength {
+  JG_INLINE void operator()(char* to, const char* from) const { copy_bytes(to, from, length); }
+};
+
+struct Streamed : AnyLength {
+  JG_INLINE void operator()(char* to, const char* from) const { stream_bytes(to, from, length); }
+};
+
+template <int kBytes = 1, class F>
+void with_move(int64_t bytes, bool streaming, F f) {
+  if constexpr (kBytes > kCacheLine) {
+    streaming ? f(Streamed{{bytes}}) : f(Long{{bytes}});
+  } else if (bytes == kBytes && !streaming) {
+    f(Exactly<kBytes>());
+  } else if (bytes < 2 * kBytes && !streaming) {
+    f(Overlapping<kBytes>{{bytes}});
+  } else {
+    with_move<2 * kBytes>(bytes, streaming, f);
+  }
+}
+
+// A fill value, repeated far enough to be the source of a short row.
+class Fill {
+ public:
+  explicit Fill(const Pattern& pattern) {
+    for (int at = 0; at < kBytes; at += sizeof(Pattern)) store(bytes_ + at, pattern);
+  }
+
+  static constexpr int kBytes = 1024;
+  const char* data() const { return bytes_; }
+
+  void write(char* to, int64_t bytes) const {
+    for (int64_t at = 0; at < bytes; at += kBytes) {
+      copy_bytes(to + at, bytes_, lesser<int64_t>(kBytes, bytes - at));
+    }
+  }
+
+ private:
+  alignas(kCacheLine) char bytes_[kBytes];
+};
+
+class RowCopier {
+ public:
+  explicit RowCopier(const Call& call)
+      : plan_(call.plan),
+        rows_(call),
+        table_(static_cast<const char*>(call.table)),
+        dense_(static_cast<char*>(call.dense)),
+        item_shift_(__builtin_ctz(plan_.item_bytes)),
+        row_bytes_(rows_.length << item_shift_),
+        limits_(thresholds_of(plan_)),
+        segments_(segments_of(plan_)),
+        outside_(plan_.outside_fill),
+        masked_(plan_.masked_fill) {
+    // Streaming parts of cache lines is slow, so rows must be whole lines, or long.
+    const bool whole_lines = (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0;
+    streaming_ = rows_.count * row_bytes_ >= limits_.stream_bytes &&
+                 (whole_lines || row_bytes_ >= limits_.task_bytes / 32);
+
+    int64_t indexed = plan_.run;
+    for (int c = 0; c < plan_.component_count; ++c) {
+      const Component& component = plan_.components[c];
+      const bool varies = plan_.rank == 1 || component.steps.of[plan_.rank - 1] != 0 ||
+                          plan_.table.of[plan_.rank - 1] != 0 || component.window_loop >= 0;
+      if (varies || plan_.run > 1) indexed += component.last * component.stride;
+    }
+    const bool is_cached = indexed << item_shift_ <= limits_.cached_bytes;
+    const bool is_dense = rows_.count * greater<int64_t>(row_bytes_, kCacheLine) >= 2 * (plan_.table_size << item_shift_);
+    sweeps_ = is_cached && is_dense && segments_.count > 1 && row_bytes_ < kCacheLine;
+    scattered_ = !sweeps_ && plan_.table_size << item_shift_ > 4 * limits_.cached_bytes;
+  }
+
+  void run(const Pool& pool) const {
+    // A short row costs about what a part of a cache line does.
+    const int64_t cost = greater<int64_t>(row_bytes_, 8);
+    if (row_bytes_ > 4 * limits_.task_bytes) return run_long_rows(pool);
+    const int64_t per_task = ceil_div(limits_.task_bytes, cost);
+    const int64_t tasks = greater<int64_t>(rows_.count / per_task, 1);
+    parallel_for(pool, tasks < 4 ? 1 : tasks, [&](int64_t task, int) {
+      const int64_t last = tasks < 4 || task + 1 == tasks ? rows_.count : (task + 1) * per_task;
+      with_move(row_bytes_, streaming_, [&](auto move) {
+        rows_.for_each_block<true>(task * per_task, last, [&](const Block& block) {
+          block.clean ? copy_clean(block, move) : copy_mixed(block, move);
+        });
+      });
+      finish_streaming();
+    });
+  }
+
+ private:
+  // Enough rows ahead to keep about 32 cache lines on their way.
+  int ahead() const { return greater<int64_t>(32 / ceil_div(row_bytes_, kCacheLine), 2); }
+
+  template <class Move>
+  JG_INLINE static void prefetch_row(const char* from, Move move) {
+    if (move.bytes() <= 8) return __builtin_prefetch(from);
+    prefetch(from, lesser<int64_t>(move.bytes(), 8 * kCacheLine));
+  }
+
+  template <class Move>
+  void copy_clean(const Block& block, Move move) const {
+    const int n = block.count;
+    const int64_t item = move.bytes() == 1 ? 1 : plan_.item_bytes;
+    char* __restrict to = dense_ + block.first * move.bytes();
+    if (sweeps_) sweep(block);
+    const auto copy = [&](auto source) __attribute__((always_inline)) {
+      int t = 0;
+      if (scattered_) {
+        const int lead = lesser(ahead(), n);
+        for (int early = 0; early < lead; ++early) prefetch_row(source(early), move);
+        for (; t < n - lead; ++t) {
+          prefetch_row(source(t + lead), move);
+          move(to + t * move.bytes(), source(t));
+        }
+      }
+#pragma GCC unroll 4
+      for (; t < n; ++t) move(to + t * move.bytes(), source(t));
+    };
+    const char* base = table_ + block.base * item;
+    const int32_t* picks = block.picks;
+    const int64_t scale = block.scale * item;
+    if (block.offsets) {
+      copy([=, offsets = block.offsets](int t) { return base + offsets[t] * item; });
+    } else if (scale == move.bytes()) {
+      copy([=](int t) { return base + picks[t] * move.bytes(); });
+    } else {
+      copy([=](int t) { return base + picks[t] * scale; });
+    }
+  }
+
+  // Picks that jump about in a short segment defeat the hardware's prefetcher. Most of the segment
+  // will be read, so fetch the table in order, in step with the rows and a segment ahead of them.
+  void sweep(const Block& block) const {
+    const int64_t bytes = plan_.table_size << item_shift_;
+    const double per_row = static_cast<double>(bytes) / rows_.count;
+    const int64_t length = per_row * block.count + 1;
+    const int64_t begin = per_row * block.first + greater(segments_.size << item_shift_, length);
+    if (begin < bytes) prefetch(table_ + begin, lesser(length, bytes - begin));
+  }
+
+  template <class Move>
+  void copy_mixed(const Block& block, Move move) const {
+    const int n = block.count, lead = scattered_ ? ahead() : 0;
+    const int64_t* offsets = block.offsets;
+    char* to = dense_ + block.first * move.bytes();
+    const char* fills[] = {masked_.data(), outside_.data()};
+    const auto source = [&](int t) {
+      return offsets[t] >= 0 ? table_ + (offsets[t] << item_shift_) : fills[offsets[t] & 1];
+    };
+    for (int t = 0; t < lesser(lead, n); ++t) prefetch_row(source(t), move);
+    for (int t = 0; t < n; ++t, to += move.bytes()) {
+      if (lead && t + lead < n) prefetch_row(source(t + lead), move);
+      if (offsets[t] <= kSplit || (move.bytes() > Fill::kBytes && offsets[t] < 0)) {
+        copy_part(block, t, 0, move.bytes());
+      } else {
+        move(to, source(t));
+      }
+    }
+  }
+
+  // Bytes [begin, end) of any row.
+  __attribute__((noinline)) void copy_part(const Block& block, int t, int64_t begin, int64_t end) const {
+    char* row = dense_ + (block.first + t) * row_bytes_;
+    const auto piece = [&](int64_t at, int64_t offset, int64_t count) {
+      const int64_t from = greater(at << item_shift_, begin);
+      const int64_t bytes = lesser((at + count) << item_shift_, end) - from;
+      if (bytes <= 0) return;
+      if (offset < 0) return (offset == kMasked ? masked_ : outside_).write(row + from, bytes);
+      const char* source = table_ + ((offset - at) * plan_.item_bytes + from);
+      if (streaming_ && bytes >= limits_.task_bytes / 32) return stream_bytes(row + from, source, bytes);
+      copy_bytes(row + from, source, bytes);
+    };
+    if (block.offsets[t] <= kSplit) return rows_.for_each_piece(block, t, piece);
+    piece(0, block.offsets[t], rows_.length);
+  }
+
+  // Rows so long that each makes several tasks.
+  void run_long_rows(const Pool& pool) const {
+    const int64_t part = 2 * limits_.task_bytes, parts = ceil_div(row_bytes_, part);
+    parallel_for(pool, rows_.count * parts, [&](int64_t task, int) {
+      const int64_t row = task / parts, begin = task % parts * part;
+      rows_.for_each_block(row, row + 1, [&](const Block& block) {
+        copy_part(block, 0, begin, lesser(begin + part, row_bytes_));
+      });
+      finish_streaming();
+    });
+  }
+
+  const Plan& plan_;
+  const Rows rows_;
+  const char* table_;
+  char* dense_;
+  const int item_shift_;
+  const int64_t row_bytes_;
+  const Thresholds limits_;
+  const Segments segments_;
+  const Fill outside_, masked_;
+  bool streaming_, sweeps_, scattered_;
+};
+
+template <int kBytes>
+void gather_strips(const Call& call, const Pool& pool) {
+  const char* table = static_cast<const char*>(call.table);
+  char* dense = static_cast<char*>(call.dense);
+  for_each_strip(call.plan, pool, kBytes, [&](const Strip& strip) {
+    char* staged = static_cast<char*>(strip.scratch);
+    strip.for_each_row(table, [&](int64_t at, int64_t to) {
+      copy_bytes(staged + to * kBytes, table + at * kBytes, strip.width * kBytes);
+    });
+    strip.for_each_pick(
+        dense, kBytes,
+        [=](int64_t at, int64_t from) { std::memcpy(dense + at * kBytes, staged + from * kBytes, kBytes); },
+        [&](int64_t at) { std::memcpy(dense + at * kBytes, &call.plan.outside_fill, kBytes); });
+  });
+}
+
+// What the other two are tested against.
+void gather_general(const Call& call) {
+  const Plan& plan = call.plan;
+  char* to = static_cast<char*>(call.dense);
+  for (int64_t row = 0; row < plan.rows; ++row) {
+    const int64_t offset = locate(call, row);
+    const void* fill = offset == kMasked ? &plan.masked_fill : &plan.outside_fill;
+    for (int64_t i = 0; i < plan.run; ++i, to += plan.item_bytes) {
+      const char* table = static_cast<const char*>(call.table);
+      std::memcpy(to, offset < 0 ? fill : table + (offset + i) * plan.item_bytes, plan.item_bytes);
+    }
+  }
+}
+
+}  // namespace
+
+void gather(const Call& call, const Pool& pool) {
+  const Plan& plan = call.plan;
+  advise_huge_pages(call.dense, plan.rows * plan.run * plan.item_bytes);
+  const GatherStrategy strategy = gather_strategy(plan);
+  if (strategy == GatherStrategy::kGeneral) return gather_general(call);
+  if (strategy == GatherStrategy::kRows) return RowCopier(call).run(pool);
+  constexpr decltype(&gather) kByLog2[] = {gather_strips<1>, gather_strips<2>, gather_strips<4>, gather_strips<8>};
+  kByLog2[__builtin_ctz(plan.item_bytes)](call, pool);
+}
+
+}  // namespace jaxgather::cpu::JG_LEVEL

@@ -1,0 +1,138 @@
+// `locate` for hundreds of rows at a time, in loops that vectorise.
+//
+// Kernels get blocks of table offsets and never see an index type, a mask or a bounds rule. A
+// block lies within one *tile*: the innermost loops, and as many steps of the next as fit. The way
+// each array is walked within a tile is worked out once for the whole call.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/resolve.h"
+#include "kernels/views.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+constexpr int kBlockRows = 512;
+
+// A padded window's row that overhangs the table has the offset `kSplit - origin`, where `origin`
+// is its offset at coordinate 0 of the span's axis.
+constexpr int kSplit = -3;
+
+struct Block {
+  int64_t first;  // row
+  int count;
+  bool clean;              // no offset is negative
+  const int64_t* offsets;  // or null, and then they are `base + picks[t] * scale`
+  const int32_t* picks;
+  int64_t base, scale;
+  const int64_t* starts;          // along the span, for split rows
+  const int64_t* weight_offsets;  // null without weights
+
+  // Calls `f` with a function from a row of the block to its offset.
+  template <class F>
+  JG_INLINE void with_offsets(F f) const {
+    if (offsets) return f([offsets = offsets](int t) { return offsets[t]; });
+    if (scale == 1) return f([picks = picks, base = base](int t) { return base + picks[t]; });
+    f([picks = picks, base = base, scale = scale](int t) { return base + picks[t] * scale; });
+  }
+};
+
+class Rows {
+ public:
+  explicit Rows(const Call& call);
+
+  int64_t count, length;  // with a padded window's span taken into the row
+
+  // Calls `f(block)` over rows [first, last). Only a caller that passes `kPicks` gets blocks
+  // without `offsets`.
+  template <bool kPicks = false, class F>
+  void for_each_block(int64_t first, int64_t last, F f) const {
+    Buffers buffers;
+    while (first < last) {
+      const Block block = resolve(first, last, kPicks, buffers);
+      f(block);
+      first += block.count;
+    }
+  }
+
+  // Calls `f(offset in the row, table offset or kOutside, elements)` over a split row.
+  template <class F>
+  void for_each_piece(const Block& block, int t, F f) const {
+    const Axis<int64_t> axis(plan_, plan_.components[span_.component]);
+    const int64_t origin = kSplit - block.offsets[t], run = plan_.run;
+    for (int64_t cell = 0, cells; cell < span_.cells; cell += cells) {
+      const int64_t coordinate = block.starts[t] + cell, place = axis.place(coordinate);
+      cells = span_.cells - cell;
+      if (place == kOutside) {
+        if (coordinate < 0) cells = lesser(cells, -coordinate);
+        f(cell * run, int64_t{kOutside}, cells * run);
+      } else {
+        const bool repeats = axis.bounds == Bounds::kClip && place != coordinate;
+        cells = repeats ? 1 : lesser(cells, axis.size - place);
+        f(cell * run, origin + place * run, cells * run);
+      }
+    }
+  }
+
+ private:
+  // An array's offsets within a tile: `t * step`, or else `pattern[t]`.
+  struct Walk {
+    int64_t step = 0;
+    std::vector<int64_t> pattern;
+
+    bool is_constant() const { return step == 0 && pattern.empty(); }
+
+    // Calls `f(t - first, offset)` for t in [first, first + count).
+    template <class F>
+    JG_INLINE void for_each(int first, int count, F f) const {
+      const int64_t by = step, start = first * by;
+      if (!pattern.empty()) {
+        const int64_t* offsets = pattern.data() + first;
+        for (int t = 0; t < count; ++t) f(t, offsets[t]);
+      } else if (by == 0) {
+        for (int t = 0; t < count; ++t) f(t, int64_t{0});
+      } else if (by == 1) {
+        for (int t = 0; t < count; ++t) f(t, start + t);
+      } else if (by == 2) {
+        for (int t = 0; t < count; ++t) f(t, start + 2 * int64_t{t});
+      } else {
+        for (int t = 0; t < count; ++t) f(t, start + t * by);
+      }
+    }
+  };
+
+  // A *slot* is `repeat_` consecutive rows that share their indices and their mask.
+  struct Buffers {
+    alignas(64) int64_t offsets[kBlockRows], slot_offsets[kBlockRows];
+    alignas(64) int64_t starts[kBlockRows], slot_starts[kBlockRows], weights[kBlockRows];
+    alignas(64) int64_t wide[kBlockRows];
+    alignas(64) int32_t narrow[kBlockRows];
+    alignas(64) std::int8_t states[kBlockRows];  // 0, kOutside, kMasked or kSplit
+  };
+
+  struct Slots;
+
+  bool selects(int loop) const;
+  Walk walk_of(const Strides& strides, int rank) const;
+  template <class Int>
+  void load_coordinates(int c, const Slots& slots, int count, Int* values) const;
+  template <class Int>
+  void apply_component(int c, Slots& slots, Int* values) const;
+  Block resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const;
+  void spread(Slots& slots, int skip, int n) const;
+
+  const Call& call_;
+  const Plan& plan_;
+  bool general_;
+  Span span_;
+  int cut_;            // the outermost loop of a tile
+  int64_t cut_steps_;  // how many of its steps a tile has
+  int tile_rows_;
+  int64_t line_rows_;  // rows in one whole run of that loop
+  int repeat_ = 1;
+  std::vector<int32_t> slot_of_;
+  Walk table_, mask_, weight_, indices_[kMaxComponents], shifts_[kMaxComponents];
+};
+
+}  // namespace jaxgather::cpu::JG_LEVEL

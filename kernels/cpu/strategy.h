@@ -1,0 +1,84 @@
+// Which CPU kernel a plan gets. Nothing here looks at the thread count, so neither does the order
+// in which a scatter adds.
+#pragma once
+
+#include "kernels/cpu/memory.h"
+#include "kernels/views.h"
+
+namespace jaxgather::cpu {
+
+struct Thresholds {
+  int64_t task_bytes;    // less work than this is not worth waking a thread for
+  int64_t tile_bytes;    // of sums that stay in a core's L2 cache
+  int64_t cached_bytes;  // a table up to this size takes random access well
+  int64_t stream_bytes;  // a result this large would only flush the caches
+  int64_t share_bytes;   // of updates to one tile, above which several threads take them
+};
+
+inline Thresholds thresholds_of(const Plan& plan) {
+  if (plan.tuning == Tuning::kMiniature) return {32, 64, 128, 256, 64};
+  return {128 << 10, 128 << 10, 512 << 10, 16 << 20, 2 << 20};
+}
+
+// Along an axis that is not the last, every element is on a cache line of its own. A strip of
+// columns, copied to scratch memory, fits the cache. Returns its width, or 0 if it does not pay.
+inline int64_t strip_width(const Plan& plan, int item_bytes) {
+  const auto along = along_axis_of(plan);
+  if (!along || along->index.inner != 1 || plan.has_mask || item_bytes > 8) return 0;
+  if (plan.tuning != Tuning::kDefault) return plan.tuning == Tuning::kMiniature ? 3 : 0;
+  const int64_t cached = thresholds_of(plan).cached_bytes, line = kCacheLine / item_bytes;
+  if (along->axis * along->inner * item_bytes <= cached || along->picks * 4 < along->axis) return 0;
+  if (along->inner < 2 * line || along->axis * kCacheLine > 4 * cached) return 0;
+  const int64_t lines = greater<int64_t>(cached / 2 / (along->axis * kCacheLine), 1);
+  return lesser(lines, along->inner / (2 * line)) * line;
+}
+
+enum class GatherStrategy { kGeneral, kRows, kStrips };
+
+inline GatherStrategy gather_strategy(const Plan& plan) {
+  if (plan.tuning == Tuning::kGeneral) return GatherStrategy::kGeneral;
+  return strip_width(plan, plan.item_bytes) ? GatherStrategy::kStrips : GatherStrategy::kRows;
+}
+
+inline const char* name_of(GatherStrategy strategy) {
+  const char* names[] = {"general copy", "row copies", "column strips"};
+  return names[static_cast<int>(strategy)];
+}
+
+// Into how many shares, each with its own copy of the sums, the rows of one segment are split.
+inline int64_t shares_per_segment(const Plan& plan, const Segments& segments) {
+  const int64_t updates = segments.rows * plan.run;
+  const int64_t bytes = updates * size_of(plan.sum_type);
+  const int64_t most = lesser(lesser(updates / (2 * segments.size), 64 / segments.count),
+                              bytes / thresholds_of(plan).share_bytes);
+  int64_t shares = 1;
+  while (2 * shares <= most) shares *= 2;
+  return shares;
+}
+
+enum class ScatterStrategy { kSegments, kBuckets, kStrips };
+
+inline ScatterStrategy scatter_strategy(const Plan& plan) {
+  if (plan.tuning == Tuning::kGeneral) return ScatterStrategy::kBuckets;
+  const int sum_bytes = size_of(plan.sum_type);
+  if (strip_width(plan, sum_bytes)) return ScatterStrategy::kStrips;
+  const Thresholds limits = thresholds_of(plan);
+  const Segments segments = segments_of(plan);
+  const int64_t updates = plan.rows * plan.run;
+  // Narrow types are summed in a wider copy of each segment, which few updates do not repay.
+  const bool widened = plan.item_bytes != sum_bytes;
+  if (widened && updates * 4 < plan.table_size) return ScatterStrategy::kBuckets;
+  const bool is_small_job = plan.has_base && !widened && updates * sum_bytes <= limits.task_bytes;
+  const bool is_cached = segments.size * sum_bytes <= limits.cached_bytes;
+  const bool is_parallel = segments.count >= 16 || shares_per_segment(plan, segments) > 1;
+  const bool is_dense = updates >= plan.table_size && segments.size * sum_bytes <= 8 * limits.cached_bytes;
+  return is_small_job || is_cached || (is_parallel && is_dense) ? ScatterStrategy::kSegments
+                                                                : ScatterStrategy::kBuckets;
+}
+
+inline const char* name_of(ScatterStrategy strategy) {
+  const char* names[] = {"sums by segment", "sums bucketed by destination", "sums by column strip"};
+  return names[static_cast<int>(strategy)];
+}
+
+}  // namespace jaxgather::cpu

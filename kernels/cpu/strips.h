@@ -1,0 +1,79 @@
+// The traversal of column strips (see `strip_width`), shared by gather and scatter.
+#pragma once
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/strategy.h"
+#include "kernels/cpu/vectors.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+// Columns [column, column + width) of one `outer` position, and scratch for `axis * width` items.
+struct Strip {
+  const Plan& plan;
+  const AlongAxis& along;
+  int64_t outer, column, width;
+  void* scratch;
+
+  // A strip's rows are too far apart for the hardware to prefetch.
+  static constexpr int kAhead = 8;
+
+  // Calls `f(offset in the table, offset in scratch)` for each of the strip's rows.
+  template <class F>
+  JG_INLINE void for_each_row(const void* table, F f) const {
+    const int64_t origin = outer * along.axis * along.inner + column, bytes = plan.item_bytes;
+    for (int64_t a = 0; a < along.axis; ++a) {
+      const int64_t at = origin + a * along.inner;
+      if (a + kAhead < along.axis) {
+        prefetch(static_cast<const char*>(table) + (at + kAhead * along.inner) * bytes, width * bytes);
+      }
+      f(at, a * width);
+    }
+  }
+
+  // Calls `inside(dense offset, scratch offset)` or `outside(dense offset)` for each pick.
+  template <class Inside, class Outside>
+  JG_INLINE void for_each_pick(const void* dense, int dense_bytes, Inside inside, Outside outside) const {
+    const Component& component = plan.components[0];
+    const Axis<int64_t> axis(plan, component);
+    const int64_t n = width;
+    with_index_type(component.type, [&](auto* type) {
+      for (int64_t p = 0; p < along.picks; ++p) {
+        const auto* indices = static_cast<decltype(type)>(component.data) +
+                              outer * along.index.outer + p * along.index.pick + column;
+        const int64_t at = (outer * along.picks + p) * along.inner + column;
+        if (p + kAhead < along.picks) {
+          prefetch(indices + kAhead * along.index.pick, n * sizeof(*indices));
+          prefetch(static_cast<const char*>(dense) + (at + kAhead * along.inner) * dense_bytes, n * dense_bytes);
+        }
+#pragma GCC unroll 4
+        for (int64_t c = 0; c < n; ++c) {
+          int64_t place = indices[c];
+          if (__builtin_expect(!axis.holds(place), 0)) {
+            place = axis.place(axis.start(indices[c]));
+            if (place == kOutside) {
+              outside(at + c);
+              continue;
+            }
+          }
+          inside(at + c, place * n + c);
+        }
+      }
+    });
+  }
+};
+
+template <class F>
+void for_each_strip(const Plan& plan, const Pool& pool, int scratch_item_bytes, F f) {
+  const AlongAxis along = *along_axis_of(plan);
+  const int64_t width = strip_width(plan, scratch_item_bytes);
+  const int64_t strips = ceil_div(along.inner, width), tasks = along.outer * strips;
+  std::vector<Scratch> scratch(worker_count(pool, tasks));
+  for (Scratch& own : scratch) own = Scratch(along.axis * width * scratch_item_bytes);
+  parallel_for(pool, tasks, [&](int64_t task, int worker) {
+    const int64_t column = task % strips * width;
+    f(Strip{plan, along, task / strips, column, lesser(width, along.inner - column),
+            scratch[worker].as<void>()});
+  });
+}
+
+}  // namespace jaxgather::cpu::JG_LEVEL

@@ -1,0 +1,152 @@
+// The destination side of a scatter: the table in tiles, each summed by one thread with no atomics.
+//
+// A tile is zeroed, or widened to the sum type, just before its updates are added, and rounded once
+// after. A tile with very many updates is split into shares with sums of their own, which are then
+// added in order. Tiles and shares follow from the inputs alone, so any thread count gives the same
+// bits.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/strategy.h"
+#include "kernels/cpu/vectors.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+// Table elements [begin, begin + size) and the work items [first, last) that add to them.
+struct Tile {
+  int64_t begin, size, first, last;
+  int64_t shares;
+  bool sparse;  // most elements get no update
+};
+
+template <class Sum>
+class TileSums {
+ public:
+  struct Work {
+    int64_t tiles, largest;
+    int64_t update_bytes;
+    std::function<Tile(int64_t)> tile;
+    // Adds the tile's items to `sums`, which stand for the tile's elements.
+    std::function<void(const Tile&, Sum* sums)> add;
+    // For a sparse tile: visits each range (offset in the tile, count) that `add` changes.
+    std::function<void(const Tile&, const std::function<void(int64_t, int64_t)>&)> touched;
+  };
+
+  TileSums(const Call& call, const Work& work)
+      : call_(call), plan_(call.plan), work_(work), limits_(thresholds_of(plan_)) {}
+
+  void run(const Pool& pool) const {
+    struct Share {
+      Tile part;
+      int64_t sums;
+    };
+    std::vector<Share> shares;
+    std::vector<size_t> hot;  // the first share of each tile that has several
+    int64_t share_elements = 0;
+    for (int64_t t = 0; t < work_.tiles; ++t) {
+      const Tile tile = work_.tile(t);
+      if (tile.shares == 1) continue;
+      hot.push_back(shares.size());
+      const int64_t step = ceil_div(tile.last - tile.first, tile.shares);
+      for (int64_t s = 0; s < tile.shares; ++s) {
+        Tile part = tile;
+        part.first = lesser(tile.first + s * step, tile.last);
+        part.last = lesser(part.first + step, tile.last);
+        shares.push_back({part, share_elements});
+        share_elements += ceil_div(tile.size, kCacheLine) * kCacheLine;
+      }
+    }
+    const Scratch share_sums = hot.empty() ? Scratch() : Scratch(share_elements * sizeof(Sum));
+
+    const int64_t bytes = work_.update_bytes + (plan_.has_base ? 0 : plan_.table_size * plan_.item_bytes);
+    const int64_t wanted = bytes < 4 * limits_.task_bytes ? 1 : bytes / limits_.task_bytes;
+    const int64_t group = ceil_div(work_.tiles, wanted), groups = ceil_div(work_.tiles, group);
+    const int64_t tasks = shares.size() + (static_cast<int64_t>(hot.size()) == work_.tiles ? 0 : groups);
+    std::vector<Scratch> scratch(pool.threads + 1);
+    parallel_for(pool, tasks, [&](int64_t task, int worker) {
+      if (task < static_cast<int64_t>(shares.size())) {
+        Sum* sums = share_sums.as<Sum>() + shares[task].sums;
+        std::fill_n(sums, shares[task].part.size, kNothing);
+        return work_.add(shares[task].part, sums);
+      }
+      const int64_t first = (task - shares.size()) * group;
+      for (int64_t t = first; t < lesser(first + group, work_.tiles); ++t) {
+        const Tile tile = work_.tile(t);
+        if (tile.shares == 1) sum_tile(tile, scratch[worker]);
+      }
+      finish_streaming();
+    });
+
+    const int64_t step = limits_.tile_bytes / sizeof(Sum), parts = ceil_div(work_.largest, step);
+    parallel_for(pool, hot.size() * parts, [&](int64_t task, int worker) {
+      const Share* own = &shares[hot[task / parts]];
+      const int64_t at = task % parts * step, count = lesser(step, own->part.size - at);
+      if (count <= 0) return;
+      Sum* __restrict sums = sums_for(own->part.begin + at, scratch[worker]);
+      open(own->part.begin + at, count, sums);
+      for (int64_t s = 0; s < own->part.shares; ++s) {
+        const Sum* __restrict more = share_sums.as<Sum>() + own[s].sums + at;
+        for (int64_t i = 0; i < count; ++i) sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
+      }
+      close(own->part.begin + at, count, sums);
+    });
+  }
+
+ private:
+  // Unlike +0.0, this leaves a -0.0 in the operand as it is.
+  static constexpr Sum kNothing = -Sum{0};
+
+  // Adding it would still flush a denormal that no update touched.
+  JG_INLINE static bool is_nothing(Sum value) {
+    using Bits = std::conditional_t<sizeof(Sum) == 4, uint32_t, uint64_t>;
+    return bit_cast<Bits>(value) == bit_cast<Bits>(kNothing);
+  }
+
+  bool in_place() const { return plan_.item_bytes == sizeof(Sum); }
+  char* address(int64_t element) const {
+    return static_cast<char*>(call_.table) + element * plan_.item_bytes;
+  }
+
+  Sum* sums_for(int64_t begin, Scratch& scratch) const {
+    if (in_place()) return static_cast<Sum*>(call_.table) + begin;
+    if (!scratch.as<Sum>()) scratch = Scratch(work_.largest * sizeof(Sum));
+    return scratch.as<Sum>();
+  }
+
+  void open(int64_t begin, int64_t count, Sum* sums) const {
+    if (!plan_.has_base) return zero_bytes(reinterpret_cast<char*>(sums), count * sizeof(Sum), false);
+    if (!in_place()) widen(plan_.table_type, call_.table, begin, sums, count);
+  }
+
+  void close(int64_t begin, int64_t count, const Sum* sums) const {
+    if (!in_place()) narrow(sums, plan_.table_type, call_.table, begin, count);
+  }
+
+  void sum_tile(const Tile& tile, Scratch& scratch) const {
+    const bool untouched = tile.first == tile.last;
+    if (!plan_.has_base && (untouched || tile.sparse)) {
+      const bool large = plan_.table_size * plan_.item_bytes >= limits_.stream_bytes;
+      zero_bytes(address(tile.begin), tile.size * plan_.item_bytes, large);
+    }
+    if (untouched) return;
+    Sum* sums = sums_for(tile.begin, scratch);
+    if (!tile.sparse) {
+      open(tile.begin, tile.size, sums);
+      work_.add(tile, sums);
+      return close(tile.begin, tile.size, sums);
+    }
+    if (in_place()) return work_.add(tile, sums);
+    work_.touched(tile, [&](int64_t at, int64_t count) { open(tile.begin + at, count, sums + at); });
+    work_.add(tile, sums);
+    work_.touched(tile, [&](int64_t at, int64_t count) { close(tile.begin + at, count, sums + at); });
+  }
+
+  const Call& call_;
+  const Plan& plan_;
+  const Work& work_;
+  const Thresholds limits_;
+};
+
+}  // namespace jaxgather::cpu::JG_LEVEL

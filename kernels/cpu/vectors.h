@@ -1,0 +1,180 @@
+// The widest vectors of the instruction set being compiled, and moves and conversions with them.
+#pragma once
+
+#include <cstring>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#include "kernels/cpu/memory.h"
+#include "kernels/numbers.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
+};
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int kCount = kLanes<T>>
+using Vector = typename VectorOf<T, kCount>::type;
+
+template <class T>
+JG_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+JG_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+using Bytes = Vector<char>;
+
+// Writes an aligned vector past the caches. The writer ends with `finish_streaming`.
+JG_INLINE void stream(void* to, Bytes value) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)value);
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)value);
+#elif defined(__SSE2__)
+  _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)value);
+#else
+  store(to, value);
+#endif
+}
+
+JG_INLINE void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+// Every line that [from, from + bytes) touches.
+JG_INLINE void prefetch(const void* from, int64_t bytes) {
+  const char* begin = static_cast<const char*>(from);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(begin + at);
+  __builtin_prefetch(begin + bytes - 1);
+}
+
+// Writes `source(at)`, a vector, over at least one vector's worth of bytes, on aligned addresses.
+template <class Source>
+JG_INLINE void write_vectors(char* to, int64_t bytes, Source source) {
+  store(to, source(0));
+  int64_t at = kVectorBytes - reinterpret_cast<std::uintptr_t>(to) % kVectorBytes;
+  for (; at + 2 * kVectorBytes <= bytes; at += 2 * kVectorBytes) {
+    const Bytes first = source(at), second = source(at + kVectorBytes);
+    store(to + at, first);
+    store(to + at + kVectorBytes, second);
+    asm("");  // keeps this from becoming a call of memcpy, whose `rep movsb` is slower
+  }
+  if (at + kVectorBytes <= bytes) store(to + at, source(at));
+  store(to + bytes - kVectorBytes, source(bytes - kVectorBytes));
+}
+
+// The same past the caches. `to` and `bytes` are whole cache lines.
+template <class Source>
+JG_INLINE void stream_lines(char* to, int64_t bytes, Source source) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    for (int v = 0; v < kCacheLine; v += kVectorBytes) stream(to + at + v, source(at + v));
+  }
+}
+
+JG_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+  if (bytes < kVectorBytes) return (void)std::memcpy(to, from, bytes);
+  write_vectors(to, bytes, [=](int64_t at) { return load<Bytes>(from + at); });
+}
+
+// The whole cache lines within [to, to + bytes), as offsets from `to`.
+struct WholeLines {
+  int64_t begin, end;
+
+  JG_INLINE WholeLines(const char* to, int64_t bytes)
+      : begin(lesser<int64_t>(-reinterpret_cast<std::uintptr_t>(to) % kCacheLine, bytes)),
+        end(begin + (bytes - begin) / kCacheLine * kCacheLine) {}
+};
+
+JG_INLINE void stream_bytes(char* to, const char* from, int64_t bytes) {
+  const WholeLines lines(to, bytes);
+  if (lines.begin) std::memcpy(to, from, lines.begin);
+  stream_lines(to + lines.begin, lines.end - lines.begin,
+               [from = from + lines.begin](int64_t at) { return load<Bytes>(from + at); });
+  if (lines.end < bytes) std::memcpy(to + lines.end, from + lines.end, bytes - lines.end);
+}
+
+inline void zero_bytes(char* to, int64_t bytes, bool streaming) {
+  const auto zeros = [](int64_t) { return Bytes{}; };
+  if (bytes < kVectorBytes) return (void)std::memset(to, 0, bytes);
+  if (!streaming) return write_vectors(to, bytes, zeros);
+  const WholeLines lines(to, bytes);
+  std::memset(to, 0, lines.begin);
+  stream_lines(to + lines.begin, lines.end - lines.begin, zeros);
+  std::memset(to + lines.end, 0, bytes - lines.end);
+}
+
+// Elements [i, i + lanes) of `numbers`, in their sum type.
+template <class Stored, class Sum>
+JG_INLINE Vector<Sum> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
+  if constexpr (std::is_same_v<Stored, Sum>) return load<Vector<Sum>>(numbers.typed() + i);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Stored, BFloat16>) {
+    return (Vector<Sum>)((Vector<uint32_t>)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(numbers.typed() + i)) << 16);
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(numbers.typed() + i));
+  }
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Stored, BFloat16>) {
+    return (Vector<Sum>)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(numbers.typed() + i)), 16);
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    return _mm256_cvtph_ps(load<__m128i>(numbers.typed() + i));
+  }
+#endif
+  Vector<Sum> sums{};
+  for (int lane = 0; lane < kLanes<Sum>; ++lane) sums[lane] = numbers[i + lane];
+  return sums;
+}
+
+template <class Stored, class Sum>
+void widen(Numbers<Stored, Sum> from, int64_t first, Sum* __restrict to, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes<Sum> <= count; i += kLanes<Sum>) store(to + i, load_sums(from, first + i));
+  for (; i < count; ++i) to[i] = from[first + i];
+}
+
+template <class Stored, class Sum>
+void narrow(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, int64_t count) {
+  int64_t i = 0;
+#ifdef __AVX2__
+  for (; std::is_same_v<Stored, Float16> && i + 8 <= count; i += 8) {
+    store(to.typed() + first + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+  for (; i < count; ++i) to.set(first + i, from[i]);
+}
+
+// The same for arrays whose type is not the one that the calling kernel was compiled for.
+template <class Sum>
+void widen(Type type, void* from, int64_t first, Sum* to, int64_t count) {
+  with_numbers_as<Sum>(type, from, [&](auto numbers) { widen(numbers, first, to, count); });
+}
+
+template <class Sum>
+void narrow(const Sum* from, Type type, void* to, int64_t first, int64_t count) {
+  with_numbers_as<Sum>(type, to, [&](auto numbers) { narrow(from, numbers, first, count); });
+}
+
+}  // namespace jaxgather::cpu::JG_LEVEL

@@ -1,0 +1,205 @@
+// Gather for rows of 16 bytes or more. A block writes one piece of the result in aligned 16-byte
+// vectors, after locating each row that the piece overlaps once, into shared memory.
+#include "kernels/cuda/launchers.h"
+#include "kernels/cuda/locator.cuh"
+
+namespace jaxgather::cuda {
+namespace {
+
+template <class Word>
+struct RunsParams {
+  const char* table;
+  char* dense;
+  int64_t table_bytes;
+  Word bytes, row_bytes, cell_bytes;
+  Divider<Word> row_of, cell_of;
+  int item_bytes, unit_bytes;
+  int most_rows;  // that one block can overlap
+  int streaming;  // KNOB
+  Pattern outside, masked;
+  Locator<Word> locator;
+};
+
+// The rows under a block's piece of the result.
+template <class Word, int kBlockBytes>
+struct Piece {
+  using Int = std::make_signed_t<Word>;
+  const RunsParams<Word>& p;
+  Word begin, skipped;  // bytes of the result, and of the first row, that come before it
+  uint32_t bytes;
+  Int *offsets, *starts;
+
+  template <bool kSpan>
+  __device__ __forceinline__ static Piece locate(const RunsParams<Word>& p, Int* shared) {
+    const Word begin = Word{blockIdx.x} * kBlockBytes, first = p.row_of(begin);
+    const Piece piece{p, begin, begin - first * p.row_bytes,
+                      static_cast<uint32_t>(lesser<Word>(kBlockBytes, p.bytes - begin)), shared, shared + p.most_rows};
+    const uint32_t count = p.row_of(piece.skipped + piece.bytes - 1) + 1;
+    for (uint32_t r = threadIdx.x; r < count; r += kThreads) {
+      const Word row[] = {first + r};
+      Int offset[1], start = 0;
+      p.locator.template locate<kSpan>(row, offset, &start);
+      piece.offsets[r] = offset[0];
+      if (kSpan) piece.starts[r] = start;
+    }
+    __syncthreads();
+    return piece;
+  }
+
+  struct Spot {
+    uint32_t row;
+    Word column;  // in bytes
+    Int offset;
+  };
+
+  __device__ __forceinline__ Spot spot(uint32_t at) const {
+    const uint32_t row = p.row_of(skipped + at);
+    return {row, skipped + at - row * p.row_bytes, offsets[row]};
+  }
+
+  template <class Unit>
+  __device__ __forceinline__ Unit fill(Int offset, uint32_t at) const {
+    return offset == kMasked ? fill_at<Unit>(p.masked, at) : fill_at<Unit>(p.outside, at);
+  }
+
+  __device__ __forceinline__ void store(uint32_t at, uint4 value) const {
+    uint4* to = reinterpret_cast<uint4*>(p.dense + begin + at);
+    if (p.streaming) return __stcs(to, value);
+    *to = value;
+  }
+};
+
+template <class Word, int kInFlight>
+__global__ void __launch_bounds__(kThreads) aligned_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
+  using Block = Piece<Word, kThreads * kInFlight * 16>;
+  const Block piece = Block::template locate<false>(p, shared_memory<typename Block::Int>());
+  uint4 values[kInFlight];
+#pragma unroll
+  for (int v = 0; v < kInFlight; ++v) {
+    const auto spot = piece.spot(lesser((v * kThreads + threadIdx.x) * 16, piece.bytes - 16));
+    values[v] = piece.template fill<uint4>(spot.offset, 0);
+    if (spot.offset < 0) continue;
+    values[v] = __ldg(reinterpret_cast<const uint4*>(p.table + int64_t{spot.offset} * p.item_bytes + spot.column));
+  }
+#pragma unroll
+  for (int v = 0; v < kInFlight; ++v) {
+    const uint32_t at = (v * kThreads + threadIdx.x) * 16;
+    if (at < piece.bytes) piece.store(at, values[v]);
+  }
+}
+
+// Bytes [shift, shift + 16) of `low` followed by `high`.
+__device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, uint32_t shift) {
+  uint32_t w[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 6; ++i) w[i] = shift & 8 ? w[i + 2] : w[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) w[i] = shift & 4 ? w[i + 1] : w[i];
+  const uint32_t bits = shift % 4 * 8;
+  return {__funnelshift_r(w[0], w[1], bits), __funnelshift_r(w[1], w[2], bits),
+          __funnelshift_r(w[2], w[3], bits), __funnelshift_r(w[3], w[4], bits)};
+}
+
+// Vectors that are not 16 consecutive bytes of the table, unit by unit and with all threads.
+template <class Unit, bool kSpan, class Block>
+__device__ __forceinline__ void copy_broken(const Block& piece, const uint16_t* broken, uint32_t count) {
+  constexpr uint32_t kUnits = 16 / sizeof(Unit);
+  const auto& p = piece.p;
+  for (uint32_t unit = threadIdx.x; unit < count * kUnits; unit += kThreads) {
+    const uint32_t at = broken[unit / kUnits] + unit % kUnits * sizeof(Unit);
+    if (at >= piece.bytes) continue;
+    auto spot = piece.spot(at);
+    int64_t from = int64_t{spot.offset} * p.item_bytes + spot.column;
+    if (kSpan && spot.offset >= 0) {
+      const typename Block::Int cell = p.cell_of(spot.column);
+      const auto place = p.locator.entries[p.locator.span_entry].axis.place(piece.starts[spot.row] + cell);
+      from += int64_t{place - cell} * static_cast<int64_t>(p.cell_bytes);
+      if (place == kOutside) spot.offset = kOutside;
+    }
+    *reinterpret_cast<Unit*>(p.dense + piece.begin + at) =
+        spot.offset < 0 ? piece.template fill<Unit>(spot.offset, at) : __ldg(reinterpret_cast<const Unit*>(p.table + from));
+  }
+}
+
+// Shared memory: the count of broken vectors, their list, then the piece's rows.
+constexpr int broken_list_bytes(int in_flight) { return 16 + kThreads * in_flight * 2; }
+
+template <class Word, int kInFlight, bool kSpan>
+__global__ void __launch_bounds__(kThreads) shifted_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
+  using Block = Piece<Word, kThreads * kInFlight * 16>;
+  using Int = typename Block::Int;
+  uint32_t* broken_count = shared_memory<uint32_t>();
+  uint16_t* broken = shared_memory<uint16_t>() + 8;
+  if (threadIdx.x == 0) *broken_count = 0;
+  const Block piece = Block::template locate<kSpan>(p, reinterpret_cast<Int*>(broken + kThreads * kInFlight));
+
+  constexpr uint32_t kBroken = 16;
+  uint4 low[kInFlight], high[kInFlight] = {};
+  uint32_t shifts[kInFlight];
+#pragma unroll
+  for (int v = 0; v < kInFlight; ++v) {
+    const auto spot = piece.spot(lesser((v * kThreads + threadIdx.x) * 16, piece.bytes - 1));
+    low[v] = piece.template fill<uint4>(spot.offset, 0);
+    bool whole = spot.column + 16 <= p.row_bytes;
+    int64_t from = int64_t{spot.offset} * p.item_bytes + spot.column;
+    bool inside = true;
+    if (kSpan) {
+      const Int start = piece.starts[spot.row], size = p.locator.entries[p.locator.span_entry].axis.size;
+      inside = start + static_cast<Int>(p.cell_of(spot.column)) >= 0 && start + static_cast<Int>(p.cell_of(spot.column + 15)) < size;
+      from += int64_t{inside ? start : 0} * static_cast<int64_t>(p.cell_bytes);
+    }
+    const uint32_t shift = (address_of(p.table) + from) % 16;
+    from -= shift;
+    // The two aligned loads may not pass either end of the buffer.
+    const bool loads = whole && spot.offset >= 0 && inside && from >= 0 && from + 32 <= p.table_bytes;
+    shifts[v] = loads ? shift : whole && spot.offset < 0 ? 0 : kBroken;
+    if (loads) low[v] = __ldg(reinterpret_cast<const uint4*>(p.table + from));
+    if (loads && shift) high[v] = __ldg(reinterpret_cast<const uint4*>(p.table + from) + 1);
+  }
+#pragma unroll
+  for (int v = 0; v < kInFlight; ++v) {
+    const uint32_t at = (v * kThreads + threadIdx.x) * 16;
+    if (at >= piece.bytes) continue;
+    if (shifts[v] == kBroken) {
+      broken[atomicAdd(broken_count, 1)] = at;
+    } else {
+      piece.store(at, shifted(low[v], high[v], shifts[v]));
+    }
+  }
+  __syncthreads();
+
+  const uint32_t count = *broken_count;
+  if (p.unit_bytes >= 4) return copy_broken<uint32_t, kSpan>(piece, broken, count);
+  if (p.unit_bytes == 2) return copy_broken<uint16_t, kSpan>(piece, broken, count);
+  copy_broken<uint8_t, kSpan>(piece, broken, count);
+}
+
+template <int kInFlight>
+void launch_runs(const Call& call, Stream stream) {
+  constexpr int kBlockBytes = kThreads * kInFlight * 16;
+  const Plan& plan = call.plan;
+  const Span span = useful_span(plan, address_of(call.table));
+  const int alignment = run_alignment(plan, address_of(call.table));
+  const int64_t cell_bytes = plan.run * plan.item_bytes, row_bytes = cell_bytes * span.cells;
+  const int64_t bytes = plan.rows * cell_bytes;
+  with_word(plan, bytes, [&](auto word) {
+    using Word = decltype(word);
+    const RunsParams<Word> params{static_cast<const char*>(call.table), static_cast<char*>(call.dense), plan.table_size * plan.item_bytes,
+        static_cast<Word>(bytes), static_cast<Word>(row_bytes), static_cast<Word>(cell_bytes), Divider<Word>(row_bytes), Divider<Word>(cell_bytes),
+        plan.item_bytes, alignment, static_cast<int>(kBlockBytes / row_bytes + 2), knob("JG_STREAM", 0), plan.outside_fill, plan.masked_fill, Locator<Word>(call, span)};
+    Grid grid{ceil_div(bytes, kBlockBytes), kThreads, params.most_rows * int{sizeof(Word)}};
+    if (alignment == 16) return launch(aligned_runs_kernel<Word, kInFlight>, grid, stream, params);
+    grid.shared_bytes = 2 * grid.shared_bytes + broken_list_bytes(kInFlight);
+    launch(span.component < 0 ? shifted_runs_kernel<Word, kInFlight, false> : shifted_runs_kernel<Word, kInFlight, true>, grid, stream, params);
+  });
+}
+
+}  // namespace
+
+void gather_runs(const Call& call, Stream stream) {
+  if (knob("JG_RUNS", 4) == 2) return launch_runs<2>(call, stream);  // KNOB
+  if (knob("JG_RUNS", 4) == 8) return launch_runs<8>(call, stream);  // KNOB
+  launch_runs<4>(call, stream);
+}
+
+}  // namespace jaxgather::cuda

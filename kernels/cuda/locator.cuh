@@ -1,0 +1,174 @@
+// `locate` for a few rows a thread, with their index loads in flight together.
+//
+// With q[l] = row / (rows in one step of loop l), a row's offset under strides s is
+//
+//   sum over l of q[l] * (s[l] - extent[l + 1] * s[l + 1])
+//
+// so each array pays one division for each place where its own strides fail to merge: none for
+// contiguous indices, one for the table of a gather along the last axis.
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+#include "kernels/views.h"
+
+namespace jaxgather::cuda {
+
+template <class Word>
+struct OffsetMap {
+  uint32_t loops;  // a bit for each outer loop with a factor
+  Word innermost, factor[kMaxLoops];
+
+  OffsetMap() = default;
+  OffsetMap(const Plan& plan, int rank, const Strides& strides) : loops(0), innermost(strides.of[rank - 1]), factor{} {
+    for (int loop = 0; loop + 1 < rank; ++loop) {
+      factor[loop] = static_cast<Word>(strides.of[loop] - plan.extent[loop + 1] * strides.of[loop + 1]);
+      loops |= uint32_t{factor[loop] != 0} << loop;
+    }
+  }
+};
+
+template <class Word>
+struct Loops {
+  Divider<Word> step[kMaxLoops];
+
+  Loops() = default;
+  Loops(const Plan& plan, int rank) : step{} {
+    int64_t rows = 1;
+    for (int loop = rank - 1; loop >= 0; rows *= plan.extent[loop--]) step[loop] = Divider<Word>(rows);
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ void map(const OffsetMap<Word>& by, const Word (&rows)[kRows], Word (&offsets)[kRows]) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) offsets[r] = rows[r] * by.innermost;
+#pragma unroll 1
+    for (uint32_t left = by.loops, loop = 0; left; left >>= 1, ++loop) {
+      if (!(left & 1)) continue;
+      const Divider<Word> divide = step[loop];
+      const Word factor = by.factor[loop];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) offsets[r] += divide(rows[r]) * factor;
+    }
+  }
+};
+
+// Wrapping is left to the 64-bit kernels.
+template <class Int>
+using DeviceAxis = Axis<Int, sizeof(Int) == 8>;
+
+// Loads indices of any type as starts on `axis`.
+template <class Int, class Word, int kRows>
+__device__ __forceinline__ void load_starts(const void* data, Type type, const DeviceAxis<Int>& axis,
+                                            const Word (&at)[kRows], Int (&starts)[kRows]) {
+  const auto load_as = [&](auto* as) {
+    std::decay_t<decltype(*as)> raw[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) raw[r] = __ldg(static_cast<decltype(as)>(data) + at[r]);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) starts[r] = axis.start(raw[r]);
+  };
+  if (type == Type::kS32) return load_as(static_cast<const int32_t*>(nullptr));
+  with_index_type(type, load_as);
+}
+
+template <class Word>
+struct Locator {
+  using Int = std::make_signed_t<Word>;
+
+  struct Entry {
+    const void* data;
+    Type type;
+    int window_loop;
+    Word window, stride;
+    DeviceAxis<Int> axis;
+    OffsetMap<Word> map;
+  };
+
+  Word last_row;
+  int entry_count, span_entry;
+  const uint8_t* mask;
+  Loops<Word> loops;
+  OffsetMap<Word> table_map, mask_map;
+  Entry entries[kMaxComponents];
+
+  // With a `span`, rows include it, and its coordinate is left to the caller.
+  explicit Locator(const Call& call, Span span = {}) : entries{} {
+    const Plan& plan = call.plan;
+    const int rank = plan.rank - (span.component >= 0);
+    last_row = static_cast<Word>(plan.rows / span.cells - 1);
+    entry_count = plan.component_count;
+    span_entry = span.component;
+    mask = call.mask;
+    loops = Loops<Word>(plan, rank);
+    table_map = OffsetMap<Word>(plan, rank, plan.table);
+    mask_map = OffsetMap<Word>(plan, rank, plan.mask);
+    for (int c = 0; c < entry_count; ++c) {
+      const Component& component = plan.components[c];
+      const int loop = c == span_entry ? -1 : component.window_loop;
+      entries[c] = {component.data, component.type, loop, static_cast<Word>(loop < 0 ? 1 : plan.extent[loop]),
+                    static_cast<Word>(component.stride), DeviceAxis<Int>(plan, component),
+                    OffsetMap<Word>(plan, rank, component.steps)};
+    }
+  }
+
+  // Rows must not be past `last_row`. `span_starts` is written only with `kSpan`.
+  template <bool kSpan = false, int kRows>
+  __device__ __forceinline__ void locate(const Word (&rows)[kRows], Int (&offsets)[kRows], Int* span_starts = nullptr) const {
+    Word sums[kRows], at[kRows];
+    Int signs[kRows] = {};  // negative once any place is outside
+    uint8_t kept[kRows];
+    if (mask) loops.map(mask_map, rows, at);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) kept[r] = mask ? __ldg(mask + at[r]) : 1;
+    loops.map(table_map, rows, sums);
+#pragma unroll 1
+    for (int c = 0; c < entry_count; ++c) {
+      const Entry& entry = entries[c];
+      const DeviceAxis<Int> axis = entry.axis;
+      Int starts[kRows];
+      loops.map(entry.map, rows, at);
+      load_starts(entry.data, entry.type, axis, at, starts);
+      if (kSpan && c == span_entry) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) span_starts[r] = starts[r];
+        continue;
+      }
+      if (const int loop = entry.window_loop; loop >= 0) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          starts[r] += loops.step[loop](rows[r]) - (loop ? loops.step[loop - 1](rows[r]) * entry.window : 0);
+        }
+      }
+      axis.with_rule([&](const DeviceAxis<Int>& ruled) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) starts[r] = ruled.place(starts[r]);
+      });
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        signs[r] |= starts[r];
+        sums[r] += static_cast<Word>(starts[r]) * entry.stride;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      offsets[r] = !kept[r] ? kMasked : signs[r] < 0 ? kOutside : static_cast<Int>(sums[r]);
+    }
+  }
+};
+
+// Calls `f` with a uint32_t if that holds `count` and every offset of the plan, else a uint64_t.
+template <class F>
+void with_word(const Plan& plan, int64_t count, F f) {
+  const Position last(plan, plan.rows - 1, plan.rank);
+  int64_t largest = greater(greater(count, plan.rows), plan.table_size);
+  largest = greater(largest, greater(last.offset(plan.mask), last.offset(plan.weight)));
+  bool narrow = plan.tuning != Tuning::kGeneral && plan.bounds != Bounds::kWrap;
+  for (int c = 0; c < plan.component_count; ++c) {
+    narrow &= is_narrow(plan, plan.components[c]);
+    largest = greater(largest, last.offset(plan.components[c].steps));
+  }
+  // The margin is for the threads of a last block that run past the end.
+  narrow && largest < INT32_MAX - (1 << 20) ? f(uint32_t{}) : f(uint64_t{});
+}
+
+}  // namespace jaxgather::cuda

@@ -1,0 +1,139 @@
+// The loop plan that every kernel walks. jaxgather/_plan.py makes it; ffi/decode.cc checks it.
+//
+// A plan is a nest of loops around a contiguous run of elements. Each position in the nest is a
+// *row*. Rows lie one after another in the *dense* array (a gather's result, a scatter's updates)
+// and wherever the strides and indices put them in the *table* (the operand).
+//
+// 2x4 windows of a 16x8 table at four starts:
+//
+//   loop   extent   table stride   index stride         run: 4
+//     0      4           0              2
+//     1      2           8              0
+//
+// Row 5 is at (2, 1), so it starts at 1*8 + starts[4]*8 + starts[5] in the table, and at 5*4 in
+// the dense array.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JG_INLINE __host__ __device__ __forceinline__
+#else
+#define JG_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace jaxgather {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+constexpr int kMaxLoops = 16;
+constexpr int kMaxComponents = 8;
+
+enum class Op {
+  kGather,         // dense[row] = table[row]
+  kScatterAdd,     // table[row] += weight[row] * dense[row / bag]
+  kSum,            // dense[row / bag] += weight[row] * table[row]
+  kDot,            // products[row] = table[row] . dense[row / bag]
+  kScatterKeys,    // CUDA: the destination of each row, for XLA to sort
+  kScatterSorted,  // CUDA: kScatterAdd over the sorted rows
+};
+
+// The numbers of these enums are stored in exported programs: append, never reorder.
+enum class Bounds : uint8_t { kClip, kDrop, kWrap };
+
+// clang-format off
+enum class Type : uint8_t {
+  kS8, kU8, kS16, kU16, kS32, kU32, kS64, kU64,
+  kF32, kF64, kBF16, kF16,
+  kE5M2, kE4M3, kE3M4, kE4M3FN, kE5M2FNUZ, kE4M3FNUZ, kE4M3B11FNUZ,
+};
+// clang-format on
+
+// Only tests ask for anything but kDefault.
+enum class Tuning : uint8_t {
+  kDefault,
+  kGeneral,    // no fast path, and 64-bit arithmetic
+  kMiniature,  // thresholds so low that small inputs take the paths meant for large ones
+};
+
+JG_INLINE constexpr bool is_integer(Type type) { return type <= Type::kU64; }
+
+JG_INLINE constexpr int size_of(Type type) {
+  if (is_integer(type)) return 1 << (static_cast<int>(type) / 2);
+  return type == Type::kF32 ? 4 : type == Type::kF64 ? 8 : type <= Type::kF16 ? 2 : 1;
+}
+
+// How far one step of each loop moves through an array, in elements. Zero broadcasts.
+struct Strides {
+  int64_t of[kMaxLoops];
+};
+
+// One entry of the index vector: a coordinate on one axis of the table.
+struct Component {
+  const void* data;
+  Type type;
+  int window_loop;  // a loop whose position is added before bounds apply (padded windows), or -1
+  int64_t size;     // of the axis
+  int64_t last;     // the largest coordinate that is in bounds
+  int64_t stride;   // of the axis
+  Strides steps;    // through `data`
+};
+
+// A value repeated to 16 bytes, so that it fills an access of any width.
+struct alignas(16) Pattern {
+  uint64_t words[2];
+};
+
+struct Plan {
+  Tuning tuning;
+  Bounds bounds;
+  bool wrap_negative;  // add the axis size to a negative index first
+  bool has_mask, has_weights;
+  bool has_base;  // a scatter adds to what the table holds, not to zeros
+
+  int item_bytes;  // all that a gather knows of the dtype
+  Type table_type, dense_type;
+  Type sum_type;  // of accumulators, weights and dot products
+
+  int rank, component_count;
+  int64_t table_size, rows, run;
+  int64_t bag;  // consecutive rows that share one dense row
+  int64_t extent[kMaxLoops];
+  Strides table, mask, weight;
+  Component components[kMaxComponents];
+  Pattern outside_fill, masked_fill;
+};
+
+// A plan and the buffers that it was checked against.
+struct Call {
+  Plan plan;
+  void* table;
+  void* dense;
+  const uint8_t* mask;
+  const void* weights;
+  void* products;
+  // The sorted scatter; see cuda/sorted_layout.h.
+  uint32_t* keys;
+  uint32_t* order;
+  uint32_t* phases;
+  void* workspace;
+};
+
+template <class T>
+JG_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JG_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+JG_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace jaxgather

@@ -1,0 +1,88 @@
+// Properties of a plan from which kernels are chosen. None depends on the function a user called.
+#pragma once
+
+#include <optional>
+
+#include "kernels/plan.h"
+
+namespace jaxgather {
+
+// How many table elements the indices and the loops from `first_loop` inward can range over.
+inline int64_t reach(const Plan& plan, int first_loop) {
+  int64_t elements = plan.run;
+  for (int loop = first_loop; loop < plan.rank; ++loop) {
+    elements += (plan.extent[loop] - 1) * plan.table.of[loop];
+  }
+  for (int c = 0; c < plan.component_count; ++c) {
+    elements += plan.components[c].last * plan.components[c].stride;
+  }
+  return elements;
+}
+
+// The table as `count` equal parts, each touched only by its own `rows` consecutive rows.
+struct Segments {
+  int64_t count, size, rows;
+  int loops;  // the leading loops that pick a segment
+};
+
+inline Segments segments_of(const Plan& plan) {
+  Segments found{1, plan.table_size, plan.rows, 0};
+  for (int loop = 0; loop < plan.rank; ++loop) {
+    const int64_t extent = plan.extent[loop], stride = plan.table.of[loop];
+    if (found.size % extent || found.size / extent != stride) break;
+    if (reach(plan, loop + 1) > stride) break;
+    found = {found.count * extent, stride, found.rows / extent, loop + 1};
+  }
+  return found;
+}
+
+// A padded window's innermost loop, when it is contiguous in the table. Taken into the row, it
+// lets the part of a window that lies inside be copied as one run.
+struct Span {
+  int component = -1;
+  int64_t cells = 1;  // of `run` elements each
+};
+
+inline Span span_of(const Plan& plan) {
+  for (int c = 0; c < plan.component_count; ++c) {
+    const Component& component = plan.components[c];
+    if (component.window_loop == plan.rank - 1 && plan.rank > 1 && component.stride == plan.run) {
+      return {c, plan.extent[plan.rank - 1]};
+    }
+  }
+  return {};
+}
+
+// dense[o, p, i] = table[o, index[o, p, i], i], for a table of shape [outer, axis, inner].
+struct AlongAxis {
+  struct Steps {
+    int64_t outer, pick, inner;
+  };
+  int64_t outer, axis, inner, picks;
+  Steps index, mask;
+};
+
+inline std::optional<AlongAxis> along_axis_of(const Plan& plan) {
+  if (plan.component_count != 1 || plan.has_weights || plan.bag != 1) return std::nullopt;
+  const Component& component = plan.components[0];
+  if (component.window_loop >= 0 || component.last != component.size - 1) return std::nullopt;
+
+  const Segments segments = segments_of(plan);
+  const int pick = segments.loops, inner = pick + 1;
+  if (pick > 1 || pick >= plan.rank || plan.table.of[pick] != 0) return std::nullopt;
+  const bool has_inner = inner < plan.rank;
+  if (has_inner && (inner + 1 < plan.rank || plan.run != 1 || plan.table.of[inner] != 1)) {
+    return std::nullopt;
+  }
+  const int64_t width = has_inner ? plan.extent[inner] : plan.run;
+  if (component.stride != width || component.size * width != segments.size) return std::nullopt;
+
+  const auto steps = [&](const Strides& strides) {
+    return AlongAxis::Steps{pick ? strides.of[0] : 0, strides.of[pick],
+                            has_inner ? strides.of[inner] : 0};
+  };
+  return AlongAxis{segments.count,    component.size,         width,
+                   plan.extent[pick], steps(component.steps), steps(plan.mask)};
+}
+
+}  // namespace jaxgather

@@ -1,0 +1,16 @@
+// What the emulator's handlers need of it.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ffi/decode.h"
+
+namespace emulator {
+
+// Runs `launches` with only `buffers` as global memory, of which the last `results` may be
+// written. Throws std::runtime_error on the first fault.
+void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results,
+                 const std::function<void()>& launches);
+
+}  // namespace emulator

@@ -1,0 +1,45 @@
+"""Compiles the C++ that only the tests need, into build/tests, and only when it has changed."""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CACHE = ROOT / "build" / "tests"
+COMPILER = os.environ.get("CXX", "c++")
+
+
+def _digest(*parts):
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:16]
+
+
+def _run(*command):
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))}\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def _compile(source, flags):
+    command = [COMPILER, "-std=c++17", "-I.", *flags, "-x", "c++", source]
+    output = CACHE / f"{Path(source).stem}-{_digest(*flags, COMPILER, _run(*command, '-E', '-P'))}.o"
+    if not output.exists():
+        _run(*command, "-c", "-o", output.with_suffix(".tmp"))
+        output.with_suffix(".tmp").rename(output)
+    return output
+
+
+def build(name, sources, link_flags):
+    """`sources` are pairs of a path and its flags. Returns the linked file."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers share the files
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(lambda pair: _compile(*pair), sources))
+        output = CACHE / f"{name}-{_digest(*objects, *link_flags)}"
+        if not output.exists():
+            _run(COMPILER, *objects, *link_flags, "-o", output)
+    return output

@@ -132,6 +132,12 @@ class Access:
     def is_empty(self) -> bool:
         return 0 in (*self.operand_shape, *self.batch_shape, *self.slice_sizes)
 
+    @property
+    def may_collide(self) -> bool:
+        """Whether two slots can land on the same element of the operand."""
+        repeats = any(axis.operand is None and axis.extent != 1 for axis in self.axes)
+        return repeats or self.mode in ("edge", "wrap")
+
     def last_start(self, operand_axis: int) -> Any:
         """The largest coordinate in bounds: of a window's start, or if padded of an element."""
         window = 1 if self.padded else self.slice_sizes[operand_axis]

@@ -20,6 +20,7 @@ class Setting:
     exporting: bool
     auto_sharded: bool
     producer: str | None  # of the operand, if XLA could fuse it
+    in_loop: bool
     resharded: bool = False  # running per shard would take a collective that XLA can avoid
 
 
@@ -90,28 +91,36 @@ def _obstacle(
 
 
 def _known_loss(job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting, kernel: str) -> str | None:
-    """Why XLA is faster, if it is known to be. docs/performance.md has the measurements."""
+    """Why XLA is faster, if it is known to be. docs/choice.md lists these for users."""
     if setting.resharded:
         return "running per shard would need a collective that XLA's partitioner can avoid"
-    return _fusion_loss(job, arrays, setting) or (
-        _cuda_loss(job, arrays, plan, kernel) if setting.platform == "cuda" else None
-    )
+    if setting.platform == "cuda" and (loss := _cuda_loss(job, arrays, plan, kernel)):
+        return loss
+    table = math.prod(job.access.operand_shape)
+    is_large = table * job.dtype_of("operand", arrays).itemsize >= 2**20
+    density = job.access.gathered_size / table
+    if job.output == "operand":
+        return _folding_loss(job, setting, density) if is_large and arrays.base is None else None
 
-
-def _fusion_loss(job: Job, arrays: Arrays[Any], setting: Setting) -> str | None:
-    if setting.producer is None:
-        return None
-    gathered, table = job.access.gathered_size, math.prod(job.access.operand_shape)
-    # XLA stores the rows of a sum, which a call of ours then has to save to be worth it.
-    if setting.producer != _producers.UNSEEN:
-        is_sparse = gathered * (4 if job.access.summed else 1) < table
-    else:
+    if setting.producer == _producers.UNSEEN:
         # The operand may well be stored already, so give way only where storing it would dwarf
         # the gather.
-        is_sparse = 8 * gathered < table and table * job.dtype_of("operand", arrays).itemsize >= 2**20
-    if not is_sparse:
-        return None
-    return f"the operand comes from {setting.producer}, and XLA can compute just the part that is read"
+        fuses = is_large and density < 1 / 8
+    else:
+        # XLA stores the rows of a sum, which costs it more than a copy of the table soon does.
+        fuses = setting.producer is not None and density < (1 / 4 if job.access.summed else 1)
+    if fuses:
+        return f"the operand comes from {setting.producer}, and XLA can compute just what is read"
+    return None
+
+
+def _folding_loss(job: Job, setting: Setting, density: float) -> str | None:
+    """XLA turns `x + scatter(zeros)` into a scatter into `x`, which saves passes over the table."""
+    if not job.access.may_collide and density < 1 / 32:
+        return "XLA adds one pick from each row, such as a label's, into the rest of the gradient"
+    if setting.in_loop and density < 1 / 8 and sum_dtype(job.dtype) == job.dtype:
+        return "in a loop, XLA adds a few rows into the running gradient without a pass over it"
+    return None
 
 
 def _cuda_loss(job: Job, arrays: Arrays[Any], plan: Plan, kernel: str) -> str | None:

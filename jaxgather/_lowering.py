@@ -62,6 +62,7 @@ def lower(ctx: Any, job: Job, values: Arrays[Any], platform: str) -> Sequence[An
         producer=None
         if values.operand is None
         else _producers.fusible_producer(values.operand, module.symbol_table),
+        in_loop=_producers.is_in_loop(),
     )
 
     def run(*flat: jax.Array) -> jax.Array:

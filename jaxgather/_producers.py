@@ -32,6 +32,10 @@ def _name(operation: Any) -> str:
     return operation.name.split(".")[-1]
 
 
+def _function_name(function: Any) -> str:
+    return function.attributes["sym_name"].value
+
+
 def _producer(value: Any, symbols: Any, calls: tuple[Any, ...] = ()) -> Any:
     """The operation behind `value`, or the function or loop whose argument it is."""
     if isinstance(value.owner, ir.Block):
@@ -64,9 +68,17 @@ def fusible_producer(value: Any, symbols: Any) -> str | None:
     """The name of an operation that XLA could fuse with a gather from `value`, UNSEEN, or None."""
     operation = _producer(value, symbols)
     if _name(operation) == "func":
-        function = operation.attributes["sym_name"].value
+        function = _function_name(operation)
         return None if function == "main" or function.startswith(_LOOP_BODIES) else UNSEEN
     return None if _name(operation) in _STORED else _name(operation)
+
+
+def is_in_loop() -> bool:
+    """Whether the operations now being emitted are part of the body of a loop."""
+    operation = ir.InsertionPoint.current.block.owner.operation
+    while _name(operation) not in ("func", "while"):
+        operation = operation.parent
+    return _name(operation) == "while" or _function_name(operation).startswith(_LOOP_BODIES)
 
 
 def is_zeros(value: Any, symbols: Any) -> bool:

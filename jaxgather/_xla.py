@@ -183,6 +183,8 @@ def run(job: Job, arrays: Arrays[Any]) -> jax.Array:
         return with_fills(job, _read(access, arrays, places), places.inside, arrays.mask)
 
     wide = sum_dtype(job.dtype_of("dense", arrays))
+    if job.output == "operand" and not (access.may_collide or access.summed):
+        wide = job.dtype  # one term for each element is rounded once as it is
     summed_axis = len(access.batch_shape) - 1
     factors = []
     if arrays.operand is not None:

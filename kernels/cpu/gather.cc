@@ -1,6 +1,6 @@
 // Gather: copies rows to the dense result. It sees byte widths, never dtypes.
 #include "kernels/cpu/level.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/strips.h"
 
 JG_DECLARE_LEVEL(JG_LEVEL)
@@ -11,6 +11,7 @@ namespace {
 // Ways to move one row.
 template <int kBytes>
 struct Exactly {
+  static constexpr bool kShort = kBytes <= 16;
   JG_INLINE static constexpr int64_t bytes() { return kBytes; }
   JG_INLINE void operator()(char* to, const char* from) const {
     constexpr int kStep = lesser(kBytes, kVectorBytes);
@@ -19,16 +20,18 @@ struct Exactly {
 };
 
 struct AnyLength {
+  static constexpr bool kShort = false;
   int64_t length;
   JG_INLINE int64_t bytes() const { return length; }
 };
 
-// kBytes to 2 * kBytes, as two moves that overlap.
-template <int kBytes>
+// A little over kHead bytes, as two moves that overlap.
+template <int kHead, int kTail>
 struct Overlapping : AnyLength {
+  static constexpr bool kShort = kHead + kTail <= 16;
   JG_INLINE void operator()(char* to, const char* from) const {
-    Exactly<kBytes>()(to, from);
-    Exactly<kBytes>()(to + length - kBytes, from + length - kBytes);
+    Exactly<kHead>()(to, from);
+    Exactly<kTail>()(to + length - kTail, from + length - kTail);
   }
 };
 
@@ -47,7 +50,11 @@ void with_move(int64_t bytes, bool streaming, F f) {
   } else if (bytes == kBytes && !streaming) {
     f(Exactly<kBytes>());
   } else if (bytes < 2 * kBytes && !streaming) {
-    f(Overlapping<kBytes>{{bytes}});
+    // Wide moves that straddle cache lines are dear, so spare one where half will do.
+    if constexpr (kBytes >= 32) {
+      if (2 * bytes <= 3 * kBytes) return f(Overlapping<kBytes, kBytes / 2>{{bytes}});
+    }
+    if constexpr (kBytes > 1) f(Overlapping<kBytes, kBytes>{{bytes}});
   } else {
     with_move<2 * kBytes>(bytes, streaming, f);
   }
@@ -89,26 +96,24 @@ class RowCopier {
     // Streaming parts of cache lines is slow, so rows must be whole lines, or long.
     const bool whole_lines = (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0;
     streaming_ = rows_.count * row_bytes_ >= limits_.stream_bytes &&
-                 (whole_lines || row_bytes_ >= limits_.task_bytes / 32);
+                 (whole_lines || row_bytes_ >= lesser<int64_t>(limits_.task_bytes, 1024));
 
-    int64_t indexed = plan_.run;
-    for (int c = 0; c < plan_.component_count; ++c) {
-      const Component& component = plan_.components[c];
-      const bool varies = plan_.rank == 1 || component.steps.of[plan_.rank - 1] != 0 ||
-                          plan_.table.of[plan_.rank - 1] != 0 || component.window_loop >= 0;
-      if (varies || plan_.run > 1) indexed += component.last * component.stride;
-    }
-    const bool is_cached = indexed << item_shift_ <= limits_.cached_bytes;
-    const bool is_dense = rows_.count * greater<int64_t>(row_bytes_, kCacheLine) >= 2 * (plan_.table_size << item_shift_);
-    sweeps_ = is_cached && is_dense && segments_.count > 1 && row_bytes_ < kCacheLine;
-    scattered_ = !sweeps_ && plan_.table_size << item_shift_ > 4 * limits_.cached_bytes;
+    const int64_t table_bytes = plan_.table_size << item_shift_;
+    const bool is_cached = segments_.size << item_shift_ <= limits_.cached_bytes / 2;
+    const bool is_dense = rows_.count * kCacheLine >= table_bytes;
+    const bool is_short = row_bytes_ <= 16, sweeps = is_cached && is_dense && is_short;
+    if (sweeps && segments_.count > 1) swept_per_row_ = static_cast<double>(table_bytes) / rows_.count;
+    // The core overlaps the misses of short rows by itself, as long as they hit the L3 cache.
+    scattered_ = !sweeps && table_bytes > (is_short ? 16 : 1) * limits_.cached_bytes;
+    // Enough rows ahead to keep a few dozen cache lines on their way.
+    ahead_ = greater<int64_t>(64 / ceil_div(row_bytes_, kCacheLine), 2);
   }
 
   void run(const Pool& pool) const {
     // A short row costs about what a part of a cache line does.
     const int64_t cost = greater<int64_t>(row_bytes_, 8);
     if (row_bytes_ > 4 * limits_.task_bytes) return run_long_rows(pool);
-    const int64_t per_task = ceil_div(limits_.task_bytes, cost);
+    const int64_t per_task = rows_.whole_tiles(ceil_div(limits_.task_bytes, cost));
     const int64_t tasks = greater<int64_t>(rows_.count / per_task, 1);
     parallel_for(pool, tasks < 4 ? 1 : tasks, [&](int64_t task, int) {
       const int64_t last = tasks < 4 || task + 1 == tasks ? rows_.count : (task + 1) * per_task;
@@ -122,59 +127,58 @@ class RowCopier {
   }
 
  private:
-  // Enough rows ahead to keep about 32 cache lines on their way.
-  int ahead() const { return greater<int64_t>(32 / ceil_div(row_bytes_, kCacheLine), 2); }
-
   template <class Move>
-  JG_INLINE static void prefetch_row(const char* from, Move move) {
+  JG_INLINE void prefetch_row(const char* from, Move move) const {
     if (move.bytes() <= 8) return __builtin_prefetch(from);
-    prefetch(from, lesser<int64_t>(move.bytes(), 8 * kCacheLine));
+    prefetch(from, lesser<int64_t>(move.bytes(), 4 * kCacheLine));
   }
 
   template <class Move>
   void copy_clean(const Block& block, Move move) const {
     const int n = block.count;
-    const int64_t item = move.bytes() == 1 ? 1 : plan_.item_bytes;
+    const int64_t item = plan_.item_bytes;
     char* __restrict to = dense_ + block.first * move.bytes();
-    if (sweeps_) sweep(block);
     const auto copy = [&](auto source) __attribute__((always_inline)) {
-      int t = 0;
-      if (scattered_) {
-        const int lead = lesser(ahead(), n);
-        for (int early = 0; early < lead; ++early) prefetch_row(source(early), move);
-        for (; t < n - lead; ++t) {
-          prefetch_row(source(t + lead), move);
-          move(to + t * move.bytes(), source(t));
+      const auto row = [&](int64_t t) __attribute__((always_inline)) { move(to + t * move.bytes(), source(t)); };
+      if constexpr (Move::kShort) {
+        if (!scattered_) {
+          const Lookahead results(reinterpret_cast<std::uintptr_t>(to) + n * move.bytes(), n * move.bytes(), block);
+          return for_each_row(n, row, Lookahead(block.upcoming, block.upcoming_bytes, block), sweep(block), results);
         }
       }
-#pragma GCC unroll 4
-      for (; t < n; ++t) move(to + t * move.bytes(), source(t));
+      const int lead = scattered_ ? lesser(ahead_, n) : 0;
+      int64_t t = 0;
+      for (; t < lead; ++t) prefetch_row(source(t), move);
+      for (t = 0; lead && t < n - lead; ++t) {
+        prefetch_row(source(t + lead), move);
+        row(t);
+      }
+      for (; t < n; ++t) row(t);
     };
     const char* base = table_ + block.base * item;
     const int32_t* picks = block.picks;
     const int64_t scale = block.scale * item;
     if (block.offsets) {
-      copy([=, offsets = block.offsets](int t) { return base + offsets[t] * item; });
+      copy([=, offsets = block.offsets](int64_t t) { return base + offsets[t] * item; });
     } else if (scale == move.bytes()) {
-      copy([=](int t) { return base + picks[t] * move.bytes(); });
+      copy([=](int64_t t) { return base + picks[t] * move.bytes(); });
     } else {
-      copy([=](int t) { return base + picks[t] * scale; });
+      copy([=](int64_t t) { return base + picks[t] * scale; });
     }
   }
 
   // Picks that jump about in a short segment defeat the hardware's prefetcher. Most of the segment
   // will be read, so fetch the table in order, in step with the rows and a segment ahead of them.
-  void sweep(const Block& block) const {
-    const int64_t bytes = plan_.table_size << item_shift_;
-    const double per_row = static_cast<double>(bytes) / rows_.count;
-    const int64_t length = per_row * block.count + 1;
-    const int64_t begin = per_row * block.first + greater(segments_.size << item_shift_, length);
-    if (begin < bytes) prefetch(table_ + begin, lesser(length, bytes - begin));
+  JG_INLINE Lookahead sweep(const Block& block) const {
+    if (!swept_per_row_) return {};
+    const int64_t length = swept_per_row_ * block.count;
+    const int64_t begin = swept_per_row_ * block.first + greater<int64_t>(segments_.size << item_shift_, lesser<int64_t>(length, 2048));
+    return {reinterpret_cast<std::uintptr_t>(table_) + begin, length, block};
   }
 
   template <class Move>
   void copy_mixed(const Block& block, Move move) const {
-    const int n = block.count, lead = scattered_ ? ahead() : 0;
+    const int n = block.count, lead = scattered_ ? ahead_ : 0;
     const int64_t* offsets = block.offsets;
     char* to = dense_ + block.first * move.bytes();
     const char* fills[] = {masked_.data(), outside_.data()};
@@ -201,7 +205,7 @@ class RowCopier {
       if (bytes <= 0) return;
       if (offset < 0) return (offset == kMasked ? masked_ : outside_).write(row + from, bytes);
       const char* source = table_ + ((offset - at) * plan_.item_bytes + from);
-      if (streaming_ && bytes >= limits_.task_bytes / 32) return stream_bytes(row + from, source, bytes);
+      if (streaming_ && bytes >= 4 * kCacheLine) return stream_bytes(row + from, source, bytes);
       copy_bytes(row + from, source, bytes);
     };
     if (block.offsets[t] <= kSplit) return rows_.for_each_piece(block, t, piece);
@@ -229,7 +233,9 @@ class RowCopier {
   const Thresholds limits_;
   const Segments segments_;
   const Fill outside_, masked_;
-  bool streaming_, sweeps_, scattered_;
+  bool streaming_, scattered_;
+  double swept_per_row_ = 0;  // bytes of the table
+  int ahead_;
 };
 
 template <int kBytes>

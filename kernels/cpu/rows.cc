@@ -218,6 +218,13 @@ namespace {
                      [&](int t, int64_t at) { states[t] = mask[at] ? states[t] : kMasked; });
     }
 
+    if (plan_.component_count) {
+      const int c = plan_.component_count - 1, bytes = size_of(plan_.components[c].type);
+      const int64_t step = lesser<int64_t>(indices_[c].step, 4);
+      const int64_t next = position.offset(plan_.components[c].steps) + (first_slot + slot_count) * step;
+      block.upcoming = reinterpret_cast<std::uintptr_t>(plan_.components[c].data) + next * bytes;
+      block.upcoming_bytes = slot_count * step * bytes;
+    }
     block.clean = slots.clean;
     if (allow_picks && slots.picks && slots.clean && !slots.has_offsets && repeat_ == 1 &&
         table_.is_constant()) {
@@ -250,6 +257,17 @@ namespace {
         offsets[t] = state == 0 ? offsets[t] : state == kSplit ? kSplit - offsets[t] : state;
       }
     };
+    if (slots.clean && repeat_ > 1 && skip % repeat_ == 0 && n % repeat_ == 0 && !table_.pattern.empty()) {
+      const int64_t* __restrict pattern = table_.pattern.data() + skip;
+      const auto by_slot = [&](auto repeat) __attribute__((always_inline)) {
+        for (int64_t s = 0, count = slots.count; s < count; ++s) {
+          const int64_t start = base + slot_offsets[s];
+          for (int64_t r = 0; r < repeat; ++r) offsets[s * repeat + r] = start + pattern[s * repeat + r];
+        }
+      };
+      if (repeat_ == 2) return by_slot(std::integral_constant<int, 2>());
+      if (repeat_ >= 8) return by_slot(repeat_);
+    }
     if (repeat_ == 1) return finish([](int t) { return t; });
     finish([slot_of = slot_of_.data() + skip, first](int t) { return slot_of[t] - first; });
   }

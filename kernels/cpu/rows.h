@@ -28,13 +28,16 @@ struct Block {
   int64_t base, scale;
   const int64_t* starts;          // along the span, for split rows
   const int64_t* weight_offsets;  // null without weights
+  // Where the next block's indices are likely to be, for a kernel to fetch as it works.
+  std::uintptr_t upcoming = 0;
+  int upcoming_bytes = 0;
 
   // Calls `f` with a function from a row of the block to its offset.
   template <class F>
   JG_INLINE void with_offsets(F f) const {
-    if (offsets) return f([offsets = offsets](int t) { return offsets[t]; });
-    if (scale == 1) return f([picks = picks, base = base](int t) { return base + picks[t]; });
-    f([picks = picks, base = base, scale = scale](int t) { return base + picks[t] * scale; });
+    if (offsets) return f([offsets = offsets](int64_t t) { return offsets[t]; });
+    if (scale == 1) return f([picks = picks, base = base](int64_t t) { return base + picks[t]; });
+    f([picks = picks, base = base, scale = scale](int64_t t) { return base + picks[t] * scale; });
   }
 };
 
@@ -43,6 +46,11 @@ class Rows {
   explicit Rows(const Call& call);
 
   int64_t count, length;  // with a padded window's span taken into the row
+
+  // About `rows` rows, in a number that does not cut tiles if that is near.
+  int64_t whole_tiles(int64_t rows) const {
+    return rows < tile_rows_ ? rows : ceil_div(rows, tile_rows_) * tile_rows_;
+  }
 
   // Calls `f(block)` over rows [first, last). Only a caller that passes `kPicks` gets blocks
   // without `offsets`.

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "kernels/cpu/level.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/strips.h"
 #include "kernels/cpu/tiles.h"
 
@@ -35,7 +35,13 @@ class Scatter {
     TileSums<Sum>(call_, work).run(pool_);
   }
 
-  void by_bucket() const { rows_.length == 1 ? bucket<Element>() : bucket<Piece>(); }
+  void by_bucket() const {
+    if constexpr (Updates::kTyped) {
+      if (rows_.length == 1) return bucket<Carried<1>>();
+      if (rows_.length <= 4) return bucket<Carried<4>>();
+    }
+    bucket<Piece>();
+  }
 
   void by_strip() const {
     for_each_strip(plan_, pool_, sizeof(Sum), [&](const Strip& strip) {
@@ -57,16 +63,25 @@ class Scatter {
   }
 
  private:
-  // The records of a bucket. A single element carries its value, which saves a random read later.
-  struct Element {
-    uint32_t at;
-    Sum value;
-    static constexpr uint32_t count = 1;
+  // The records of a bucket: `count` updates for a place in a tile. The shortest carry their
+  // values along, which saves a random read later.
+  template <int kMost>
+  struct Carried {
+    uint16_t at, count;
+    Sum values[kMost];
+
+    JG_INLINE void fill(Updates updates, int64_t source, Sum weight) {
+      for (int i = 0; i < kMost; ++i) {
+        if (i == 0 || i < count) values[i] = updates[source + i] * weight;
+      }
+    }
   };
   struct Piece {
-    uint32_t at, count;
-    int64_t source;
+    uint16_t at, count;
     Sum weight;
+    int64_t source;
+
+    JG_INLINE void fill(Updates, int64_t from, Sum factor) { source = from, weight = factor; }
   };
 
   int64_t update_bytes() const { return rows_.count * greater<int64_t>(rows_.length * sizeof(Sum), 8); }
@@ -106,16 +121,26 @@ class Scatter {
 
   template <int kLength>
   void add_short_rows(const Block& block, int64_t begin, Sum* sums) const {
-    const Updates updates = updates_;
-    const int64_t source = block.first * kLength;
-    block.with_offsets([&, n = block.count](auto offset) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-      for (int t = 0; t < n; ++t) {
+    const auto* __restrict updates = updates_.typed() + block.first * kLength;
+    const int64_t bytes = block.count * kLength * sizeof(*updates);
+    const Lookahead next_updates(reinterpret_cast<std::uintptr_t>(updates) + bytes, bytes, block);
+    const Lookahead next_indices(block.upcoming, block.upcoming_bytes, block);
+    block.with_offsets([&](auto offset) __attribute__((always_inline)) {
+      const auto add = [=](int64_t t) __attribute__((always_inline)) {
         Sum* to = sums + (offset(t) - begin);
         Sum row[kLength];
-        for (int i = 0; i < kLength; ++i) row[i] = to[i] + updates[source + t * kLength + i];
+        for (int i = 0; i < kLength; ++i) row[i] = to[i] + Sum(updates[t * kLength + i]);
         for (int i = 0; i < kLength; ++i) to[i] = row[i];
+      };
+      if (kLength == 1 && is_cached_) return for_each_row(block.count, add, next_updates, next_indices);
+      const int64_t n = block.count, lead = is_cached_ ? 0 : lesser<int64_t>(16, n);
+      int64_t t = 0;
+      for (; t < lead; ++t) __builtin_prefetch(sums + (offset(t) - begin));
+      for (t = 0; lead && t < n - lead; ++t) {
+        __builtin_prefetch(sums + (offset(t + lead) - begin));
+        add(t);
       }
+      for (; t < n; ++t) add(t);
     });
   }
 
@@ -136,27 +161,31 @@ class Scatter {
     });
   }
 
-  // Calls `f(tile, record)` for rows [first, last), with pieces cut at the edges of tiles.
+  // Calls `f(tile, offset in it, dense offset, count, weight)` for rows [first, last), with pieces
+  // cut at the edges of tiles.
   template <class Record, class F>
   JG_INLINE void for_each_record(int64_t first, int64_t last, int shift, F f) const {
     const int64_t size = int64_t{1} << shift;
-    rows_.for_each_block<true>(first, last, [&, updates = updates_](const Block& block) {
+    rows_.for_each_block<true>(first, last, [&](const Block& block) {
       for_each_piece(block, [=](int64_t to, int64_t source, int64_t count, Sum weight) __attribute__((always_inline)) {
-        if constexpr (std::is_same_v<Record, Element>) {
-          f(to >> shift, Element{static_cast<uint32_t>(to & (size - 1)), updates[source] * weight});
-        } else {
-          do {
-            const int64_t at = to & (size - 1), part = lesser(count, size - at);
-            f(to >> shift, Piece{static_cast<uint32_t>(at), static_cast<uint32_t>(part), source, weight});
-            to += part, source += part, count -= part;
-          } while (count);
-        }
+        if (std::is_same_v<Record, Carried<1>>) return f(to >> shift, to & (size - 1), source, 1, weight);
+        do {
+          const int64_t at = to & (size - 1), part = lesser(count, size - at);
+          f(to >> shift, at, source, part, weight);
+          to += part, source += part, count -= part;
+        } while (count);
       });
     });
   }
 
-  void add_records(const Element* records, int64_t count, Sum* sums) const {
-    for (int64_t r = 0; r < count; ++r) sums[records[r].at] += records[r].value;
+  template <int kMost>
+  void add_records(const Carried<kMost>* records, int64_t count, Sum* __restrict sums) const {
+    for (const Carried<kMost>* record = records; record < records + count; ++record) {
+      Sum* to = sums + record->at;
+      for (int i = 0; i < kMost; ++i) {
+        if (i == 0 || i < record->count) to[i] += record->values[i];
+      }
+    }
   }
 
   void add_records(const Piece* records, int64_t count, Sum* sums) const {
@@ -182,11 +211,11 @@ class Scatter {
     const auto over_parts = [&](auto f) {
       parallel_for(pool_, parts, [&](int64_t part, int) {
         for_each_record<Record>(part * part_rows, lesser((part + 1) * part_rows, rows_.count), shift,
-                                [f, own = &cursors[part * pitch]](int64_t tile, const Record& record) { f(own[tile], record); });
+                                [f, own = &cursors[part * pitch]](int64_t tile, auto... rest) { f(own[tile], rest...); });
       });
     };
 
-    over_parts([](int64_t& count, const Record&) { ++count; });
+    over_parts([](int64_t& count, auto...) { ++count; });
     for (int64_t tile = 0, total = 0; tile < tiles; starts[++tile] = total) {
       for (int64_t part = 0; part < parts; ++part) {
         total += std::exchange(cursors[part * pitch + tile], total);
@@ -194,7 +223,12 @@ class Scatter {
     }
     const Scratch storage(starts[tiles] * sizeof(Record));
     Record* records = storage.as<Record>();
-    over_parts([records](int64_t& cursor, const Record& record) { records[cursor++] = record; });
+    over_parts([records, updates = updates_](int64_t& cursor, int64_t at, int64_t source, int64_t count, Sum weight) {
+      Record* record = records + cursor++;
+      __builtin_prefetch(reinterpret_cast<char*>(record) + kCacheLine, 1);
+      record->at = at, record->count = count;
+      record->fill(updates, source, weight);
+    });
 
     Work work{tiles, lesser(size, plan_.table_size), update_bytes(), {}, {}, {}};
     work.tile = [&](int64_t t) {
@@ -217,6 +251,7 @@ class Scatter {
   const Updates updates_;
   const Rows rows_;
   const Thresholds limits_;
+  const bool is_cached_ = segments_of(plan_).size * int{sizeof(Sum)} <= limits_.cached_bytes / 2;
 };
 
 }  // namespace

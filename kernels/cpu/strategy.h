@@ -7,6 +7,7 @@
 
 namespace jaxgather::cpu {
 
+
 struct Thresholds {
   int64_t task_bytes;    // less work than this is not worth waking a thread for
   int64_t tile_bytes;    // of sums that stay in a core's L2 cache
@@ -29,7 +30,7 @@ inline int64_t strip_width(const Plan& plan, int item_bytes) {
   const int64_t cached = thresholds_of(plan).cached_bytes, line = kCacheLine / item_bytes;
   if (along->axis * along->inner * item_bytes <= cached || along->picks * 4 < along->axis) return 0;
   if (along->inner < 2 * line || along->axis * kCacheLine > 4 * cached) return 0;
-  const int64_t lines = greater<int64_t>(cached / 2 / (along->axis * kCacheLine), 1);
+  const int64_t lines = greater<int64_t>(cached / (along->axis * kCacheLine), 1);
   return lesser(lines, along->inner / (2 * line)) * line;
 }
 
@@ -49,7 +50,7 @@ inline const char* name_of(GatherStrategy strategy) {
 inline int64_t shares_per_segment(const Plan& plan, const Segments& segments) {
   const int64_t updates = segments.rows * plan.run;
   const int64_t bytes = updates * size_of(plan.sum_type);
-  const int64_t most = lesser(lesser(updates / (2 * segments.size), 64 / segments.count),
+  const int64_t most = lesser(lesser(updates / segments.size, 64 / segments.count),
                               bytes / thresholds_of(plan).share_bytes);
   int64_t shares = 1;
   while (2 * shares <= most) shares *= 2;

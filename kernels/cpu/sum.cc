@@ -59,25 +59,21 @@ JG_INLINE void for_each_bag(const Plan& plan, const Block& block, F f) {
 template <class Table>
 class BagSums {
   using Sum = typename Table::Sum;
-  static constexpr int kWidest = Table::kTyped ? 8 : 1;  // vectors of sums in registers
+  static constexpr int kWidest = Table::kTyped ? 4 : 1;  // pairs of vectors in registers
 
  public:
-  BagSums(const Call& call, Table table) : call_(call), plan_(call.plan), table_(table) {
-    // A narrow row is read in one pass, so look some rows ahead. A wide row's passes are far
-    // enough apart to fetch for the same pass of the next bag.
-    const int64_t lines = ceil_div(plan_.run * plan_.item_bytes, kCacheLine);
-    ahead_ = lesser<int64_t>(lines > 4 ? plan_.bag : Terms<Sum>::kMostAhead / lines, Terms<Sum>::kMostAhead);
-  }
+  BagSums(const Call& call, Table table) : call_(call), plan_(call.plan), table_(table) {}
 
   void run(const Pool& pool) const {
     const Rows rows(call_);
-    const bool in_place = size_of(plan_.dense_type) == sizeof(Sum);
+    const bool in_place = dense_bytes_ == sizeof(Sum);
     for_each_task<Sum>(plan_, pool, [&](int64_t first, int64_t last, Sum* scratch) {
       rows.for_each_block(first, last, [&](const Block& block) {
         const Terms<Sum> terms(call_, block);
         for_each_bag(plan_, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) {
           Sum* sums = in_place ? static_cast<Sum*>(call_.dense) + bag * plan_.run : scratch;
-          add_columns<kWidest>(terms, terms.before[begin], terms.before[end], 0, begins, sums);
+          const char* next = static_cast<const char*>(call_.dense) + (bag + 1) * plan_.run * dense_bytes_;
+          add_columns<kWidest>(terms, terms.before[begin], terms.before[end], 0, begins, sums, next);
           if (ends && !in_place) narrow(sums, plan_.dense_type, call_.dense, bag * plan_.run, plan_.run);
         });
       });
@@ -85,42 +81,48 @@ class BagSums {
   }
 
  private:
-  template <int kVectors>
-  JG_INLINE void add_columns(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh, Sum* sums) const {
+  template <int kPairs>
+  JG_INLINE void add_columns(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh, Sum* sums, const char* next_result) const {
     const Table table = table_;
     const int64_t* ahead = terms.offsets + ahead_;
-    if constexpr (kVectors == 0) {
-      for (; column < plan_.run; ++column) {
-        Sum total = fresh ? Sum{0} : sums[column];
-        for (int t = begin; t < end; ++t) {
-          __builtin_prefetch(table.address(ahead[t] + column));
-          total += table[terms.offsets[t] + column] * terms.weights[t];
-        }
-        sums[column] = total;
-      }
+    if constexpr (kPairs == 0) {
+      for (; column + 4 <= plan_.run; column += 4) add_few<4>(terms, begin, end, column, fresh, sums);
+      if (column + 2 <= plan_.run) add_few<2>(terms, begin, end, column, fresh, sums), column += 2;
+      if (column < plan_.run) add_few<1>(terms, begin, end, column, fresh, sums);
     } else {
-      constexpr int kWidth = kVectors * kLanes<Sum>;
+      constexpr int kPair = SumPair<Table>::kCount, kWidth = kPairs * kPair;
       constexpr int kPerLine = kCacheLine / sizeof(typename Table::Stored);
       for (; column + kWidth <= plan_.run; column += kWidth) {
-        Vector<Sum> totals[kVectors];
-        for (int v = 0; v < kVectors; ++v) {
-          totals[v] = fresh ? Vector<Sum>{} : load<Vector<Sum>>(sums + column + v * kLanes<Sum>);
-        }
-        for (int t = begin; t < end; ++t) {
+        SumPair<Table> totals[kPairs];
+        for (int64_t t = begin; t < end; ++t) {
           for (int i = 0; i < kWidth; i += kPerLine) __builtin_prefetch(table.address(ahead[t] + column + i));
           const int64_t at = terms.offsets[t] + column;
-          for (int v = 0; v < kVectors; ++v) totals[v] += load_sums(table, at + v * kLanes<Sum>) * terms.weights[t];
+#pragma GCC unroll 4
+          for (int p = 0; p < kPairs; ++p) totals[p].add(table, at + p * kPair, terms.weights[t]);
         }
-        for (int v = 0; v < kVectors; ++v) store(sums + column + v * kLanes<Sum>, totals[v]);
+#pragma GCC unroll 4
+        for (int p = 0; p < kPairs; ++p) totals[p].write(sums + column + p * kPair, fresh);
+        prefetch(next_result + column * dense_bytes_, kWidth * dense_bytes_);
       }
-      add_columns<kVectors / 2>(terms, begin, end, column, fresh, sums);
+      add_columns<kPairs / 2>(terms, begin, end, column, fresh, sums, next_result);
     }
+  }
+
+  template <int kColumns>
+  JG_INLINE void add_few(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh, Sum* sums) const {
+    Sum totals[kColumns] = {};
+    for (int t = begin; t < end; ++t) {
+      __builtin_prefetch(table_.address(terms.offsets[t + ahead_] + column));
+      for (int i = 0; i < kColumns; ++i) totals[i] += table_[terms.offsets[t] + column + i] * terms.weights[t];
+    }
+    for (int i = 0; i < kColumns; ++i) sums[column + i] = fresh ? totals[i] : sums[column + i] + totals[i];
   }
 
   const Call& call_;
   const Plan& plan_;
   const Table table_;
-  int ahead_;
+  const int dense_bytes_ = size_of(plan_.dense_type);
+  const int ahead_ = plan_.run * plan_.item_bytes <= kCacheLine ? 32 : 8;  // rows
 };
 
 template <class Table, class Sum = typename Table::Sum>

@@ -148,6 +148,54 @@ JG_INLINE Vector<Sum> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
   return sums;
 }
 
+// Two vectors of running sums. For bfloat16 they alternate every four elements, which is how one
+// load and two unpacks deliver them.
+template <class Array>
+struct SumPair {
+  using Sum = typename Array::Sum;
+  static constexpr int kCount = 2 * kLanes<Sum>;
+#ifdef __SSE2__
+  static constexpr bool kAlternates = std::is_same_v<typename Array::Stored, BFloat16>;
+#else
+  static constexpr bool kAlternates = false;
+#endif
+  Vector<Sum> halves[2] = {};
+
+  JG_INLINE void add(Array array, int64_t i, Sum weight) {
+    if constexpr (kAlternates) {
+#if defined(__AVX512F__)
+      const __m512i both = load<__m512i>(array.typed() + i), zero{};
+      halves[0] += (Vector<Sum>)_mm512_unpacklo_epi16(zero, both) * weight;
+      halves[1] += (Vector<Sum>)_mm512_unpackhi_epi16(zero, both) * weight;
+#elif defined(__AVX2__)
+      const __m256i both = load<__m256i>(array.typed() + i), zero{};
+      halves[0] += (Vector<Sum>)_mm256_unpacklo_epi16(zero, both) * weight;
+      halves[1] += (Vector<Sum>)_mm256_unpackhi_epi16(zero, both) * weight;
+#elif defined(__SSE2__)
+      const __m128i both = load<__m128i>(array.typed() + i), zero{};
+      halves[0] += (Vector<Sum>)_mm_unpacklo_epi16(zero, both) * weight;
+      halves[1] += (Vector<Sum>)_mm_unpackhi_epi16(zero, both) * weight;
+#endif
+    } else {
+      halves[0] += load_sums(array, i) * weight;
+      halves[1] += load_sums(array, i + kLanes<Sum>) * weight;
+    }
+  }
+
+  // Stores the sums in order, or adds them to what is there.
+  JG_INLINE void write(Sum* to, bool fresh) const {
+    constexpr int kStep = kAlternates ? 4 : kLanes<Sum>;
+    for (int half = 0; half < 2; ++half) {
+      const Vector<Sum> sums = halves[half];
+      for (int i = 0; i < kLanes<Sum>; i += kStep) {
+        Sum* at = to + 2 * i + half * kStep;
+        const auto part = load<Vector<Sum, kStep>>(reinterpret_cast<const Sum*>(&sums) + i);
+        store(at, fresh ? part : part + load<Vector<Sum, kStep>>(at));
+      }
+    }
+  }
+};
+
 template <class Stored, class Sum>
 void widen(Numbers<Stored, Sum> from, int64_t first, Sum* __restrict to, int64_t count) {
   int64_t i = 0;
@@ -159,6 +207,15 @@ template <class Stored, class Sum>
 void narrow(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, int64_t count) {
   int64_t i = 0;
 #ifdef __AVX2__
+  for (; std::is_same_v<Stored, BFloat16> && i + 16 <= count; i += 16) {
+    const auto rounded = [](const Sum* at) {
+      const auto value = load<Vector<float, 8>>(at);
+      const auto bits = (Vector<uint32_t, 8>)value;
+      return (__m256i)((value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    };
+    const __m256i packed = _mm256_packus_epi32(rounded(from + i), rounded(from + i + 8));
+    store(to.typed() + first + i, _mm256_permute4x64_epi64(packed, 0b11011000));
+  }
   for (; std::is_same_v<Stored, Float16> && i + 8 <= count; i += 8) {
     store(to.typed() + first + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
   }

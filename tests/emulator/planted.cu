@@ -4,7 +4,7 @@
 
 namespace {
 
-enum Fault { kNone, kReadPastEnd, kWritePastEnd, kMisaligned, kNoBarrier, kBlocksCollide, kSharedPastEnd };
+enum Fault { kNone, kReadPastEnd, kWritePastEnd, kMisaligned, kNoBarrier, kBlocksCollide, kSharedPastEnd, kNoSecondBarrier };
 
 struct Params {
   const uint32_t* in;
@@ -19,6 +19,8 @@ __global__ void reverse_kernel(const Params p) {
   if (p.fault == kMisaligned && t == 0) shared[0] = __ldg(reinterpret_cast<const uint4*>(p.in + 1)).x;
   if (p.fault != kNoBarrier) __syncthreads();
   p.out[t + (p.fault == kWritePastEnd)] = shared[63 - t];
+  if (p.fault != kNoSecondBarrier) __syncthreads();
+  shared[t] = 0;
 }
 
 }  // namespace

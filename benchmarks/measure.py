@@ -1,0 +1,140 @@
+"""Times one workload: every contender on the same inputs, taking turns."""
+
+import dataclasses
+import functools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.workloads import BF16, F32, Workload, torch, values
+
+Call = Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    seconds: float  # for each contender
+    deterministic: bool  # also time XLA's repeatable scatter, on a GPU
+
+
+def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, or its gradient as a function of a cotangent and the inputs."""
+    if not work.gradient_by:
+        return fn
+
+    def backward(cotangent: jax.Array, *args: jax.Array) -> Any:
+        def of(*chosen: jax.Array) -> jax.Array:
+            given = dict(zip(work.gradient_by, chosen, strict=True))
+            return fn(*(given.get(i, arg) for i, arg in enumerate(args)))
+
+        return jax.vjp(of, *(args[i] for i in work.gradient_by))[1](cotangent)
+
+    return backward
+
+
+def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any) -> tuple[Call, str]:
+    compiled = jax.jit(staged(work, fn)).lower(*args).compile(options or None)
+    return functools.partial(compiled, *args), compiled.as_text()
+
+
+def _in_pytorch(work: Workload, args: Any) -> Call:
+    tensors = [torch.from_dlpack(a).clone() for a in args]
+    tensors = [t.long() if t.dtype == torch.int32 else t for t in tensors]
+    if not work.gradient_by:
+        return functools.partial(work.pytorch, *tensors)
+    cotangent, *tensors = tensors
+    by = [tensors[i].requires_grad_() for i in work.gradient_by]
+    result = work.pytorch(*tensors)
+    return lambda: torch.autograd.grad(result, by, cotangent, retain_graph=True)[0]
+
+
+def _seconds(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    if torch and isinstance(result, torch.Tensor):
+        if result.is_cuda:
+            torch.cuda.synchronize()
+    else:
+        jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def race(contenders: dict[str, Call], seconds: float) -> dict[str, float]:
+    """Median times. PyTorch runs in blocks of its own, because its idle threads spin."""
+    repeats = {}
+    for name, call in contenders.items():
+        _seconds(call, 1)
+        # On a GPU, queue enough calls to hide the wait for the last.
+        queued = int(3e-3 / _seconds(call, 1)) if jax.default_backend() != "cpu" else 1
+        repeats[name] = min(max(queued, 1), 20)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    teams = [[n for n in contenders if (n == "torch") == is_torch] for is_torch in (False, True)]
+    for team in filter(None, teams * 3):
+        time.sleep(0.03 if jax.default_backend() == "cpu" else 0)
+        deadline, first = time.perf_counter() + seconds * len(team) / 3, True
+        while first or time.perf_counter() < deadline:
+            first = False
+            for name in random.sample(team, len(team)):
+                _seconds(contenders[name], 1)  # untimed, so that each starts from its own caches
+                samples[name].append(_seconds(contenders[name], repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _check(work: Workload, args: Any, results: list[Any]) -> None:
+    """Against plain JAX in float32, which does not round 16-bit sums early."""
+
+    @jax.jit
+    def errors(args: Any, results: list[Any]) -> list[jax.Array]:
+        expected = staged(work, work.plain[0])(*(a.astype(F32) if a.dtype == BF16 else a for a in args))
+        return [
+            jnp.abs(got.astype(F32) - want).max() / jnp.abs(want.astype(F32)).max()
+            for result in results
+            for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
+        ]
+
+    tolerance = 1e-2 if jax.tree.leaves(results)[0].dtype == BF16 else 1e-3
+    if not all(error <= tolerance for error in errors(args, results)):
+        raise SystemExit(f"{work.name}: wrong result")
+
+
+def least_bytes(work: Workload, inputs: Any) -> int:
+    """Each input read once, or as much of the table as is gathered, and the result written once."""
+    gathered = jax.eval_shape(work.plain[0], *inputs)
+    dense, table = gathered.size * gathered.dtype.itemsize, inputs[0].nbytes
+    return dense + (table if work.gradient_by else min(table, dense)) + sum(a.nbytes for a in inputs[1:])
+
+
+def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]:
+    args = inputs = work.inputs()
+    if work.gradient_by:
+        result = jax.eval_shape(work.plain[0], *inputs)
+        args = (values(result.shape, result.dtype), *inputs)
+    contenders = {f"jax{k}": _compiled(work, fn, args)[0] for k, fn in enumerate(work.plain)}
+    contenders["ours"], hlo = _compiled(work, work.ours, args)
+    native = 'custom_call_target="jaxgather' in hlo
+    if not native:
+        contenders["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)[0]
+    _check(work, args, [contenders[name]() for name in ("ours", "ffi") if name in contenders])
+    if options.deterministic and work.gradient_by:
+        call, hlo = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
+        if " while(" not in hlo:  # one kernel launch for each index would take minutes
+            contenders["deterministic"] = call
+    if torch and work.pytorch:
+        try:
+            (call := _in_pytorch(work, args))()
+            contenders["torch"] = call
+        except NotImplementedError:  # PyTorch lacks some gradients in bfloat16
+            pass
+    moved = least_bytes(work, inputs)
+    if with_copy:
+        contenders["copy"] = functools.partial(jax.jit(jnp.invert), jnp.arange(moved // 8, dtype=jnp.int32))
+
+    times = race(contenders, options.seconds)
+    times["jax"] = min(times.pop(f"jax{k}") for k in range(len(work.plain)))
+    return {"name": work.name, "native": native, "bytes": moved, "seconds": times}

@@ -1,0 +1,39 @@
+// Short rows keep a core busy without touching new memory, and then stall it all at once. Fetching
+// what the next block needs, a little with every few rows, lets the two overlap.
+#pragma once
+
+#include "kernels/cpu/memory.h"
+#include "kernels/cpu/rows.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+constexpr int kGroupRows = 16;
+
+// A range of addresses, to be fetched in step with a block's rows. It need not be valid memory.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  JG_INLINE Lookahead(std::uintptr_t begin, int64_t bytes, const Block& block)
+      : next_(begin), due_(begin), step_(bytes ? bytes * kGroupRows / block.count + 1 : 0) {}
+
+  JG_INLINE void advance() {
+    for (due_ += step_; next_ < due_; next_ += kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(next_));
+  }
+
+ private:
+  std::uintptr_t next_ = 0, due_ = 0, step_ = 0;
+};
+
+// Calls `row(t)` for each of `count` rows, and advances `streams` between groups of them.
+template <class Row, class... Streams>
+JG_INLINE void for_each_row(int count, Row row, Streams... streams) {
+  int64_t t = 0;
+  for (; t + kGroupRows <= count; t += kGroupRows) {
+    (streams.advance(), ...);
+#pragma GCC unroll 16
+    for (int i = 0; i < kGroupRows; ++i) row(t + i);
+  }
+  for (; t < count; ++t) row(t);
+}
+
+}  // namespace jaxgather::cpu::JG_LEVEL

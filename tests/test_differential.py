@@ -1,0 +1,23 @@
+"""Random programs against the NumPy reference and `lax`. `python -m tests.fuzz` runs many more."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import cases, engines
+
+
+@settings(max_examples=50)
+@given(random=st.randoms(use_true_random=False))
+def test_dimension_numbers(engine, random):
+    cases.check("gather", random, engine)
+
+
+@pytest.mark.parametrize("spec", ["xla", *engines.NATIVE])
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_every_function_on_every_kernel(spec, kind):
+    with engines.using(spec) as engine:
+        for seed in range(10 if engine.name == "cuda" else 14):
+            cases.check(kind, random.Random(f"{spec} {kind} {seed}"), engine)

@@ -129,6 +129,11 @@ class Access:
         return math.prod(axis.extent for axis in self.axes)
 
     @property
+    def density(self) -> float:
+        """Elements gathered for each element of the operand. The sizes must be static."""
+        return self.gathered_size / max(math.prod(self.operand_shape), 1)
+
+    @property
     def is_empty(self) -> bool:
         return 0 in (*self.operand_shape, *self.batch_shape, *self.slice_sizes)
 

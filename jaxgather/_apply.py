@@ -13,6 +13,9 @@ from jaxgather._access import Access, Arrays, Axis, Job, Output, layout
 from jaxgather._arguments import Options
 from jaxgather._checked import checked
 
+# From JAX 0.11, `inline=True` waits until lowering, where a function cannot see its caller.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
+
 
 def staged(body: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Makes an eager call of `body(options, static, *arrays)` one cached dispatch.
@@ -20,7 +23,7 @@ def staged(body: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     Inlining keeps the operand's producer in sight. A check stays outside, where it can raise an
     `IndexError` on concrete indices.
     """
-    jitted = jax.jit(body, static_argnums=(0, 1), inline=True)
+    jitted = jax.jit(body, static_argnums=(0, 1), inline=_INLINE)
 
     @functools.wraps(body)
     def call(options: Options, *args: Any) -> jax.Array:

@@ -50,11 +50,16 @@ def load(family: str, xla_platform: str) -> Backend:
     return Backend(family, module)
 
 
+def _has_gpu() -> bool:
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
 @functools.cache
 def _with_gpu_checked(backend: Backend) -> Backend:
-    try:
-        jax.devices("cuda")
-    except RuntimeError:
+    if not _has_gpu():
         return backend  # lowering for another machine's GPU
     problem = backend.problem or backend.module.device_problem()
     if not problem:

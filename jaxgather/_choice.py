@@ -98,7 +98,7 @@ def _known_loss(job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting, ker
         return loss
     table = math.prod(job.access.operand_shape)
     is_large = table * job.dtype_of("operand", arrays).itemsize >= 2**20
-    density = job.access.gathered_size / table
+    density = job.access.density
     if job.output == "operand":
         return _folding_loss(job, setting, density) if is_large and arrays.base is None else None
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,7 +48,7 @@ def _run_on_mesh(job: Job, arrays: Arrays[Any], result: Any, setting: Setting) -
     return whole(arrays)
 
 
-def lower(ctx: Any, job: Job, values: Arrays[Any], platform: str) -> Sequence[Any]:
+def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
     module, (result,) = ctx.module_context, ctx.avals_out
     avals = with_roles(values.roles, ctx.avals_in)
     if values.base is not None and _producers.is_zeros(values.base, module.symbol_table):
@@ -55,22 +56,28 @@ def lower(ctx: Any, job: Job, values: Arrays[Any], platform: str) -> Sequence[An
 
     mesh = _sharding.explicit_mesh([result.sharding])
     explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
+    platforms = ctx.platforms or module.platforms
+    is_sparse = values.operand is not None and is_static(job) and job.access.density < 1
     setting = Setting(
-        platform,
+        platforms[0],
         exporting=module.lowering_parameters.for_export,
         auto_sharded=_free_devices(module.axis_context) > explicit,
-        producer=None
-        if values.operand is None
-        else _producers.fusible_producer(values.operand, module.symbol_table),
+        producer=_producers.fusible_producer(values.operand, module) if is_sparse else None,
         in_loop=_producers.is_in_loop(),
     )
 
-    def run(*flat: jax.Array) -> jax.Array:
-        arrays = with_roles(values.roles, flat)
+    def run_on(platform: str, *flat: jax.Array) -> jax.Array:
+        arrays, there = with_roles(values.roles, flat), dataclasses.replace(setting, platform=platform)
         if mesh is None:
-            return _run(job, arrays, setting)
+            return _run(job, arrays, there)
         with jax.sharding.use_abstract_mesh(mesh):
-            return _run_on_mesh(job, arrays, result.sharding, setting)
+            return _run_on_mesh(job, arrays, result.sharding, there)
+
+    def run(*flat: jax.Array) -> jax.Array:
+        # Only an export has several platforms, and by default it takes XLA on all of them.
+        if len(platforms) == 1 or job.access.implementation != "ffi":
+            return run_on(platforms[0], *flat)
+        return jax.lax.platform_dependent(*flat, **{p: functools.partial(run_on, p) for p in platforms})
 
     # Weak types and the varying axes of a `shard_map` have done their work by now.
     plain = [

@@ -177,9 +177,9 @@ def _batch(output: Output, axis_data: Any, args: Sequence[Any], dims: Sequence[i
     return bind(job, batched, sharding), result_axis
 
 
-def _lower(output: Output, platform: str, ctx: Any, *values: Any, **params: Any) -> Sequence[Any]:
+def _lower(output: Output, ctx: Any, *values: Any, **params: Any) -> Sequence[Any]:
     job, arrays, _ = _unpack(output, values, params)
-    return _lowering.lower(ctx, job, arrays, platform)
+    return _lowering.lower(ctx, job, arrays)
 
 
 for _output, _primitive in PRIMITIVES.items():
@@ -188,7 +188,5 @@ for _output, _primitive in PRIMITIVES.items():
     ad.primitive_jvps[_primitive] = functools.partial(_jvp, _output)
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _output)
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _output)
-    for _platform in ("cpu", "cuda", None):
-        # A cached rule is lowered apart from the program, where it cannot see its producers.
-        _rule: Any = functools.partial(_lower, _output, _platform or "this platform")
-        mlir.register_lowering(_primitive, _rule, platform=_platform, cacheable=False)
+    # A cached rule is lowered apart from the program, where it cannot see its producers.
+    mlir.register_lowering(_primitive, functools.partial(_lower, _output), cacheable=False)

@@ -4,6 +4,8 @@ XLA fuses a cheap producer into its own gather and computes only the elements th
 front of a custom call it must compute and store them all.
 """
 
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,29 +24,22 @@ _STORED = {
     *("manual_computation", "top_k"),
 }
 
-# The functions that JAX makes of the bodies of `scan` and `fori_loop`.
-_LOOP_BODIES = ("closed_call", "eval_jaxpr")
-
-UNSEEN = "the caller of a nested jit"
+UNSEEN = "an enclosing function"
 
 
 def _name(operation: Any) -> str:
     return operation.name.split(".")[-1]
 
 
-def _function_name(function: Any) -> str:
-    return function.attributes["sym_name"].value
-
-
-def _producer(value: Any, symbols: Any, calls: tuple[Any, ...] = ()) -> Any:
-    """The operation behind `value`, or the function or loop whose argument it is."""
+def _producer(value: Any, symbols: Any, calls: tuple[Any, ...] = ()) -> tuple[Any, Any]:
+    """The operation behind `value`, or the function or loop whose argument it is, and its value."""
     if isinstance(value.owner, ir.Block):
         owner, number = value.owner.owner.operation, ir.BlockArgument(value).arg_number
         if _name(owner) == "manual_computation":
             return _producer(owner.operands[number], symbols, calls)
         if _name(owner) == "func" and calls:
             return _producer(calls[-1].operands[number], symbols, calls[:-1])
-        return owner
+        return owner, value
     operation = value.owner.operation
     if _name(operation) in _TRANSPARENT or _is_relabelling_broadcast(operation):
         return _producer(operation.operands[0], symbols, calls)
@@ -52,7 +47,7 @@ def _producer(value: Any, symbols: Any, calls: tuple[Any, ...] = ()) -> Any:
         body = symbols[operation.attributes["callee"].value].regions[0].blocks[0].operations
         returned = body[len(body) - 1].operands[ir.OpResult(value).result_number]
         return _producer(returned, symbols, (*calls, operation))
-    return operation
+    return operation, value
 
 
 def _is_relabelling_broadcast(operation: Any) -> bool:
@@ -64,28 +59,50 @@ def _is_relabelling_broadcast(operation: Any) -> bool:
     return before == after
 
 
-def fusible_producer(value: Any, symbols: Any) -> str | None:
+def fusible_producer(value: Any, module: Any) -> str | None:
     """The name of an operation that XLA could fuse with a gather from `value`, UNSEEN, or None."""
-    operation = _producer(value, symbols)
-    if _name(operation) == "func":
-        function = _function_name(operation)
-        return None if function == "main" or function.startswith(_LOOP_BODIES) else UNSEEN
-    return None if _name(operation) in _STORED else _name(operation)
+    operation, value = _producer(value, module.symbol_table)
+    if _name(operation) != "func":
+        return None if _name(operation) in _STORED else _name(operation)
+    if operation.attributes["sym_name"].value == "main" or is_in_loop():
+        return None
+    # The body of a nested `jit`, `remat` or `cond` is lowered before its call, but after whatever
+    # is passed to it. So its argument is one of the values of this type emitted so far.
+    found = {
+        _name(_producer(other, module.symbol_table)[0])
+        for other in _emitted(module.module.operation, operation)
+        if other.type == value.type
+    }
+    return min(found - _STORED - {"func"}, default=None) if found else UNSEEN
+
+
+def _emitted(operation: Any, but: Any) -> Iterator[Any]:
+    """The values of the blocks that are still being written."""
+    for block in (block for region in operation.regions for block in region.blocks):
+        inner = [view.operation for view in block.operations]
+        if inner and _name(inner[-1]) == "return":
+            continue
+        yield from block.arguments
+        for each in inner:
+            yield from each.results
+            if each != but:
+                yield from _emitted(each, but)
 
 
 def is_in_loop() -> bool:
-    """Whether the operations now being emitted are part of the body of a loop."""
-    operation = ir.InsertionPoint.current.block.owner.operation
-    while _name(operation) not in ("func", "while"):
-        operation = operation.parent
-    return _name(operation) == "while" or _function_name(operation).startswith(_LOOP_BODIES)
+    """Whether a `scan`, `fori_loop` or `while_loop` is being lowered around this call.
+
+    JAX lowers each nested construct into a function that is not yet attached to its caller, so
+    only the Python stack tells. If JAX renames its rule, this costs speed and never correctness.
+    """
+    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
 
 
 def is_zeros(value: Any, symbols: Any) -> bool:
     """Whether `value` is a broadcast of +0."""
-    operation = _producer(value, symbols)
+    operation, _ = _producer(value, symbols)
     while _name(operation) in ("broadcast_in_dim", "convert"):
-        operation = _producer(operation.operands[0], symbols)
+        operation, _ = _producer(operation.operands[0], symbols)
     if _name(operation) != "constant":
         return False
     constant = operation.attributes["value"]

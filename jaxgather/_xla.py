@@ -53,7 +53,8 @@ def _both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
     return b if a is None else a if b is None else a & b
 
 
-def places_of(job: Job, indices: Sequence[jax.Array]) -> Places:
+def places_of(job: Job, indices: Sequence[jax.Array], clamp: bool = True) -> Places:
+    """Without `clamp`, clipping is left to the caller."""
     access, axes, bounds = job.access, job.access.axes, job.access.bounds(job.output)
     dtype = np.int64 if needs_int64(access) else np.int32
     columns = [lax.index_in_dim(a, c, -1, False) for a in indices for c in range(a.shape[-1])]
@@ -66,7 +67,7 @@ def places_of(job: Job, indices: Sequence[jax.Array]) -> Places:
             if access.padded and axis.operand == a:
                 place = place + _iota(dtype, axes, position)
                 place = place % size if bounds == "wrap" else place
-        if bounds == "clip":
+        if bounds == "clip" and clamp:
             place = lax.clamp(dtype(0), place, last)
         elif bounds == "drop":
             inside = _both(inside, (place >= 0) & (place <= last))
@@ -178,7 +179,7 @@ def run(job: Job, arrays: Arrays[Any]) -> jax.Array:
     access = job.access
     if access.is_empty:
         return _run_empty(job, arrays)
-    places = places_of(job, arrays.indices)
+    places = places_of(job, arrays.indices, clamp=job.output == "operand")  # `_read` clips
     if job.only_copies:
         return with_fills(job, _read(access, arrays, places), places.inside, arrays.mask)
 

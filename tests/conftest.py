@@ -20,11 +20,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not engines.ON_GPU:
-        pytest.skip("needs a GPU")
-
-
 @pytest.fixture(params=engines.MAIN)
 def engine(request):
     """Runs a test on each set of kernels, and on XLA."""

@@ -55,7 +55,7 @@ class Engine:
         assert empty or bool(native_calls(text)) == (self.name != "xla")
         assert empty or (emulator.PREFIX in text) == (self.name == "emulator")
         if self.name != "xla":
-            assert not re.search(r" (gather|scatter)\(", text)
+            assert not re.search(r" (gather|scatter)\(", text), "a part was left to XLA"
         return compiled
 
     def run(self, fn, *args, empty=False):

@@ -1,0 +1,64 @@
+# Each target sets up its own virtual environment. JAXGATHER_CUDA=OFF skips the CUDA extension.
+PYTHON ?= python3
+VENV ?= .venv
+# -P, so that the installed package is imported and not the checkout, which has no extensions.
+RUN = PYTHONPATH="$$($(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])'):$(CURDIR)" \
+      $(VENV)/bin/python -P
+PIP = $(VENV)/bin/python -m pip install --quiet
+SOURCES = pyproject.toml CMakeLists.txt \
+          $(shell find jaxgather ffi kernels -type f -not -name '*.pyc' -not -name '*.so')
+NATIVE = $(shell find ffi kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format benchmark fuzz dist clean
+
+demo: $(VENV)/installed
+	$(RUN) examples/compare_with_lax.py
+
+test: $(VENV)/installed $(VENV)/with-test
+	$(RUN) -m pytest -q -n auto $(ARGS)
+
+fuzz: $(VENV)/installed $(VENV)/with-test
+	$(RUN) -m tests.fuzz $(ARGS)
+
+benchmark: $(VENV)/installed $(VENV)/with-benchmark
+	$(RUN) -m benchmarks $(ARGS)
+
+lint: $(VENV)/installed $(VENV)/with-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/with-lint
+	$(VENV)/bin/ruff check --fix-only .
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(NATIVE)
+
+# The sdist, and from it a cp311 wheel and a cp312-abi3 wheel for all later Pythons.
+PYTHON311 ?= python3.11
+PYTHON312 ?= python3.12
+dist: $(VENV)/bin/python
+	$(PIP) build
+	rm -rf dist
+	$(VENV)/bin/python -m build --sdist
+	for python in $(PYTHON311) $(PYTHON312); do \
+	  JAXGATHER_CUDA=$${JAXGATHER_CUDA:-ON} $$python -m pip wheel --no-deps -w dist dist/*.tar.gz || exit; \
+	done
+
+clean:
+	rm -rf $(VENV) build dist results
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(SOURCES) | $(VENV)/bin/python
+	@echo "Building jaxgather; the first build takes a few minutes."
+	$(PIP) .
+	touch $@
+
+# An extra's packages, without building jaxgather again.
+$(VENV)/with-%: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
+	  print(*project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(PIP) -r $@.txt
+	touch $@

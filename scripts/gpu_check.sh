@@ -1,0 +1,72 @@
+#!/usr/bin/env bash
+# Builds jaxgather and checks it on this machine's GPU, with no network, in under ten minutes.
+#
+#   scripts/gpu_check.sh [FOLDER [STEP ...]]     steps: build tests sanitizer benchmark
+#
+# The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist
+# and hypothesis; PyTorch is timed if it is there. With no GPU this is a rehearsal on the emulator.
+# Without the build step, the jaxgather that is importable already is checked.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+out=$(realpath -m "${1:-results/gpu}")
+steps=("${@:2}")
+[ ${#steps[@]} -gt 0 ] || steps=(build tests sanitizer benchmark)
+python=${PYTHON:-python3}
+mkdir -p "$out"
+export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEVEL=2
+nvidia-smi -L >"$out/summary.txt" 2>/dev/null && has_gpu=true || has_gpu=false
+$has_gpu || echo "No GPU: this is a rehearsal" >"$out/summary.txt"
+
+# The installed package must come before the checkout, which has no extensions.
+export PYTHONSAFEPATH=1 PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$PWD"
+pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
+
+build() {
+  local site="$PWD/build/gpu-check"
+  rm -rf "$site"
+  JAXGATHER_CUDA=ON "$python" -m pip install --no-build-isolation --no-deps --no-index \
+    --target "$site" . || return
+  export PYTHONPATH="$site:$PYTHONPATH"
+  "$python" -m jaxgather
+}
+
+tests() {
+  local workers=$(($(nproc) < 14 ? $(nproc) : 14))
+  # Sharding is tested on CPU devices, and the toolchain's tests need no GPU.
+  timeout 240 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore tests/test_sharding.py
+}
+
+sanitizer() {
+  if ! $has_gpu; then
+    "${pytest[@]}" tests/test_kernels.py -k emulator
+    return
+  fi
+  local jobs=() failed=0
+  for tool in memcheck racecheck synccheck; do
+    # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 120 compute-sanitizer --tool "$tool" \
+      --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxgather \
+      "${pytest[@]}" tests/test_kernels.py -k cuda 2>&1 | sed "s/^/$tool: /" &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+  return $failed
+}
+
+benchmark() {
+  if $has_gpu; then
+    timeout 300 "$python" -m benchmarks --deterministic --out "$out"
+  else
+    "$python" -m benchmarks small --seconds 0.01 --out "$out"
+  fi
+}
+
+status=0
+for step in "${steps[@]}"; do
+  start=$SECONDS
+  if "$step" >"$out/$step.log" 2>&1; then result=passed; else result=FAILED status=1; fi
+  echo "$step $result in $((SECONDS - start)) s: $(tail -n 1 "$out/$step.log")" >>"$out/summary.txt"
+  [ "$step $result" != "build FAILED" ] || break
+done
+cat "$out/summary.txt"
+exit $status

@@ -1,0 +1,109 @@
+"""What can be seen of the CUDA kernels with no GPU: their machine code, and programs compiled for
+an H100."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+import jaxgather as jg
+from benchmarks import measure, workloads
+from jaxgather import _backends
+from tests import engines
+
+CUDA = _backends.BACKENDS["cuda"]
+
+
+def needs(present, what):
+    """CI installs everything, so there a missing tool is a failure."""
+    if not present:
+        (pytest.fail if os.environ.get("JAXGATHER_CUDA") == "ON" else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(autouse=True)
+def extension():
+    needs(CUDA.module, f"the CUDA extension: {CUDA.problem}")
+
+
+@functools.cache
+def dump(*options):
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = [str(Path(p, "cu13/bin")) for p in (nvidia.submodule_search_locations if nvidia else [])]
+    path = os.pathsep.join([*folders, os.environ["PATH"]])
+    needs(tool := shutil.which("cuobjdump", path=path), "nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm")
+    command = [tool, *options, CUDA.module.__file__]
+    return subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True).stdout
+
+
+def machine_code(kernel):
+    parts = re.split(r"Function : (\S+)", dump("-sass", "-arch", "sm_90"))
+    found = [code for name, code in zip(parts[1::2], parts[2::2], strict=True) if re.search(kernel, name)]
+    assert found
+    return found
+
+
+@pytest.mark.toolchain
+def test_ampere_and_hopper_have_machine_code_and_later_gpus_have_ptx():
+    assert {"sm_80", "sm_90"} == set(re.findall(r"sm_\d+", dump("-lelf")))
+    assert "sm_90" in dump("-lptx")
+
+
+@pytest.mark.toolchain
+def test_nothing_spills():
+    usage = re.findall(r"Function (\S+_kernel\S+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", dump("-res-usage"))
+    assert len(usage) > 100
+    assert [name for name, _, stack, local in usage if int(stack) or int(local)] == []
+    # Copies need many resident threads to keep memory busy.
+    assert max(int(registers) for name, registers, *_ in usage if re.search("runs|units|staged", name)) <= 64
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("kernel", "load", "in_flight"),
+    [
+        ("aligned_runs_kernel", "128", 4),
+        ("shifted_runs_kernel", "128", 4),
+        ("staged_kernel", "128", 4),
+        ("units_kernelI5uint4", "128", 4),
+        ("units_kernelIt", "U16", 4),
+        (r"sorted_kernel.*ELi[248]E", "128", 4),
+        (r"(sum|dot)_kernel.*ELi[248]E", "128", 4),
+        ("lines_kernel.*BFloat16", "U16", 8),
+    ],
+)
+def test_wide_loads_are_in_flight_together(kernel, load, in_flight):
+    for code in machine_code(kernel):
+        between_stores = re.split(r"\b(?:STG|STS|BAR)\b", code)
+        assert max(len(re.findall(rf"LDG\.E\.{load}", part)) for part in between_stores) >= in_flight
+        assert "runs" not in kernel or re.search(r"STG\.E\S*\.128", code)
+
+
+def test_lowering_for_cuda_gives_our_call():
+    traced = jax.jit(jg.take_along_axis).trace(np.ones((4, 5)), np.ones((4, 2), np.int32))
+    assert engines.native_calls(traced.lower(lowering_platforms=("cuda",)).as_text()) == ["gather"]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("group", workloads.groups(16))
+def test_every_benchmark_workload_compiles_for_an_h100(group):
+    pytest.importorskip("jax_cuda13_plugin")
+    description = Path(__file__).with_name("h100.txtpb").read_text()
+    (device,) = topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices
+    there = jax.sharding.SingleDeviceSharding(device)
+    for work in workloads.groups(16)[group]:
+        args = jax.eval_shape(work.inputs)
+        args = (jax.eval_shape(work.plain[0], *args), *args) if work.gradient_by else args
+        fn = measure.staged(work, functools.partial(work.ours, implementation="ffi"))
+        lowered = jax.jit(fn).lower(*(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there) for a in args))
+        # CUB asks a real device how much scratch memory its sort needs.
+        text = lowered.compile({"xla_gpu_enable_cub_radix_sort": False}).as_text()
+        assert engines.native_calls(text), work.name
+        assert group == "model" or " copy(" not in text, work.name

@@ -1,0 +1,36 @@
+"""The examples run, and the sessions shown in the documentation give what they show."""
+
+import doctest
+import importlib.util
+import inspect
+import re
+import runpy
+
+import pytest
+
+import jaxgather
+from tests.toolchain import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_example(script, capsys):
+    if "flax" in script.name and not importlib.util.find_spec("flax"):
+        pytest.skip("needs flax")
+    runpy.run_path(str(script), run_name="__main__")  # each asserts its own result
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda path: path.name)
+def test_page(page, cpu):
+    text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
+    sessions = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(sessions).failed == 0
+
+
+@pytest.mark.parametrize("name", [name for name in jaxgather.__all__ if name.islower()])
+def test_the_reference_has_every_parameter(name):
+    (shown,) = re.findall(rf"^{name}\((.*?)\)$", (ROOT / "docs/api.md").read_text(), re.M | re.S)
+    parameters = inspect.signature(getattr(jaxgather, name)).parameters
+    assert re.findall(r"(?:^|,)\s*\*?(\w+)", shown) == list(parameters)

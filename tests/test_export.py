@@ -1,0 +1,89 @@
+"""`jax.export`: portable by default, native on request, and stored programs keep running."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import export
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jaxlib.mlir.dialects import stablehlo
+from numpy.testing import assert_array_equal
+
+import jaxgather as jg
+from tests import artifacts, emulator, engines
+from tests.artifacts import PICKS, TABLE
+
+
+def assert_runs_the_program(exported):
+    expected = artifacts.program(TABLE, PICKS, "xla")
+    for got, want in zip(exported.call(TABLE, PICKS), expected, strict=True):
+        assert_array_equal(np.float32(got), np.float32(want))
+
+
+def stored(platform):
+    return export.deserialize(bytearray(artifacts.path_of(platform).read_bytes()))
+
+
+def test_the_default_runs_anywhere():
+    program = jax.jit(functools.partial(artifacts.program, implementation=None))
+    exported = export.export(program, platforms=["cpu", "cuda", "tpu"])(TABLE, PICKS)
+    assert not engines.native_calls(exported.mlir_module())
+    assert_runs_the_program(export.deserialize(exported.serialize()))
+
+
+def test_native_calls_need_the_disabled_check(cpu):
+    with pytest.raises(ValueError, match="jaxgather_gather_v1"):
+        export.export(jax.jit(functools.partial(artifacts.program, implementation="ffi")))(TABLE, PICKS)
+    assert_runs_the_program(artifacts.export("cpu"))
+
+
+def test_the_stored_programs_hold_every_target():
+    held = {call for name in ("cpu", "cuda") for call in engines.native_calls(stored(name).mlir_module())}
+    assert held == set(artifacts.KINDS)
+
+
+def test_the_stored_cpu_program_runs(cpu):
+    assert_runs_the_program(stored("cpu"))
+
+
+@pytest.mark.parametrize("kernels", engines.CUDA)
+def test_the_stored_cuda_program_runs(kernels):
+    exported = stored("cuda")
+    with engines.using(kernels):
+        if kernels == "emulator":
+            text = exported.mlir_module().replace("custom_call @jaxgather_", f"custom_call @{emulator.PREFIX}jaxgather_")
+            with mlir.make_ir_context():
+                module = stablehlo.serialize_portable_artifact(ir.Module.parse(text), stablehlo.get_current_version())
+            exported = dataclasses.replace(exported, platforms=("cpu",), mlir_module_serialized=module)
+        assert_runs_the_program(exported)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: jg.take(x, i, 0, mask=i > 0),
+        lambda x, i: jg.take(x, i, 1, mode="wrap"),
+        jg.take_along_axis,
+        lambda x, i: jg.gather_elements(x, i, 1),
+        lambda x, i: jg.gather_windows(x, i[:, :1], (2, 3), mode="edge"),
+        lambda x, i: jg.index(x, (i, i[0]), mode="fill", fill_value=0),
+        lambda x, i: jg.index(x, (slice(None), i)),
+        lambda x, i: jg.gather_sum(x, i, i * 0.5),
+        lambda x, i: jax.vmap(jg.take)(x, i),
+        lambda x, i: jg.gather(x, i[..., None], jg.GatherDimensionNumbers((2,), (0,), (0,)), (1, x.shape[1])),
+    ],
+)
+def test_symbolic_shapes(call):
+    def both(x, i):
+        result, backward = jax.vjp(lambda x: call(x, i), x)
+        return result, *backward(result * 0 + 1)
+
+    b, n, k = export.symbolic_shape("b, n, k")
+    exported = export.export(jax.jit(both))(jax.ShapeDtypeStruct((b, n), np.float32), jax.ShapeDtypeStruct((b, k), np.int32))
+    for rows, columns, picks in ((5, 12, 4), (1, 12, 4), (5, 1, 1)):
+        args = np.float32(TABLE[:rows, :columns]), PICKS[:rows, :picks] % 9 - 2
+        for got, expected in zip(exported.call(*args), both(*args), strict=True):
+            assert_array_equal(got, expected)

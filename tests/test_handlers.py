@@ -1,0 +1,106 @@
+"""Calls sent straight to the handlers, and calls from many threads."""
+
+import functools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgather as jg
+from jaxgather import _native
+from tests import artifacts, engines, toolchain
+
+
+def calls_of_every_target():
+    seen, call = {}, _native.custom_call
+
+    def note(target, words, results, args, in_place):
+        seen[target] = (words, results, [np.zeros(a.shape, a.dtype) for a in args], in_place)
+        return call(target, words, results, args, in_place)
+
+    with mock.patch.object(_native, "custom_call", note):
+        jax.jit(lambda *a: artifacts.program(*a, "ffi")).lower(artifacts.TABLE, artifacts.PICKS)
+    return seen
+
+
+def send(target, words, results, args, in_place):
+    return jax.block_until_ready(jax.jit(lambda *a: _native.custom_call(target, words, results, a, in_place))(*args))
+
+
+def test_malformed_calls_are_errors(native):
+    calls = calls_of_every_target()
+    assert len(calls) == (4 if native.name == "cpu" else 6)
+    for target, (words, results, args, in_place) in calls.items():
+        send(target, words, results, args, in_place)
+
+        def changed(position, value, words=words):
+            return [*words[:position], value, *words[position + 1 :]]
+
+        smaller = [jax.ShapeDtypeStruct((1,), r.dtype) for r in results]
+        for message, call in [
+            ("cut short", (words[:-1], results, args, in_place)),
+            ("left over", ([*words, 0], results, args, in_place)),
+            ("bounds rule is 9", (changed(1, 9), results, args, in_place)),
+            ("reaches", (changed(15, 10**6), results, args, in_place)),
+            ("loop count is 17", (changed(17, 17), results, args, in_place)),
+            ("loop extent is -1", (changed(20, -1), results, args, in_place)),
+            ("overflow|reaches", (changed(20, 2**51), results, args, in_place)),
+            ("index buffer", (words, results, [args[0].ravel()[:1], *args[1:]], in_place)),
+            ("buffer", (words, results, args[1:], False)),
+            ("buffer", (words, smaller, args, False)),
+            ("number of results", (words, [*results, *results], args, in_place)),
+        ]:
+            with pytest.raises(jax.errors.JaxRuntimeError, match=f"{target}: .*({message})"):
+                send(target, *call)
+
+
+@pytest.mark.parametrize("kernels", [name for name in engines.CUDA if name == "emulator"])
+def test_no_corrupt_plan_takes_a_cuda_kernel_outside_its_buffers(kernels):
+    rng, refused = np.random.default_rng(0), 0
+    with engines.using(kernels):
+        for target, (words, results, args, in_place) in calls_of_every_target().items():
+            args = [np.frombuffer(rng.bytes(a.nbytes), a.dtype).reshape(a.shape) if a.dtype == np.int32 else a for a in args]
+            for position in range(len(words)):
+                broken = list(words)
+                broken[position] = int(rng.choice([0, 1, 2, words[position] // 2, words[position] ^ 1]))
+                try:
+                    send(target, broken, results, args, in_place)
+                except jax.errors.JaxRuntimeError as error:
+                    assert "INVALID_ARGUMENT" in str(error)
+                    refused += 1
+    assert refused > 50
+
+
+def hammer():
+    table = np.arange(4096 * 64, dtype=np.float32).reshape(4096, 64) % 5
+    take = functools.partial(jg.take, axis=0, implementation="ffi")
+    both = jax.jit(lambda x, i: (take(x, i), jax.grad(lambda x: take(x, i).sum())(x)))
+
+    def check(seed):
+        picks = np.random.default_rng(seed).integers(0, 4096, 20000)
+        rows, gradient = jax.device_get(both(table, picks))
+        return (rows == table[picks]).all() and (gradient.T == np.bincount(picks, minlength=4096)).all()
+
+    with ThreadPoolExecutor(12) as pool:
+        return all(pool.map(check, range(48)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the CPU affinity")
+@pytest.mark.parametrize("cores", [1, 64])
+def test_concurrent_calls_neither_deadlock_nor_race(cores):
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    code = f"""
+import os, sys
+os.sched_setaffinity(0, {allowed})
+sys.path.append({str(toolchain.ROOT)!r})
+from tests import engines, test_handlers
+with engines.threads(4):
+    print(test_handlers.hammer())
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", code], env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, timeout=120)
+    assert done.stdout.strip() == "True", done.stderr

@@ -1,0 +1,237 @@
+"""On four CPU devices: the same values as on one, and no collective that plain JAX does without."""
+
+import collections
+import functools
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType, NamedSharding
+from numpy.testing import assert_array_equal
+
+import jaxgather as jg
+from tests import engines, reference, toolchain
+
+RNG = np.random.default_rng(0)
+TABLE = RNG.integers(-4, 5, (16, 8)).astype(np.float32)
+PICKS = RNG.integers(0, 8, (16, 4), np.int32)
+ROWS = lax.GatherDimensionNumbers((2,), (0,), (0,))
+
+# Ours and plain JAX, on a [16, 8] operand and [16, 4] indices.
+CALLS = {
+    "take": (lambda x, i, **k: jg.take(x, i, 0, **k), lambda x, i: jnp.take(x, i, 0)),
+    "gather": (lambda x, i, **k: jg.gather(x, i[..., None], ROWS, (1, 8), **k), lambda x, i: x[i]),
+    "index": (lambda x, i, **k: jg.index(x, i, **k), lambda x, i: x[i]),
+    "gather_windows": (lambda x, i, **k: jg.gather_windows(x, i[..., None], (1, 8), **k)[:, :, 0], lambda x, i: x[i]),
+    "gather_sum": (
+        lambda x, i, **k: jg.gather_sum(x, i, i * 1.0, **k),
+        lambda x, i: (x[i] * i[..., None]).sum(1),
+    ),
+    "take_along_axis": (jg.take_along_axis, jnp.take_along_axis),
+    "gather_elements": (functools.partial(jg.gather_elements, axis=1), jnp.take_along_axis),
+    "scatter_add": (
+        lambda x, i, **k: jg.scatter_add(x, i[..., None], jnp.ones(8) * i[..., None], lax.ScatterDimensionNumbers(*ROWS), **k),
+        lambda x, i: x.at[i].add(jnp.ones(8) * i[..., None]),
+    ),
+}
+
+LAYOUTS = {
+    "data": (P(), P("x")),
+    "columns": (P(None, "y"), P("x")),
+    "rows": (P("y"), P("x")),
+    "rows and indices": (P("x"), P("x")),
+    "columns and indices": (P(None, "x"), P("x")),
+    "last index axis": (P(), P("x", "y")),
+}
+
+
+@pytest.fixture(autouse=True)
+def on_cpu(cpu):
+    pass
+
+
+def mesh_of(*kinds):
+    return jax.make_mesh((2, 2), ("x", "y"), kinds * (2 // len(kinds)), devices=jax.devices("cpu"))
+
+
+def put(mesh, arrays, specs):
+    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
+
+
+def collectives(compiled):
+    names = r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+    return collections.Counter(re.findall(names, compiled.as_text()))
+
+
+def with_gradient(call):
+    def both(x, i):
+        result, backward = jax.vjp(lambda x: call(x, i), x)
+        return result, *backward(result)
+
+    return both
+
+
+def compiled_and_right(fn, args, plain):
+    compiled = jax.jit(fn).lower(*args).compile()
+    for got, expected in zip(compiled(*args), plain, strict=True):
+        assert_array_equal(got, expected)
+    return compiled
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", CALLS)
+def test_no_collective_is_added(name, layout, kind):
+    ours, plain = CALLS[name]
+    expected, mesh = with_gradient(plain)(TABLE, PICKS), mesh_of(kind)
+    with jax.set_mesh(mesh):
+        args = put(mesh, (TABLE, PICKS), LAYOUTS[layout])
+        compiled = compiled_and_right(with_gradient(ours), args, expected)
+        if kind == AxisType.Explicit:
+            spec = jax.typeof(ours(*args)).sharding.spec
+            plain = jax.sharding.auto_axes(plain, out_sharding=spec)
+        theirs = jax.jit(with_gradient(plain)).lower(*args).compile()
+    native = bool(engines.native_calls(compiled.as_text()))
+    assert native == (kind == AxisType.Explicit) or (layout != "data" and not native)
+    if not layout.endswith("and indices"):
+        assert not collectives(compiled) - collectives(theirs)
+    elif native:
+        # Indices are gathered to the shards of the axis that they share. The table never is.
+        assert not re.search(r"f32\[16,8\]\S* all-gather", compiled.as_text())
+        assert collectives(compiled)["all-reduce"] <= 1
+    else:
+        assert set(collectives(compiled)) <= set(collectives(theirs))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", CALLS)
+def test_ffi_runs_under_any_explicit_layout(name, layout):
+    ours, plain = CALLS[name]
+    mesh = mesh_of(AxisType.Explicit)
+    args, both = put(mesh, (TABLE, PICKS), LAYOUTS[layout]), with_gradient(functools.partial(ours, implementation="ffi"))
+    expected = with_gradient(plain)(TABLE, PICKS)
+    with jax.set_mesh(mesh):
+        assert engines.native_calls(compiled_and_right(both, args, expected).as_text())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64", "bool", "int8"])
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_table_sharded_by_rows_keeps_its_bits_and_its_place(dtype, implementation):
+    table = np.where(TABLE == 0, -0.0, TABLE).astype(jnp.dtype(dtype))
+    picks, mesh = PICKS * 5 - 18, mesh_of(AxisType.Explicit)
+    take = functools.partial(jg.take, axis=0, implementation=implementation)
+    args = put(mesh, (table, picks, picks != 2), (P(("x", "y")), P("x"), P("x")))
+    expected = take(table, picks, mask=picks != 2)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(lambda x, i, m: take(x, i, mask=m, out_sharding=P("x"))).lower(*args).compile()
+    result = compiled(*args)
+    reference.assert_same_bits(result, expected)
+    assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 3)
+    assert collectives(compiled)["all-reduce"] == 1
+    assert not re.search(r"\[16,8\]\S* all-gather", compiled.as_text())
+
+
+def test_vmap_over_a_sharded_axis():
+    mesh = mesh_of(AxisType.Explicit)
+    args = put(mesh, (TABLE, PICKS), (P("x"), P("x")))
+    expected = with_gradient(jnp.take_along_axis)(TABLE, PICKS)
+    for take in (jg.take, functools.partial(jg.take, out_sharding=P())):
+        with jax.set_mesh(mesh):
+            compiled = compiled_and_right(with_gradient(jax.vmap(take)), args, expected)
+        assert engines.native_calls(compiled.as_text())
+        assert not collectives(compiled)
+
+
+def test_explicit_axes_need_no_mesh_context():
+    mesh = mesh_of(AxisType.Explicit)
+    (picks,) = put(mesh, [PICKS], [P("x")])
+    result = jg.take(TABLE, picks, 0, implementation="ffi")
+    assert_array_equal(result, TABLE[PICKS])
+    assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 3)
+
+
+def test_a_mesh_with_both_kinds_of_axis_goes_to_xla():
+    mesh = mesh_of(AxisType.Explicit, AxisType.Auto)
+    ours, plain = CALLS["take"]
+    args, expected = put(mesh, (TABLE, PICKS), LAYOUTS["columns"]), with_gradient(plain)(TABLE, PICKS)
+    with jax.set_mesh(mesh):
+        assert not engines.native_calls(compiled_and_right(with_gradient(ours), args, expected).as_text())
+        with pytest.raises(NotImplementedError, match=r"sharded automatically.*shard_map"):
+            ours(*args, implementation="ffi")
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", ["take", "gather", "index", "gather_windows", "gather_sum", "scatter_add"])
+def test_shard_map_with_a_replicated_table(name, check_vma):
+    mesh, both = mesh_of(AxisType.Auto), P(("x", "y"))
+    ours, plain = (
+        with_gradient(jax.shard_map(f, mesh=mesh, in_specs=(P(), both), out_specs=both, check_vma=check_vma))
+        for f in CALLS[name]
+    )
+    args = put(mesh, (TABLE, PICKS), (P(), both))
+    compiled = compiled_and_right(ours, args, jax.jit(plain)(*args))
+    assert engines.native_calls(compiled.as_text())
+    assert collectives(compiled) == collectives(jax.jit(plain).lower(*args).compile())
+
+
+def test_pmap():
+    mapped = jax.pmap(with_gradient(functools.partial(jg.take, axis=0, implementation="ffi")), in_axes=(None, 0), backend="cpu")
+    rows, gradients = mapped(TABLE, PICKS.reshape(4, 4, 4))
+    expected = with_gradient(CALLS["take"][1])(TABLE, PICKS)
+    assert_array_equal(np.reshape(np.asarray(rows), (16, 4, 8)), expected[0])
+    assert_array_equal(np.asarray(gradients).sum(0), expected[1])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto, "shard_map"])
+def test_raise_fails_on_every_device(kind):
+    mesh = mesh_of(AxisType.Auto if kind == "shard_map" else kind)
+    take = functools.partial(jg.take, axis=0, mode="raise")
+    if kind == "shard_map":
+        take = jax.shard_map(take, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
+    total, bad, expected = jax.jit(lambda x, i: take(x, i).sum()), PICKS.copy(), TABLE[PICKS].sum()
+    bad[13, 1] = 99
+    with jax.set_mesh(mesh):
+        assert total(*put(mesh, (TABLE, PICKS), LAYOUTS["data"])) == expected
+        with pytest.raises(jax.errors.JaxRuntimeError, match="index 99 at position"):
+            total(*put(mesh, (TABLE, bad), LAYOUTS["data"])).block_until_ready()
+
+
+WORKER = """
+import sys
+import jax, numpy as np
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+import jaxgather as jg
+mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+table, picks = np.arange(32.0).reshape(8, 4), np.int32([7, 0, 0, 5])
+def put(a):
+    return jax.make_array_from_callback(a.shape, jax.NamedSharding(mesh, jax.P("x")), a.__getitem__)
+def loss(x, i):
+    return jg.take(x, i, 0, implementation="ffi").sum()
+with jax.set_mesh(mesh):
+    total, gradient = jax.jit(jax.value_and_grad(loss))(put(table), put(picks))
+assert total == table[picks].sum()
+(shard,) = gradient.addressable_shards
+assert (np.asarray(shard.data)[:, 0] == np.bincount(picks)[shard.index[0]]).all()
+"""
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": toolchain.ROOT / "tests", "stderr": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, address, rank], **options) for rank in "01"]
+    try:
+        for worker in workers:
+            errors = worker.communicate(timeout=120)[1]
+            assert worker.returncode == 0, errors
+    finally:
+        for worker in workers:
+            worker.kill()

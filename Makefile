@@ -1,9 +1,7 @@
 # Each target sets up its own virtual environment. JAXGATHER_CUDA=OFF skips the CUDA extension.
 PYTHON ?= python3
 VENV ?= .venv
-# -P, so that the installed package is imported and not the checkout, which has no extensions.
-RUN = PYTHONPATH="$$($(VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])'):$(CURDIR)" \
-      $(VENV)/bin/python -P
+RUN = $(VENV)/bin/python
 PIP = $(VENV)/bin/python -m pip install --quiet
 SOURCES = pyproject.toml CMakeLists.txt \
           $(shell find jaxgather ffi kernels -type f -not -name '*.pyc' -not -name '*.so')

@@ -29,7 +29,9 @@ def main() -> None:
     parser.add_argument("--warm", action="store_true", help="keep freed memory mapped (glibc)")
     parser.add_argument("--scale", type=int, help="of the sizes: 1 on a CPU and 16 on a GPU")
     parser.add_argument("--seconds", type=float, help="to time each contender for")
-    parser.add_argument("--deterministic", action="store_true", help="add XLA's repeatable GPU mode")
+    parser.add_argument(
+        "--deterministic", action="store_true", help="add XLA's repeatable GPU mode"
+    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     given = parser.parse_args()
     if given.warm and not WARM.items() <= os.environ.items():
@@ -49,10 +51,14 @@ def main() -> None:
         (group, work)
         for group, works in workloads.groups(scale).items()
         for work in works
-        if not given.only or group in given.only or any(part in work.name for part in given.only if part not in workloads.groups(scale))
+        if not given.only
+        or group in given.only
+        or any(part in work.name for part in given.only if part not in workloads.groups(scale))
     ]
     if not chosen:
-        parser.error(f"nothing matches {given.only}; the groups are {list(workloads.groups(scale))}")
+        parser.error(
+            f"nothing matches {given.only}; the groups are {list(workloads.groups(scale))}"
+        )
 
     print(title)
     given.out.mkdir(parents=True, exist_ok=True)

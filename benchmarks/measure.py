@@ -37,7 +37,9 @@ def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
-def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any) -> tuple[Call, str]:
+def _compiled(
+    work: Workload, fn: Callable[..., Any], args: Any, **options: Any
+) -> tuple[Call, str]:
     compiled = jax.jit(staged(work, fn)).lower(*args).compile(options or None)
     return functools.partial(compiled, *args), compiled.as_text()
 
@@ -91,7 +93,9 @@ def _check(work: Workload, args: Any, results: list[Any]) -> None:
 
     @jax.jit
     def errors(args: Any, results: list[Any]) -> list[jax.Array]:
-        expected = staged(work, work.plain[0])(*(a.astype(F32) if a.dtype == BF16 else a for a in args))
+        expected = staged(work, work.plain[0])(
+            *(a.astype(F32) if a.dtype == BF16 else a for a in args)
+        )
         return [
             jnp.abs(got.astype(F32) - want).max() / jnp.abs(want.astype(F32)).max()
             for result in results
@@ -107,7 +111,11 @@ def least_bytes(work: Workload, inputs: Any) -> int:
     """Each input read once, or as much of the table as is gathered, and the result written once."""
     gathered = jax.eval_shape(work.plain[0], *inputs)
     dense, table = gathered.size * gathered.dtype.itemsize, inputs[0].nbytes
-    return dense + (table if work.gradient_by else min(table, dense)) + sum(a.nbytes for a in inputs[1:])
+    return (
+        dense
+        + (table if work.gradient_by else min(table, dense))
+        + sum(a.nbytes for a in inputs[1:])
+    )
 
 
 def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]:
@@ -119,7 +127,9 @@ def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]
     contenders["ours"], hlo = _compiled(work, work.ours, args)
     native = 'custom_call_target="jaxgather' in hlo
     if not native:
-        contenders["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)[0]
+        contenders["ffi"] = _compiled(
+            work, functools.partial(work.ours, implementation="ffi"), args
+        )[0]
     _check(work, args, [contenders[name]() for name in ("ours", "ffi") if name in contenders])
     if options.deterministic and work.gradient_by:
         call, hlo = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
@@ -133,7 +143,9 @@ def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]
             pass
     moved = least_bytes(work, inputs)
     if with_copy:
-        contenders["copy"] = functools.partial(jax.jit(jnp.invert), jnp.arange(moved // 8, dtype=jnp.int32))
+        contenders["copy"] = functools.partial(
+            jax.jit(jnp.invert), jnp.arange(moved // 8, dtype=jnp.int32)
+        )
 
     times = race(contenders, options.seconds)
     times["jax"] = min(times.pop(f"jax{k}") for k in range(len(work.plain)))

@@ -18,24 +18,33 @@ def speedup(row: Row, peer: str) -> float | None:
 
 
 def line(row: Row) -> str:
-    times = "  ".join(f"{name} {seconds * 1e3:.3f}" for name, seconds in sorted(row["seconds"].items()))
-    return f"{row['name']:25}{speedup(row, 'jax'):6.2f}x{'' if row['native'] else ' (XLA)'}  ms: {times}"
+    times = "  ".join(
+        f"{name} {seconds * 1e3:.3f}" for name, seconds in sorted(row["seconds"].items())
+    )
+    path = "" if row["native"] else " (XLA)"
+    return f"{row['name']:25}{speedup(row, 'jax'):6.2f}x{path}  ms: {times}"
 
 
 def table(rows: list[Row]) -> str:
     ratios = {peer: [speedup(row, peer) for row in rows] for peer in PEERS}
     ratios = {peer: column for peer, column in ratios.items() if any(column)}
     forced = any("ffi" in row["seconds"] for row in rows)
-    lines = [["workload", "ms", *(f"vs {PEERS[peer]}" for peer in ratios), *['"ffi" vs JAX'] * forced]]
+    lines = [
+        ["workload", "ms", *(f"vs {PEERS[peer]}" for peer in ratios), *['"ffi" vs JAX'] * forced]
+    ]
     lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
     for i, row in enumerate(rows):
         times = row["seconds"]
         cells = [column[i] for column in ratios.values()]
         cells += [times["jax"] / times["ffi"] if "ffi" in times else None] * forced
         name = row["name"] + ("" if row["native"] else " (XLA)")
-        lines.append([name, f"{times['ours'] * 1e3:.3g}", *(f"{c:.2f}x" if c else "" for c in cells)])
+        lines.append(
+            [name, f"{times['ours'] * 1e3:.3g}", *(f"{c:.2f}x" if c else "" for c in cells)]
+        )
     means = (statistics.geometric_mean(filter(None, column)) for column in ratios.values())
-    lines.append(["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means), *[""] * forced])
+    lines.append(
+        ["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means), *[""] * forced]
+    )
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

@@ -67,7 +67,9 @@ def _rows_as_words(x: jax.Array, i: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(words[i], x.dtype).reshape(len(i), -1)
 
 
-def take(name: str, shape: Shape, count: int, dtype: Any = F32, axis: int = 0, spread: str = "uniform") -> Workload:
+def take(
+    name: str, shape: Shape, count: int, dtype: Any = F32, axis: int = 0, spread: str = "uniform"
+) -> Workload:
     narrow_rows = dtype != F32 and axis == 0 and shape[-1] % 4 == 0
     return Workload(
         name,
@@ -78,7 +80,9 @@ def take(name: str, shape: Shape, count: int, dtype: Any = F32, axis: int = 0, s
     )
 
 
-def along(name: str, shape: Shape, index_shape: Shape, dtype: Any = F32, axis: int = -1) -> Workload:
+def along(
+    name: str, shape: Shape, index_shape: Shape, dtype: Any = F32, axis: int = -1
+) -> Workload:
     full = list(shape)
     full[axis] = index_shape[axis]
     return Workload(
@@ -90,7 +94,9 @@ def along(name: str, shape: Shape, index_shape: Shape, dtype: Any = F32, axis: i
     )
 
 
-def windows(name: str, shape: Shape, window: Shape, count: int, indexed: int, dtype: Any = F32) -> Workload:
+def windows(
+    name: str, shape: Shape, window: Shape, count: int, indexed: int, dtype: Any = F32
+) -> Workload:
     numbers = lax.GatherDimensionNumbers(tuple(range(1, len(shape) + 1)), (), tuple(range(indexed)))
     options = {"dimension_numbers": numbers, "slice_sizes": window, "mode": "clip"}
     return Workload(
@@ -151,11 +157,19 @@ def _forms(s: int, t: int) -> list[Workload]:
         Workload(
             "edge-padded crops u8",
             lambda: (values((256 * s, 84, 84, 9), U8), ids(9, (256 * s, 2))),
-            lambda *a, **k: jax.vmap(lambda x, i: jg.gather_windows(x, i - 4, x.shape, mode="edge", **k))(*a),
+            lambda *a, **k: jax.vmap(
+                lambda x, i: jg.gather_windows(x, i - 4, x.shape, mode="edge", **k)
+            )(*a),
             (_crops,),
         ),
-        by_key("rows by columns", lambda: (values((4096, 4096)), ids(4096, (2048 * s, 1)), ids(4096, (1, 1024)))),
-        by_key("3-d points", lambda: (values((160,) * 3), *(ids(160, (1_000_000 * s,)) for _ in range(3)))),
+        by_key(
+            "rows by columns",
+            lambda: (values((4096, 4096)), ids(4096, (2048 * s, 1)), ids(4096, (1, 1024))),
+        ),
+        by_key(
+            "3-d points",
+            lambda: (values((160,) * 3), *(ids(160, (1_000_000 * s,)) for _ in range(3))),
+        ),
     ]
 
 

@@ -14,7 +14,9 @@ def loss(params: dict[str, jax.Array], tokens: jax.Array, labels: jax.Array) -> 
 
 
 @jax.jit
-def step(params: dict[str, jax.Array], tokens: jax.Array, labels: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
+def step(
+    params: dict[str, jax.Array], tokens: jax.Array, labels: jax.Array
+) -> tuple[dict[str, jax.Array], jax.Array]:
     value, gradient = jax.value_and_grad(loss)(params, tokens, labels)
     return jax.tree.map(lambda p, g: p - 5 * g, params, gradient), value
 

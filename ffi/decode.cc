@@ -15,6 +15,15 @@ constexpr int64_t kLargest = int64_t{1} << 52;
 
 [[noreturn]] void fail(const std::string& what) { throw std::invalid_argument(what); }
 
+// Out of line, so that a valid plan, which every small call pays to read, builds no strings.
+[[noreturn]] __attribute__((noinline)) void fail(const char* what) { fail(std::string(what)); }
+
+[[noreturn]] __attribute__((noinline)) void fail_range(const char* field, int64_t value,
+                                                       int64_t low, int64_t high) {
+  fail(std::string("the plan's ") + field + " is " + std::to_string(value) + ", outside [" +
+       std::to_string(low) + ", " + std::to_string(high) + "]");
+}
+
 int64_t product(int64_t a, int64_t b) {
   int64_t result;
   if (__builtin_mul_overflow(a, b, &result) || result > kLargest) fail("the plan's sizes overflow");
@@ -32,10 +41,7 @@ class Words {
 
   int64_t within(const char* field, int64_t low, int64_t high = kLargest) {
     const int64_t value = any();
-    if (value < low || value > high) {
-      fail(std::string("the plan's ") + field + " is " + std::to_string(value) + ", outside [" +
-           std::to_string(low) + ", " + std::to_string(high) + "]");
-    }
+    if (value < low || value > high) fail_range(field, value, low, high);
     return value;
   }
 
@@ -44,10 +50,8 @@ class Words {
     return static_cast<Enum>(within(field, 0, static_cast<int64_t>(last)));
   }
 
-  Strides strides(const char* field, const Plan& plan) {
-    Strides strides{};
-    for (int loop = 0; loop < plan.rank; ++loop) strides.of[loop] = within(field, 0);
-    return strides;
+  void strides(const char* field, int rank, Strides& into) {
+    for (int loop = 0; loop < rank; ++loop) into.of[loop] = within(field, 0);
   }
 
   Pattern pattern() { return {{static_cast<uint64_t>(any()), static_cast<uint64_t>(any())}}; }
@@ -101,9 +105,9 @@ void read_plan(Words words, Plan& plan, IndexSources& sources) {
     plan.extent[loop] = words.within("loop extent", 1);
     plan.rows = product(plan.rows, plan.extent[loop]);
   }
-  plan.table = words.strides("table stride", plan);
-  plan.mask = words.strides("mask stride", plan);
-  plan.weight = words.strides("weight stride", plan);
+  words.strides("table stride", plan.rank, plan.table);
+  words.strides("mask stride", plan.rank, plan.mask);
+  words.strides("weight stride", plan.rank, plan.weight);
   for (int c = 0; c < plan.component_count; ++c) {
     Component& component = plan.components[c];
     sources.buffer[c] = words.within("index buffer", 0, sources.buffer_count - 1);
@@ -115,7 +119,7 @@ void read_plan(Words words, Plan& plan, IndexSources& sources) {
     const bool by_element = plan.bounds == Bounds::kWrap || component.window_loop >= 0;
     component.last = words.within("last start", by_element ? end : 0, end);
     component.stride = words.within("axis stride", 1, plan.table_size / component.size);
-    component.steps = words.strides("index stride", plan);
+    words.strides("index stride", plan.rank, component.steps);
   }
   words.finish();
 }

@@ -71,11 +71,8 @@ ffi::Error handle(const Target& target, ffi::RemainingArgs args, ffi::RemainingR
 // The binding of every target, after the platform's own context.
 template <class Context>
 auto bind_with() {
-  return ffi::Ffi::Bind()
-      .Ctx<Context>()
-      .RemainingArgs()
-      .RemainingRets()
-      .template Attr<PlanWords>("plan");
+  return ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().RemainingRets().template Attr<PlanWords>(
+      "plan");
 }
 
 using NamedHandler = std::pair<const char*, XLA_FFI_Handler*>;

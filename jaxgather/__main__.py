@@ -21,15 +21,24 @@ def _self_check(device: Any) -> bool:
     numbers = lax.GatherDimensionNumbers((1, 2), (), (0, 1))
 
     def both(gather: Any, **options: Any) -> list[jax.Array]:
-        rows, backward = jax.vjp(lambda x: gather(x, starts, numbers, (2, 9), mode="clip", **options), table)
+        rows, backward = jax.vjp(
+            lambda x: gather(x, starts, numbers, (2, 9), mode="clip", **options), table
+        )
         return [rows, *backward(rows)]
 
     ours, theirs = both(jaxgather.gather, implementation="ffi"), both(lax.gather)
     return all(map(np.array_equal, ours, theirs))
 
 
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def main() -> int:
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("jaxgather", "jax", "jaxlib"))
+    versions = (f"{name} {_version(name)}" for name in ("jaxgather", "jax", "jaxlib"))
     print(*versions, f"Python {platform.python_version()}", sep=", ")
     healthy = True
     for name in _backends.BACKENDS:

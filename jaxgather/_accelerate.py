@@ -52,7 +52,9 @@ class _Split:
 
     def merge(self, arrays: Any) -> Any:
         given = iter(arrays)
-        return self.structure.unflatten([next(given) if x is None else x for x in self.others])
+        return jax.tree.unflatten(
+            self.structure, [next(given) if x is None else x for x in self.others]
+        )
 
 
 def _is_array(leaf: Any) -> bool:
@@ -62,7 +64,9 @@ def _is_array(leaf: Any) -> bool:
 def _key_of(call: _Split) -> Any:
     """What a trace depends on, or None if that cannot be hashed."""
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-    others = tuple((type(x), repr(x) if isinstance(x, float | np.generic) else x) for x in call.others)
+    others = tuple(
+        (type(x), repr(x) if isinstance(x, float | np.generic) else x) for x in call.others
+    )
     settings = tuple(jax.config.values.values()), jax.sharding.get_abstract_mesh()
     key = call.structure, others, tuple(map(jax.typeof, call.arrays)), repr(settings)
     try:
@@ -78,7 +82,9 @@ class _Traced:
             args, kwargs = call.merge(arrays)
             self.result = _Split(fn(*args, **kwargs))
             after = _Split((args, kwargs)).arrays
-            if len(after) != len(arrays) or any(a is not b for a, b in zip(after, arrays, strict=True)):
+            if len(after) != len(arrays) or any(
+                a is not b for a, b in zip(after, arrays, strict=True)
+            ):
                 raise ValueError(
                     "fn changed one of its arguments in place, which accelerate cannot pass on; "
                     "return the new state, or accelerate only the loss function"

@@ -149,13 +149,15 @@ class Access:
         return self.operand_shape[operand_axis] - window
 
     def bounds(self, output: Output) -> Literal["clip", "drop", "wrap"]:
-        """What happens out of bounds. As in `lax`, a broken promise clips reads and drops writes."""
+        """The rule out of bounds. As in `lax`, a broken promise clips reads and drops writes."""
         if self.mode == "promise_in_bounds":
             return "drop" if output == "operand" else "clip"
-        return "wrap" if self.mode == "wrap" else "clip" if self.mode in ("clip", "edge") else "drop"
+        return (
+            "wrap" if self.mode == "wrap" else "clip" if self.mode in ("clip", "edge") else "drop"
+        )
 
     def batched(self, size: Any, operand_axis: int | None) -> "Access":
-        """With a new first batch axis, which also walks a new axis of the operand if one is given."""
+        """With a new first batch axis, which also walks a new operand axis if one is given."""
         axes = [
             Axis(axis.extent, _shifted(axis.operand, operand_axis), _shifted(axis.batch, 0))
             for axis in self.axes

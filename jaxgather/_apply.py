@@ -14,7 +14,7 @@ from jaxgather._arguments import Options
 from jaxgather._checked import checked
 
 # From JAX 0.11, `inline=True` waits until lowering, where a function cannot see its caller.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # type: ignore[attr-defined]
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def staged(body: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -33,7 +33,11 @@ def staged(body: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 
 def apply(
-    fields: dict[str, Any], arrays: Arrays[Any], options: Options, output: Output = "dense", dtype: Any = None
+    fields: dict[str, Any],
+    arrays: Arrays[Any],
+    options: Options,
+    output: Output = "dense",
+    dtype: Any = None,
 ) -> jax.Array:
     """`fields` are the layout of the access. The result has the operand's type by default."""
     settings = options._asdict()
@@ -44,11 +48,15 @@ def apply(
 
     table: Any = arrays.operand if output == "dense" else arrays.base
     if not jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
-        return _primitives.bind(Job(output, np.dtype(dtype or table.dtype), access), arrays, sharding)
+        return _primitives.bind(
+            Job(output, np.dtype(dtype or table.dtype), access), arrays, sharding
+        )
 
     words = jax.random.key_data(table)
     inner = [Axis(words.shape[a], a, None) for a in range(table.ndim, words.ndim)]
     indexed = access.dimension_numbers.start_index_map
     access = access.replace(**layout([*access.axes, *inner], indexed, words.shape))
-    gathered = _primitives.bind(Job(output, words.dtype, access), arrays._replace(operand=words), sharding)
+    gathered = _primitives.bind(
+        Job(output, words.dtype, access), arrays._replace(operand=words), sharding
+    )
     return jax.random.wrap_key_data(gathered, impl=jax.random.key_impl(table))

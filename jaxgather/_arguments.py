@@ -1,5 +1,6 @@
 """Turns arguments as users write them into arrays and hashable options, or says what is wrong."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,13 +11,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgather._access import Fill, Implementation, Shape, bit_width
+from jaxgather._access import Fill, Implementation, Shape
 
 Mode = str | lax.GatherScatterMode | None
 OutSharding = NamedSharding | PartitionSpec | None
 
 LAX_MODES = ("clip", "fill", "drop", "promise_in_bounds", "raise")
 
+_INDEX_TYPES = {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
 _ENUM_NAMES = {mode: mode.name.lower() for mode in lax.GatherScatterMode}
 _ENUM_NAMES[lax.GatherScatterMode.FILL_OR_DROP] = "fill"
 
@@ -53,11 +55,13 @@ def as_indices(name: str, value: Any, mode: str) -> jax.Array:
     if isinstance(value, np.ndarray | np.generic | int) and mode != "wrap":
         value = _saturated(np.asarray(value))
     array = as_array(name, value)
+    if array.dtype in _INDEX_TYPES:
+        return array
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise IndexTypeError(
             f"{name} must have an integer type, got {array.dtype}; cast it with .astype(int)"
         )
-    return array.astype(np.int8) if bit_width(array.dtype) < 8 else array
+    return array.astype(np.int8)  # from a type narrower than a byte
 
 
 class IndexTypeError(TypeError, ValueError):
@@ -89,14 +93,18 @@ def ranked(name: str, array: Any, shape: Shape, described: str) -> Any:
         return None
     pairs = zip(reversed(array.shape), reversed(shape), strict=False)
     if array.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
-        raise ValueError(f"{name} has shape {array.shape}, which must broadcast to {described}, {shape}")
+        raise ValueError(
+            f"{name} has shape {array.shape}, which must broadcast to {described}, {shape}"
+        )
     return lax.expand_dims(array, range(len(shape) - array.ndim))
 
 
 def as_mode(mode: Mode, default: str, allowed: Sequence[str] = LAX_MODES) -> str:
     name = _ENUM_NAMES[mode] if isinstance(mode, lax.GatherScatterMode) else mode
     if name is not None and name not in allowed:
-        raise ValueError(f"mode must be one of {', '.join(map(repr, allowed))} or None, got {mode!r}")
+        raise ValueError(
+            f"mode must be one of {', '.join(map(repr, allowed))} or None, got {mode!r}"
+        )
     return default if name is None else "fill" if name == "drop" else name
 
 
@@ -131,7 +139,9 @@ def as_sharding(out_sharding: OutSharding) -> NamedSharding | None:
     elif isinstance(out_sharding, PartitionSpec):
         mesh, spec = jax.sharding.get_abstract_mesh(), out_sharding
     else:
-        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}")
+        raise TypeError(
+            f"out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}"
+        )
     names = set(jax.tree.leaves(tuple(spec.partitions)))
     if not names <= set(mesh.explicit_axes):
         raise ValueError(
@@ -142,24 +152,28 @@ def as_sharding(out_sharding: OutSharding) -> NamedSharding | None:
 
 
 def as_fill(fill_value: Any, dtype: Any, mode: str) -> Fill:
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        dtype = np.dtype(np.uint32)
     if fill_value is None:
-        return Fill(outside=_default_fill(dtype)) if mode == "fill" else Fill()
+        return _default_fill(dtype) if mode == "fill" else Fill()
     if isinstance(fill_value, jax.core.Tracer) or np.ndim(fill_value) != 0:
         raise TypeError(
             f"fill_value must be a static scalar, got {fill_value!r}; "
             "for a traced value, select it afterwards with jnp.where"
         )
     with np.errstate(all="ignore"):
-        value = np.asarray(fill_value).astype(dtype).tobytes()
+        value = np.asarray(fill_value).astype(_stored(dtype)).tobytes()
     return Fill(value, value)
 
 
-def _default_fill(dtype: np.dtype) -> bytes:
+def _stored(dtype: Any) -> np.dtype:
+    return np.dtype(np.uint32) if jnp.issubdtype(dtype, jax.dtypes.prng_key) else dtype
+
+
+@functools.cache
+def _default_fill(dtype: Any) -> Fill:
+    dtype = _stored(dtype)
     value: Any = True
     if jnp.issubdtype(dtype, jnp.inexact):
         value = np.nan
     elif jnp.issubdtype(dtype, jnp.integer):
         value = jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
-    return np.asarray(value, dtype).tobytes()
+    return Fill(outside=np.asarray(value, dtype).tobytes())

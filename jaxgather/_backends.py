@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import importlib
 import os
+import pkgutil
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -73,6 +75,10 @@ def for_platform(platform: str) -> Backend:
         return Backend(platform, problem="there are kernels for CPU and CUDA only")
     return _with_gpu_checked(BACKENDS[platform]) if platform == "cuda" else BACKENDS[platform]
 
+
+# In a source checkout this package hides the installed one, which is where the extensions are.
+_package = sys.modules["jaxgather"]
+_package.__path__ = pkgutil.extend_path(_package.__path__, "jaxgather")
 
 BACKENDS = {"cpu": load("cpu", "cpu"), "cuda": load("cuda", "CUDA")}
 

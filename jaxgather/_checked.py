@@ -53,7 +53,9 @@ def _check_column(access: Access, axis: int, index: jax.Array, mask: Any) -> Any
     # Only reductions, which work under any sharding.
     found, position = bad.any(), []
     for d, extent in enumerate(bad.shape):
-        steps = lax.broadcasted_iota(np.int32, [extent if a == d else 1 for a in range(bad.ndim)], d)
+        steps = lax.broadcasted_iota(
+            np.int32, [extent if a == d else 1 for a in range(bad.ndim)], d
+        )
         position.append(jnp.where(bad, steps, _NOWHERE).min())
         bad &= steps == position[-1]
     value = jnp.where(bad, index, np.zeros((), index.dtype)).sum(dtype=index.dtype)
@@ -61,7 +63,9 @@ def _check_column(access: Access, axis: int, index: jax.Array, mask: Any) -> Any
     return _check_p.bind(value, found, described, *position, axis=axis)
 
 
-def _raise_first(value: Any, found: Any, described: Any, *position: Any, axis: int, shards: int = 0) -> None:
+def _raise_first(
+    value: Any, found: Any, described: Any, *position: Any, axis: int, shards: int = 0
+) -> None:
     """Leading axes are `shards` from `shard_map`, then one from each `vmap`."""
     if not np.any(found):
         return
@@ -78,11 +82,15 @@ def _check_now(*report: Any, axis: int) -> jax.Array:
     return jnp.zeros_like(report[0])
 
 
-def _check_batched(axis_data: Any, report: Sequence[Any], dims: Sequence[Any], *, axis: int) -> tuple[Any, Any]:
+def _check_batched(
+    axis_data: Any, report: Sequence[Any], dims: Sequence[Any], *, axis: int
+) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
         return _check_p.bind(*report, axis=axis), None
     size, mesh_axes = axis_data.size, axis_data.explicit_mesh_axis
-    fronted = [batching.bdim_at_front(x, d, size, mesh_axes) for x, d in zip(report, dims, strict=True)]
+    fronted = [
+        batching.bdim_at_front(x, d, size, mesh_axes) for x, d in zip(report, dims, strict=True)
+    ]
     return _check_p.bind(*fronted, axis=axis), 0
 
 

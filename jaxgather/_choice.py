@@ -4,8 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
 from jaxgather import _encoding, _native, _producers
 from jaxgather._access import Arrays, Job, bit_width, sum_dtype
 from jaxgather._backends import Backend, for_platform
@@ -56,7 +54,7 @@ def choose(job: Job, arrays: Arrays[Any], setting: Setting) -> Choice:
             obstacle = "the CUDA scatter sorts at most 2**31 rows, into at most 2**32 places"
         else:
             kernel = backend.module.describe(_encoding.target_of(job), words)
-            loss = _known_loss(job, arrays, plan, setting, kernel) if wanted is None else None
+            loss = _known_loss(job, arrays, plan, setting) if wanted is None else None
             return Choice(loss, plan) if loss else Choice(kernel, plan, backend, words)
     if wanted == "ffi":
         raise NotImplementedError(
@@ -84,17 +82,21 @@ def _obstacle(
         if not job.only_copies and not _encoding.can_add(dtype):
             return f"the kernels do not add {dtype}"
     if len(plan.loops) > _encoding.MAX_LOOPS:
-        return f"it has {len(plan.loops)} loops after merging, and the limit is {_encoding.MAX_LOOPS}"
+        return (
+            f"it has {len(plan.loops)} loops after merging, and the limit is {_encoding.MAX_LOOPS}"
+        )
     if max(len(plan.components), len(arrays.indices)) > _encoding.MAX_COMPONENTS:
-        return f"it indexes {len(plan.components)} axes, and the limit is {_encoding.MAX_COMPONENTS}"
+        return (
+            f"it indexes {len(plan.components)} axes, and the limit is {_encoding.MAX_COMPONENTS}"
+        )
     return None
 
 
-def _known_loss(job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting, kernel: str) -> str | None:
+def _known_loss(job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting) -> str | None:
     """Why XLA is faster, if it is known to be. docs/choice.md lists these for users."""
     if setting.resharded:
         return "running per shard would need a collective that XLA's partitioner can avoid"
-    if setting.platform == "cuda" and (loss := _cuda_loss(job, arrays, plan, kernel)):
+    if setting.platform == "cuda" and (loss := _cuda_loss(job, plan)):
         return loss
     table = math.prod(job.access.operand_shape)
     is_large = table * job.dtype_of("operand", arrays).itemsize >= 2**20
@@ -123,7 +125,9 @@ def _folding_loss(job: Job, setting: Setting, density: float) -> str | None:
     return None
 
 
-def _cuda_loss(job: Job, arrays: Arrays[Any], plan: Plan, kernel: str) -> str | None:
-    if job.output == "operand" and sum_dtype(job.dtype) == job.dtype:
-        return f"XLA's atomic additions are faster for {job.dtype}, though not repeatable"
+def _cuda_loss(job: Job, plan: Plan) -> str | None:
+    if job.output == "operand" and not job.access.summed and sum_dtype(job.dtype) == job.dtype:
+        return f"XLA adds {job.dtype} with atomics, which need no sort but are not repeatable"
+    if job.name == "gather_sum" and plan.bag >= 1024 and math.prod(job.shape) < 8192:
+        return "a few very long bags would leave the GPU to a few threads"
     return None

@@ -39,7 +39,9 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     # A new function each time, since a cached lowering would make no choices.
     def with_arrays(*arrays: Any) -> Any:
         given = iter(arrays)
-        merged = [next(given) if swap else leaf for leaf, swap in zip(leaves, is_array, strict=True)]
+        merged = [
+            next(given) if swap else leaf for leaf, swap in zip(leaves, is_array, strict=True)
+        ]
         return fn(*jax.tree.unflatten(tree, merged))
 
     try:
@@ -71,9 +73,12 @@ def _describe(job: Job, arrays: Arrays[Any], choice: Choice) -> str:
 def _loops(plan: Plan) -> str:
     def text(loop: Loop) -> str:
         named = {"operand": loop.table, "mask": loop.mask, "weights": loop.weights}
-        named |= {f"index{c if len(loop.indices) > 1 else ''}": s for c, s in enumerate(loop.indices)}
+        named |= {
+            f"index{c if len(loop.indices) > 1 else ''}": s for c, s in enumerate(loop.indices)
+        }
         steps = ", ".join(f"{name} +{step}" for name, step in named.items() if step)
-        return f"{loop.extent} ({'padded window' if loop.window_of is not None else steps or 'repeat'})"
+        moves = "padded window" if loop.window_of is not None else steps or "repeat"
+        return f"{loop.extent} ({moves})"
 
     summed = f", summed {plan.bag} at a time" if plan.bag > 1 else ""
     return " x ".join([*map(text, plan.loops), f"run of {plan.run}"]) + summed

@@ -76,7 +76,9 @@ class TracedBooleanError(IndexError, TypeError):
 
 
 def _axes_used(item: Any) -> int:
-    return 0 if item is None or item is Ellipsis else item.ndim if isinstance(item, np.ndarray) else 1
+    return (
+        0 if item is None or item is Ellipsis else item.ndim if isinstance(item, np.ndarray) else 1
+    )
 
 
 def _parse(key: tuple[Any, ...], shape: Shape, mode: str) -> tuple[_Key, list[jax.Array]]:
@@ -91,7 +93,8 @@ def _parse(key: tuple[Any, ...], shape: Shape, mode: str) -> tuple[_Key, list[ja
     adjacent = not advanced or advanced[-1] - advanced[0] < len(advanced)
 
     entries: list[Any] = []
-    arrays, operand_shape, axis = [], [], 0
+    operand_shape: list[Any] = []
+    arrays, axis = [], 0
     for item in items if ellipses else [*items, Ellipsis]:
         sizes = shape[axis : axis + (spare if item is Ellipsis else _axes_used(item))]
         axis += len(sizes)
@@ -103,7 +106,9 @@ def _parse(key: tuple[Any, ...], shape: Shape, mode: str) -> tuple[_Key, list[ja
             entries.append(_as_range(item, sizes[0]))
         elif isinstance(item, np.ndarray):
             if item.shape != sizes:
-                raise IndexError(f"key holds a boolean array of shape {item.shape} for axes of shape {sizes}")
+                raise IndexError(
+                    f"key holds a boolean array of shape {item.shape} for axes of shape {sizes}"
+                )
             sizes = sizes or (1,)
             entries += [_ARRAY] * len(sizes)
             arrays += [jnp.asarray(found) for found in np.nonzero(np.atleast_1d(item))]
@@ -128,7 +133,9 @@ def _as_range(item: slice, size: Any) -> Any:
 
 
 @staged
-def _index(options: Options, key: _Key, a: jax.Array, arrays: list[jax.Array], mask: Any) -> jax.Array:
+def _index(
+    options: Options, key: _Key, a: jax.Array, arrays: list[jax.Array], mask: Any
+) -> jax.Array:
     shapes = [array.shape for array in arrays]
     try:
         common = lax.broadcast_shapes((), *shapes)
@@ -148,7 +155,9 @@ def _index(options: Options, key: _Key, a: jax.Array, arrays: list[jax.Array], m
             indexed_by_arrays.append(axis)
             place = len(result) if key.adjacent else 0
         else:
-            extent = 1 if axis is None else key.operand_shape[axis] if entry == _WHOLE else len(entry)
+            extent = (
+                1 if axis is None else key.operand_shape[axis] if entry == _WHOLE else len(entry)
+            )
             result.append((extent, axis, entry))
     result[place:place] = [(extent, None, _ARRAY) for extent in common]
 

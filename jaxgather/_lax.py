@@ -59,7 +59,10 @@ def gather(
         indices_are_sorted=bool(indices_are_sorted),
         out_sharding=args.as_sharding(out_sharding),
     )
-    static = _as_numbers(dimension_numbers, lax.GatherDimensionNumbers), args.as_shape("slice_sizes", slice_sizes)
+    static = (
+        _as_numbers(dimension_numbers, lax.GatherDimensionNumbers),
+        args.as_shape("slice_sizes", slice_sizes),
+    )
     indices = args.as_indices("start_indices", start_indices, mode)
     return _gather(options, static, operand, indices, args.as_mask(mask))
 
@@ -108,7 +111,9 @@ def _as_numbers(numbers: Any, kind: Any) -> Any:
     return kind(*(args.as_shape("dimension_numbers", field) for field in numbers))
 
 
-def gather_layout(operand: Shape, indices: Shape, numbers: lax.GatherDimensionNumbers, slice_sizes: Shape) -> dict[str, Any]:
+def gather_layout(
+    operand: Shape, indices: Shape, numbers: lax.GatherDimensionNumbers, slice_sizes: Shape
+) -> dict[str, Any]:
     return {
         "dimension_numbers": numbers,
         "slice_sizes": slice_sizes,
@@ -117,7 +122,9 @@ def gather_layout(operand: Shape, indices: Shape, numbers: lax.GatherDimensionNu
     }
 
 
-def scatter_layout(operand: Shape, indices: Shape, updates: Shape, numbers: lax.ScatterDimensionNumbers) -> dict[str, Any]:
+def scatter_layout(
+    operand: Shape, indices: Shape, updates: Shape, numbers: lax.ScatterDimensionNumbers
+) -> dict[str, Any]:
     unseen = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     windows = (updates[d] for d in numbers.update_window_dims)
     slice_sizes = tuple(1 if a in unseen else next(windows) for a in range(len(operand)))
@@ -126,7 +133,9 @@ def scatter_layout(operand: Shape, indices: Shape, updates: Shape, numbers: lax.
 
 
 @staged
-def _gather(options: Options, static: Any, operand: jax.Array, indices: jax.Array, mask: Any) -> jax.Array:
+def _gather(
+    options: Options, static: Any, operand: jax.Array, indices: jax.Array, mask: Any
+) -> jax.Array:
     lax_gather_shape(operand.shape, indices.shape, *static)
     mask = args.ranked("mask", mask, indices.shape[:-1], _BATCH)
     fields = gather_layout(operand.shape, indices.shape, *static)
@@ -134,7 +143,14 @@ def _gather(options: Options, static: Any, operand: jax.Array, indices: jax.Arra
 
 
 @staged
-def _scatter_add(options: Options, numbers: Any, operand: jax.Array, indices: jax.Array, updates: jax.Array, mask: Any) -> jax.Array:
+def _scatter_add(
+    options: Options,
+    numbers: Any,
+    operand: jax.Array,
+    indices: jax.Array,
+    updates: jax.Array,
+    mask: Any,
+) -> jax.Array:
     stand_ins = [
         jax.ShapeDtypeStruct(operand.shape, operand.dtype),
         jax.ShapeDtypeStruct(indices.shape, np.int32),

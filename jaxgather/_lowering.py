@@ -67,7 +67,10 @@ def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
     )
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:
-        arrays, there = with_roles(values.roles, flat), dataclasses.replace(setting, platform=platform)
+        arrays, there = (
+            with_roles(values.roles, flat),
+            dataclasses.replace(setting, platform=platform),
+        )
         if mesh is None:
             return _run(job, arrays, there)
         with jax.sharding.use_abstract_mesh(mesh):
@@ -77,11 +80,15 @@ def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
         # Only an export has several platforms, and by default it takes XLA on all of them.
         if len(platforms) == 1 or job.access.implementation != "ffi":
             return run_on(platforms[0], *flat)
-        return jax.lax.platform_dependent(*flat, **{p: functools.partial(run_on, p) for p in platforms})
+        return jax.lax.platform_dependent(
+            *flat, **{p: functools.partial(run_on, p) for p in platforms}
+        )
 
     # Weak types and the varying axes of a `shard_map` have done their work by now.
     plain = [
         jax.core.ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals.flat
     ]
     with jax.enable_x64() if _xla.needs_int64(job.access) else contextlib.nullcontext():
-        return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=plain), *values.flat)
+        return mlir.lower_fun(run, multiple_results=False)(
+            ctx.replace(avals_in=plain), *values.flat
+        )

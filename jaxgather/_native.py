@@ -23,7 +23,7 @@ def custom_call(
 
 
 def sorted_sizes(job: Job, backend: Backend, words: list[int]) -> Sequence[int] | None:
-    """Entries, phases and workspace bytes if the rows must be sorted; empty if they are too many."""
+    """Entries, phases and workspace bytes if the rows must be sorted; empty if too many."""
     if backend.family == "cuda" and job.output == "operand":
         return backend.module.sorted_sizes(words)
     return None

@@ -35,7 +35,9 @@ def parameters(job: Job, roles: tuple[str, ...], out_sharding: Any) -> dict[str,
     return {**given, "dtype": job.dtype, "roles": roles, "out_sharding": out_sharding}
 
 
-def _unpack(output: Output, args: Sequence[Any], params: dict[str, Any]) -> tuple[Job, Arrays[Any], Any]:
+def _unpack(
+    output: Output, args: Sequence[Any], params: dict[str, Any]
+) -> tuple[Job, Arrays[Any], Any]:
     fields = dict(params)
     dtype, roles, out_sharding = (fields.pop(name) for name in ("dtype", "roles", "out_sharding"))
     return Job(output, dtype, Access(**fields)), with_roles(roles, args), out_sharding
@@ -45,6 +47,14 @@ def _varying(array: Any) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
+def _without_reduced_axes(array: Any) -> Any:
+    """JAX's own rule for `reshard` then gives such an array its unreduced gradient."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.spec.reduced:
+        return array
+    return jax.reshard(array, sharding.update(spec=sharding.spec.update(reduced=frozenset())))
+
+
 def bind(job: Job, arrays: Arrays[Any], out_sharding: NamedSharding | None = None) -> jax.Array:
     # Inside `shard_map`, the transpose of this cast is what sums a replicated table's gradient.
     varying = frozenset().union(*map(_varying, arrays.flat))
@@ -52,13 +62,15 @@ def bind(job: Job, arrays: Arrays[Any], out_sharding: NamedSharding | None = Non
         lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
         if (missing := varying - _varying(array))
         else array
-        for array in arrays.flat
+        for array in map(_without_reduced_axes, arrays.flat)
     ]
     return PRIMITIVES[job.output].bind(*args, **parameters(job, arrays.roles, out_sharding))
 
 
 @functools.lru_cache(maxsize=1024)
-def lax_gather_shape(operand: Shape, indices: Shape, numbers: lax.GatherDimensionNumbers, slice_sizes: Shape) -> Shape:
+def lax_gather_shape(
+    operand: Shape, indices: Shape, numbers: lax.GatherDimensionNumbers, slice_sizes: Shape
+) -> Shape:
     """The shape that `lax.gather` gives, or its error."""
     gather = functools.partial(lax.gather, dimension_numbers=numbers, slice_sizes=slice_sizes)
     stand_ins = jax.ShapeDtypeStruct(operand, np.float32), jax.ShapeDtypeStruct(indices, np.int32)
@@ -73,7 +85,9 @@ def _abstract_eval(output: Output, *args: Any, **params: Any) -> Any:
         size + window if access.padded or size == 0 else size
         for size, window in zip(access.operand_shape, access.slice_sizes, strict=True)
     ]
-    for a, b in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
+    for a, b in zip(
+        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+    ):
         virtual[a] = access.batch_shape[b]
     stacked = (*access.batch_shape, sum(aval.shape[-1] for aval in avals.indices))
     lax_gather_shape(tuple(virtual), stacked, numbers, access.slice_sizes)
@@ -99,11 +113,15 @@ def sharding_to_match(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
-def _jvp(output: Output, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+def _jvp(
+    output: Output, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[Any, Any]:
     job, arrays, _ = _unpack(output, primals, params)
     result = PRIMITIVES[output].bind(*primals, **params)
     sharding = sharding_to_match(jax.typeof(result))
-    moved = {r: t for r, t in zip(arrays.roles, tangents, strict=True) if not isinstance(t, ad.Zero)}
+    moved = {
+        r: t for r, t in zip(arrays.roles, tangents, strict=True) if not isinstance(t, ad.Zero)
+    }
     linear = dataclasses.replace(job, access=_linear(job))
     total = moved.pop("base", None)
     for role, tangent in moved.items():
@@ -130,7 +148,8 @@ def _transpose(output: Output, cotangent: Any, *args: Any, **params: Any) -> lis
             return ad.Zero(aval)
         if role == "base":
             return _resharded(cotangent, aval)
-        others = arrays._replace(base=None, **{role: None, output: cotangent})
+        swapped: dict[str, Any] = {"base": None, role: None, output: cotangent}
+        others = arrays._replace(**swapped)
         transposed = Job(role, aval.dtype, _linear(job))
         if transposed.shape == aval.shape:
             return bind(transposed, others, sharding_to_match(aval))
@@ -138,12 +157,14 @@ def _transpose(output: Output, cotangent: Any, *args: Any, **params: Any) -> lis
         return _resharded(bind(transposed, others).sum(broadcast, keepdims=True), aval)
 
     return [
-        cotangent_of(role, arg.aval.to_ct_aval()) if ad.is_undefined_primal(arg) else None
+        cotangent_of(role, arg.aval) if ad.is_undefined_primal(arg) else None
         for role, arg in arrays.items()
     ]
 
 
-def _batch(output: Output, axis_data: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[Any, int | None]:
+def _batch(
+    output: Output, axis_data: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[Any, int | None]:
     if all(dim is None for dim in dims):
         return PRIMITIVES[output].bind(*args, **params), None
     job, arrays, sharding = _unpack(output, args, params)

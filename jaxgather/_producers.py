@@ -4,11 +4,11 @@ XLA fuses a cheap producer into its own gather and computes only the elements th
 front of a custom call it must compute and store them all.
 """
 
+import re
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from jax.extend.mlir import ir
 
 # These only relabel their first operand.
@@ -108,5 +108,5 @@ def is_zeros(value: Any, symbols: Any) -> bool:
     constant = operation.attributes["value"]
     if not isinstance(constant, ir.DenseElementsAttr) or not constant.is_splat:
         return False
-    number = getattr(constant.get_splat_value(), "value", 1)
-    return number == 0 and not np.signbit(number)
+    # The bindings cannot read every type of number, but they print them all.
+    return re.match(r"dense<\(?(0(\.0+e\+00)?,?)+\)?>", str(constant)) is not None

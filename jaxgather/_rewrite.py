@@ -97,7 +97,11 @@ def _ours(eqn: JaxprEqn) -> JaxprEqn:
     params, dtype, shapes = eqn.params, avals[0].dtype, [aval.shape for aval in avals]
     gathers = eqn.primitive is primitives.gather_p
     supported = jnp.issubdtype(dtype, jnp.number) or (gathers and dtype == jnp.bool_)
-    if not supported or bit_width(avals[1].dtype) < 8 or params["mode"] == lax.GatherScatterMode.ONE_HOT:
+    if (
+        not supported
+        or bit_width(avals[1].dtype) < 8
+        or params["mode"] == lax.GatherScatterMode.ONE_HOT
+    ):
         return eqn
     result: Any = eqn.outvars[0].aval
     if _has_pending_sum(result) or any(map(_has_pending_sum, avals)):
@@ -110,8 +114,8 @@ def _ours(eqn: JaxprEqn) -> JaxprEqn:
         fields["fill"] = as_fill(params["fill_value"], dtype, mode)
     else:
         fields = scatter_layout(shapes[0], shapes[1], shapes[2], numbers)
-    hints = {name: bool(params[name]) for name in ("unique_indices", "indices_are_sorted")}
-    job = Job(output, dtype, Access(**fields, **hints, mode=mode))
+    fields |= {name: bool(params[name]) for name in ("unique_indices", "indices_are_sorted")}
+    job = Job(output, dtype, Access(**fields, mode=mode))
     roles = ("operand", "indices") if gathers else ("base", "indices", "dense")
     return eqn.replace(
         primitive=_primitives.PRIMITIVES[output],
@@ -132,8 +136,13 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
     made = {id(var) for inner in body.eqns for var in inner.outvars}
     return (
         not body.consts
-        and not any(isinstance(s, jax.sharding.Sharding) for s in (*params["in_shardings"], *params["out_shardings"]))
-        and not any((*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"]))
+        and not any(
+            isinstance(s, jax.sharding.Sharding)
+            for s in (*params["in_shardings"], *params["out_shardings"])
+        )
+        and not any(
+            (*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"])
+        )
         and len({id(var) for var in results} & made) == len(results)
     )
 
@@ -141,7 +150,11 @@ def _is_plain_call(eqn: JaxprEqn) -> bool:
 def _inlined(call: JaxprEqn) -> Iterator[JaxprEqn]:
     body = call.params["jaxpr"].jaxpr
     names: dict[Any, Any] = dict(zip(body.invars, call.invars, strict=True))
-    names |= {v: out for v, out in zip(body.outvars, call.outvars, strict=True) if not isinstance(out, DropVar)}
+    names |= {
+        v: out
+        for v, out in zip(body.outvars, call.outvars, strict=True)
+        if not isinstance(out, DropVar)
+    }
     for eqn in body.eqns:
         stack = call.source_info.name_stack + eqn.source_info.name_stack
         yield eqn.replace(

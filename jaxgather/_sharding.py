@@ -81,8 +81,10 @@ def infer(job: Job, avals: Arrays[Any], mesh: AbstractMesh) -> NamedSharding:
     """The result is split as the inputs are, axis by axis."""
     offers = _offers(job, [(role, _spec(aval)) for role, aval in avals.items()])
     by_axis = dict(zip(_walked(job, job.output), offers, strict=True))
-    own = [()] * len(job.shape) if avals.base is None else _spec(avals.base)
-    more = _first_free([[] if names else by_axis.get(d, []) for d, names in enumerate(own)], _names(own))
+    own: Spec = [()] * len(job.shape) if avals.base is None else _spec(avals.base)
+    more = _first_free(
+        [[] if names else by_axis.get(d, []) for d, names in enumerate(own)], _names(own)
+    )
     return NamedSharding(mesh, _partition([a or b for a, b in zip(own, more, strict=True)]))
 
 
@@ -147,7 +149,9 @@ def split(job: Job, avals: Arrays[Any], result: NamedSharding) -> Split:
 def run_split(how: Split, arrays: Arrays[Any], result: NamedSharding, run: Run) -> jax.Array:
     job = how.job
     specs = [_partition(how.spec(role, array.shape)) for role, array in arrays.items()]
-    placed = [jax.reshard(a, NamedSharding(how.mesh, s)) for a, s in zip(arrays.flat, specs, strict=True)]
+    placed = [
+        jax.reshard(a, NamedSharding(how.mesh, s)) for a, s in zip(arrays.flat, specs, strict=True)
+    ]
     per_shard = jax.shard_map(
         lambda *shards: _run_shard(how, with_roles(arrays.roles, shards), run),
         mesh=how.mesh,
@@ -161,9 +165,14 @@ def run_split(how: Split, arrays: Arrays[Any], result: NamedSharding, run: Run) 
 
 def _run_shard(how: Split, arrays: Arrays[Any], run: Run) -> jax.Array:
     job, access = how.job, how.job.access
-    axes = [a._replace(extent=a.extent // how.shards(n)) for a, n in zip(access.axes, how.work, strict=True)]
+    axes = [
+        a._replace(extent=a.extent // how.shards(n))
+        for a, n in zip(access.axes, how.work, strict=True)
+    ]
     table = how.spec("operand", access.operand_shape)
-    shape = tuple(n // how.shards(names) for n, names in zip(access.operand_shape, table, strict=True))
+    shape = tuple(
+        n // how.shards(names) for n, names in zip(access.operand_shape, table, strict=True)
+    )
     local = access.replace(**layout(axes, access.dimension_numbers.start_index_map, shape))
 
     inside = None

@@ -35,7 +35,9 @@ def gather_sum(
     """
     mode = args.as_mode(mode, "fill")
     options = Options(
-        mode, args.as_implementation(implementation), wrap_negative_indices=bool(wrap_negative_indices)
+        mode,
+        args.as_implementation(implementation),
+        wrap_negative_indices=bool(wrap_negative_indices),
     )
     return _gather_sum(
         options,
@@ -48,7 +50,9 @@ def gather_sum(
 
 
 @staged
-def _gather_sum(options: Options, _: None, table: jax.Array, indices: jax.Array, weights: Any, mask: Any) -> jax.Array:
+def _gather_sum(
+    options: Options, _: None, table: jax.Array, indices: jax.Array, weights: Any, mask: Any
+) -> jax.Array:
     for name, array, use in (("table", table, "to index"), ("indices", indices, "to sum over")):
         if array.ndim == 0:
             raise ValueError(f"{name} needs an axis {use}, got a scalar; add one with [None]")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -47,6 +48,8 @@ def take(
         args.as_sharding(out_sharding),
     )
     axis = None if axis is None else args.as_axis(axis, a.ndim)
+    if isinstance(indices, jax.Array | np.ndarray) and indices.dtype == np.bool_:
+        indices = indices.astype(np.int8)  # as jnp.take reads them
     return _take(options, axis, a, args.as_indices("indices", indices, mode), args.as_mask(mask))
 
 
@@ -120,7 +123,9 @@ def take_layout(shape: Shape, batch_shape: Shape, axis: int) -> dict[str, Any]:
 
 
 @staged
-def _take(options: Options, axis: int | None, a: jax.Array, indices: jax.Array, mask: Any) -> jax.Array:
+def _take(
+    options: Options, axis: int | None, a: jax.Array, indices: jax.Array, mask: Any
+) -> jax.Array:
     if axis is None:
         a, axis = a.ravel(), 0
     if a.shape[axis] == 0 and indices.size != 0:
@@ -131,7 +136,9 @@ def _take(options: Options, axis: int | None, a: jax.Array, indices: jax.Array, 
 
 
 @staged
-def _take_along_axis(options: Options, axis: int | None, a: jax.Array, indices: jax.Array, mask: Any) -> jax.Array:
+def _take_along_axis(
+    options: Options, axis: int | None, a: jax.Array, indices: jax.Array, mask: Any
+) -> jax.Array:
     if axis is None:
         a, axis = a.ravel(), 0
     _check_ranks(a, indices)
@@ -146,7 +153,9 @@ def _take_along_axis(options: Options, axis: int | None, a: jax.Array, indices: 
 
 
 @staged
-def _gather_elements(options: Options, axis: int, a: jax.Array, indices: jax.Array, mask: Any) -> jax.Array:
+def _gather_elements(
+    options: Options, axis: int, a: jax.Array, indices: jax.Array, mask: Any
+) -> jax.Array:
     _check_ranks(a, indices)
     if any(d != axis and not size <= a.shape[d] for d, size in enumerate(indices.shape)):
         raise ValueError(
@@ -164,7 +173,9 @@ def _check_ranks(a: jax.Array, indices: jax.Array) -> None:
         )
 
 
-def _along(options: Options, axis: int, shape: Shape, a: jax.Array, indices: jax.Array, mask: Any) -> jax.Array:
+def _along(
+    options: Options, axis: int, shape: Shape, a: jax.Array, indices: jax.Array, mask: Any
+) -> jax.Array:
     axes = [Axis(n, None if d == axis or a.shape[d] == 1 else d, d) for d, n in enumerate(shape)]
     mask = args.ranked("mask", mask, shape, "the result's shape")
     arrays = Arrays(a, indices=(indices[..., None],), mask=mask)

@@ -57,7 +57,9 @@ def gather_windows(
         raise TypeError(f"combine must be a function such as jnp.add, got {combine!r}")
     window = _as_window(window_shape, operand.shape, mode)
     indexed = _as_dimension_map(dimension_map, starts.shape, operand.ndim)
-    options = Options(mode, args.as_implementation(implementation), args.as_fill(fill_value, operand.dtype, mode))
+    options = Options(
+        mode, args.as_implementation(implementation), args.as_fill(fill_value, operand.dtype, mode)
+    )
     gathered = _gather_windows(options, (window, indexed), operand, starts, mask)
     if init is None:
         return gathered
@@ -86,7 +88,9 @@ def _as_window(window_shape: Any, shape: Shape, mode: str) -> Shape:
             "the modes 'pad', 'edge' and 'wrap' allow that"
         )
     if mode in ("edge", "wrap") and 0 in shape and 0 not in window:
-        raise ValueError(f"mode {mode!r} has nothing to repeat in an operand of shape {shape}; use 'pad'")
+        raise ValueError(
+            f"mode {mode!r} has nothing to repeat in an operand of shape {shape}; use 'pad'"
+        )
     return window
 
 
@@ -109,11 +113,17 @@ def _as_dimension_map(dimension_map: Any, starts: Shape, rank: int) -> tuple[int
 
 
 @staged
-def _gather_windows(options: Options, static: Any, operand: jax.Array, starts: jax.Array, mask: Any) -> jax.Array:
+def _gather_windows(
+    options: Options, static: Any, operand: jax.Array, starts: jax.Array, mask: Any
+) -> jax.Array:
     (window, indexed), batch = static, starts.shape[:-1]
     indices = [starts]
     # Only an indexed axis is padded, so one that the window overhangs gets a start of 0.
-    overhung = [a for a in range(operand.ndim) if a not in indexed and not _fits(window[a], operand.shape[a])]
+    overhung = [
+        a
+        for a in range(operand.ndim)
+        if a not in indexed and not _fits(window[a], operand.shape[a])
+    ]
     if overhung and options.mode in PADDED_MODES:
         indices.append(jnp.zeros((*[1] * len(batch), len(overhung)), np.int32))
         indexed = (*indexed, *overhung)

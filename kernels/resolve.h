@@ -59,7 +59,8 @@ struct Axis {
     using Signed = std::conditional_t<sizeof(Raw) <= 4, Int, int64_t>;
     using Wide = std::conditional_t<std::is_signed_v<Raw>, Signed, std::make_unsigned_t<Signed>>;
     Wide wide = index;
-    if (kMayWrap && bounds == Bounds::kWrap && (wide > Wide{kFar<Int>} || Signed(wide) < -kFar<Int>)) {
+    if (kMayWrap && bounds == Bounds::kWrap &&
+        (wide > Wide{kFar<Int>} || Signed(wide) < -kFar<Int>)) {
       wide %= static_cast<Wide>(size);
     }
     const Signed capped = static_cast<Signed>(lesser(wide, Wide{kFar<Int>}));

@@ -17,8 +17,7 @@ export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEV
 nvidia-smi -L >"$out/summary.txt" 2>/dev/null && has_gpu=true || has_gpu=false
 $has_gpu || echo "No GPU: this is a rehearsal" >"$out/summary.txt"
 
-# The installed package must come before the checkout, which has no extensions.
-export PYTHONSAFEPATH=1 PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$PWD"
+export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
 
 build() {
@@ -26,7 +25,7 @@ build() {
   rm -rf "$site"
   JAXGATHER_CUDA=ON "$python" -m pip install --no-build-isolation --no-deps --no-index \
     --target "$site" . || return
-  export PYTHONPATH="$site:$PYTHONPATH"
+  export PYTHONPATH="$PYTHONPATH:$site"
   "$python" -m jaxgather
 }
 

@@ -56,12 +56,20 @@ def _some_ones(random, shape):
 def gather(random):
     shape = _shape(random, random.randint(0, 4))
     axes = range(len(shape))
-    kinds = [random.choice(["offset", "offset", "collapsed", "batching"]) if n else "offset" for n in shape]
+    kinds = [
+        random.choice(["offset", "offset", "collapsed", "batching"]) if n else "offset"
+        for n in shape
+    ]
     batching = [a for a in axes if kinds[a] == "batching"]
     indexed = [a for a in axes if a not in batching and random.randrange(3) < 2]
     random.shuffle(indexed)
-    sizes = [random.choice([n, random.randint(min(n, 1), n)]) if k == "offset" else 1 for n, k in zip(shape, kinds, strict=True)]
-    batch = [(n, None) for n in _shape(random, random.randint(0, 2), 40)] + [(shape[a], a) for a in batching]
+    sizes = [
+        random.choice([n, random.randint(min(n, 1), n)]) if k == "offset" else 1
+        for n, k in zip(shape, kinds, strict=True)
+    ]
+    batch = [(n, None) for n in _shape(random, random.randint(0, 2), 40)] + [
+        (shape[a], a) for a in batching
+    ]
     random.shuffle(batch)
     offsets = kinds.count("offset")
     numbers = lax.GatherDimensionNumbers(
@@ -73,7 +81,12 @@ def gather(random):
     )
     batch_shape = tuple(n for n, _ in batch)
     return Program(
-        f"gather {numbers} {sizes}", shape, [(*batch_shape, len(indexed))], [[shape[a] - sizes[a] + 1 for a in indexed]], batch_shape, random.choice(MODES),
+        f"gather {numbers} {sizes}",
+        shape,
+        [(*batch_shape, len(indexed))],
+        [[shape[a] - sizes[a] + 1 for a in indexed]],
+        batch_shape,
+        random.choice(MODES),
         lambda x, i, **options: jg.gather(x, i[0], numbers, sizes, **options),
         lambda i, mode, mask: reference.gather(shape, i[0], numbers, sizes, mode, mask),
         lambda x, i, **options: lax.gather(x, i[0], numbers, sizes, **options),
@@ -84,11 +97,21 @@ def gather(random):
 def take(random):
     shape = _shape(random, random.randint(1, 3), empty=False)
     axis, wrap = random.randrange(len(shape)), random.randrange(3) < 2
-    index_shape, mode = _shape(random, random.randint(0, 2), 70), random.choice(["fill", "clip", "wrap"])
+    index_shape, mode = (
+        _shape(random, random.randint(0, 2), 70),
+        random.choice(["fill", "clip", "wrap"]),
+    )
     return Program(
-        f"take axis {axis} wrap {wrap}", shape, [index_shape], [shape[axis]], index_shape, mode,
+        f"take axis {axis} wrap {wrap}",
+        shape,
+        [index_shape],
+        [shape[axis]],
+        index_shape,
+        mode,
         lambda x, i, **options: jg.take(x, i[0], axis, wrap_negative_indices=wrap, **options),
-        lambda i, mode, mask: reference.take(shape, i[0], axis, mode, wrap and mode == "fill", mask),
+        lambda i, mode, mask: reference.take(
+            shape, i[0], axis, mode, wrap and mode == "fill", mask
+        ),
     )
 
 
@@ -96,11 +119,20 @@ def take_along_axis(random):
     full = _shape(random, random.randint(1, 4))
     axis, wrap = random.randrange(len(full)), random.randrange(3) < 2
     shape = tuple(n or int(a == axis) for a, n in enumerate(_some_ones(random, full)))
-    index_shape = tuple(_size(random) if a == axis else n for a, n in enumerate(_some_ones(random, full)))
+    index_shape = tuple(
+        _size(random) if a == axis else n for a, n in enumerate(_some_ones(random, full))
+    )
     result = np.broadcast_shapes(index_shape, (*shape[:axis], 1, *shape[axis + 1 :]))
     return Program(
-        f"take_along_axis axis {axis} wrap {wrap}", shape, [index_shape], [shape[axis]], result, random.choice(MODES),
-        lambda x, i, **options: jg.take_along_axis(x, i[0], axis, wrap_negative_indices=wrap, **options),
+        f"take_along_axis axis {axis} wrap {wrap}",
+        shape,
+        [index_shape],
+        [shape[axis]],
+        result,
+        random.choice(MODES),
+        lambda x, i, **options: jg.take_along_axis(
+            x, i[0], axis, wrap_negative_indices=wrap, **options
+        ),
         lambda i, mode, mask: reference.along(shape, i[0], axis, mode, wrap, mask),
     )
 
@@ -108,9 +140,16 @@ def take_along_axis(random):
 def gather_elements(random):
     shape = _shape(random, random.randint(1, 3), empty=False)
     axis = random.randrange(len(shape))
-    index_shape = tuple(_size(random) if a == axis else random.randint(1, n) for a, n in enumerate(shape))
+    index_shape = tuple(
+        _size(random) if a == axis else random.randint(1, n) for a, n in enumerate(shape)
+    )
     return Program(
-        f"gather_elements axis {axis}", shape, [index_shape], [shape[axis]], index_shape, random.choice(MODES),
+        f"gather_elements axis {axis}",
+        shape,
+        [index_shape],
+        [shape[axis]],
+        index_shape,
+        random.choice(MODES),
         lambda x, i, **options: jg.gather_elements(x, i[0], axis, **options),
         lambda i, mode, mask: reference.along(shape, i[0], axis, mode, True, mask, crop=True),
     )
@@ -124,8 +163,15 @@ def gather_windows(random):
     window = tuple(random.choice([n, random.randint(1, n + extra)]) for n in shape)
     batch = _shape(random, random.randint(0, 2), 12)
     return Program(
-        f"gather_windows {window} {indexed}", shape, [(*batch, len(indexed))], [[shape[a] for a in indexed]], batch, mode,
-        lambda x, i, **options: jg.gather_windows(x, i[0], window, dimension_map=indexed, **options),
+        f"gather_windows {window} {indexed}",
+        shape,
+        [(*batch, len(indexed))],
+        [[shape[a] for a in indexed]],
+        batch,
+        mode,
+        lambda x, i, **options: jg.gather_windows(
+            x, i[0], window, dimension_map=indexed, **options
+        ),
         lambda i, mode, mask: reference.windows(shape, i[0], window, indexed, mode, mask),
     )
 
@@ -148,7 +194,12 @@ def index(random):
         return tuple(indices[item] if isinstance(item, int) else item for item in key)
 
     return Program(
-        f"index {key} wrap {wrap}", shape, index_shapes, sizes, np.broadcast_shapes(*index_shapes), random.choice(MODES),
+        f"index {key} wrap {wrap}",
+        shape,
+        index_shapes,
+        sizes,
+        np.broadcast_shapes(*index_shapes),
+        random.choice(MODES),
         lambda x, i, **options: jg.index(x, filled(i), wrap_negative_indices=wrap, **options),
         lambda i, mode, mask: reference.index(shape, filled(i), mode, wrap, mask),
     )
@@ -160,12 +211,21 @@ GATHERS = [gather, take, take_along_axis, gather_elements, gather_windows, index
 def draw_indices(rng, shape, size, dtype, wild):
     """In range, or with `wild` also just outside and at the ends of every integer type."""
     info, size = np.iinfo(dtype), np.maximum(np.asarray(size, int), 1)
-    drawn = rng.integers(0, size if rng.random() < 0.8 else np.minimum(size, 2), shape).astype(object)
+    drawn = rng.integers(0, size if rng.random() < 0.8 else np.minimum(size, 2), shape).astype(
+        object
+    )
     if wild:
         near = rng.integers(-size - 3, size + 3, shape)
-        edges = [s * 2**bits + d for bits in (7, 8, 15, 16, 30, 31, 32, 62, 63, 64) for s in (1, -1) for d in (-1, 0, 1)]
+        edges = [
+            s * 2**bits + d
+            for bits in (7, 8, 15, 16, 30, 31, 32, 62, 63, 64)
+            for s in (1, -1)
+            for d in (-1, 0, 1)
+        ]
         far = rng.choice(np.array([e for e in edges if info.min <= e <= info.max], object), shape)
-        drawn = np.where(rng.random(shape) < 0.5, drawn, np.where(rng.random(shape) < 0.7, near, far))
+        drawn = np.where(
+            rng.random(shape) < 0.5, drawn, np.where(rng.random(shape) < 0.7, near, far)
+        )
     values = [min(max(int(v), info.min), info.max) for v in np.ravel(drawn)]
     return np.array(values, dtype).reshape(shape)
 
@@ -191,7 +251,9 @@ def rounded(exact, dtype):
 
 def assert_same_numbers(actual, exact):
     assert actual.shape == exact.shape
-    np.testing.assert_array_equal(reference.exact(actual), reference.exact(rounded(exact, actual.dtype)))
+    np.testing.assert_array_equal(
+        reference.exact(actual), reference.exact(rounded(exact, actual.dtype))
+    )
 
 
 def check_gather(make, random, engine, draws=3):
@@ -212,21 +274,33 @@ def check_gather(make, random, engine, draws=3):
         if not scatters:
             return call(bits), gradient, None
         transposed = lax.ScatterDimensionNumbers(*program.numbers)
-        return call(bits), gradient, jg.scatter_add(numbers, indices[0], dense, transposed, mask=mask, **options)
+        return (
+            call(bits),
+            gradient,
+            jg.scatter_add(numbers, indices[0], dense, transposed, mask=mask, **options),
+        )
 
     compiled = None
     for draw in range(draws):
         specs = zip(program.index_shapes, program.sizes, index_types, strict=True)
         indices = [draw_indices(rng, *spec, wild=draw % 3 > 0) for spec in specs]
         mask = None if mask_shape is None else np.asarray(rng.random(mask_shape) < 0.7)
-        read, written = (program.sources(indices, m if mode == "promise_in_bounds" else mode, mask) for m in ("clip", "fill"))
-        bits, numbers = any_bits(rng, program.shape, dtype), small_numbers(rng, program.shape, dtype)
+        read, written = (
+            program.sources(indices, m if mode == "promise_in_bounds" else mode, mask)
+            for m in ("clip", "fill")
+        )
+        bits, numbers = (
+            any_bits(rng, program.shape, dtype),
+            small_numbers(rng, program.shape, dtype),
+        )
         dense = small_numbers(rng, read.shape, dtype)
         if inexact:
             dense[written < 0] = np.nan
         arguments = (bits, numbers, indices, mask, dense)
         try:
-            compiled = compiled or engine.compile(everything, *arguments, empty=not (read.size and bits.size))
+            compiled = compiled or engine.compile(
+                everything, *arguments, empty=not (read.size and bits.size)
+            )
             values, gradient, scattered = compiled(*arguments)
             outside = fill or (reference.default_fill(dtype) if mode == "fill" else 0)
             expected = reference.read(bits, read, outside, fill or 0)
@@ -235,12 +309,21 @@ def check_gather(make, random, engine, draws=3):
                 assert_same_numbers(gradient, reference.add(np.zeros_like(numbers), written, dense))
             if scattered is not None:
                 assert_same_numbers(scattered, reference.add(numbers, written, dense))
-            if program.plain and draw == 1 and mask is None and index_types == ["int32"] and bits.size:
-                plain = jax.jit(lambda *a: program.plain(*a, mode=mode, fill_value=fill))(bits, indices)
+            if (
+                program.plain
+                and draw == 1
+                and mask is None
+                and index_types == ["int32"]
+                and bits.size
+            ):
+                plain = jax.jit(lambda *a: program.plain(*a, mode=mode, fill_value=fill))(
+                    bits, indices
+                )
                 reference.assert_same_bits(values, plain, nan_payloads=False)
         except Exception as error:
             error.add_note(
-                f"{program.described}: {dtype}{program.shape} at {index_types}{program.index_shapes}, "
+                f"{program.described}: {dtype}{program.shape} "
+                f"at {index_types}{program.index_shapes}, "
                 f"mode {mode}, mask {mask_shape}, fill {fill}, draw {draw}"
             )
             raise
@@ -248,7 +331,12 @@ def check_gather(make, random, engine, draws=3):
 
 SUM_TYPES = [
     *((dtype, dtype) for dtype in [*SUMMED, "int32", "int64", "uint8"]),
-    *(("bfloat16", "float32"), ("float32", "bfloat16"), ("int8", "float32"), ("float32", "float64")),
+    *(
+        ("bfloat16", "float32"),
+        ("float32", "bfloat16"),
+        ("int8", "float32"),
+        ("float32", "float64"),
+    ),
     *(("complex64", "float32"), ("float32", "complex64"), ("int16", "int32"), ("float16", "int32")),
 ]
 
@@ -258,23 +346,42 @@ def check_sum(random, engine, draws=3):
     shape = (_size(random, False), *_shape(random, random.randint(0, 2), 300))
     index_shape = _shape(random, random.randint(1, 3), 150)
     table_type, weight_type = map(jnp.dtype, random.choice(SUM_TYPES))
-    weight_shape = _some_ones(random, index_shape)[random.choice([0, 0, 1]) :] if random.randrange(4) < 3 else None
+    weight_shape = (
+        _some_ones(random, index_shape)[random.choice([0, 0, 1]) :]
+        if random.randrange(4) < 3
+        else None
+    )
     mask_shape = _some_ones(random, index_shape) if random.randrange(3) == 2 else None
-    mode, wrap, index_type = random.choice(["fill", "clip"]), random.randrange(3) < 2, random.choice(["int32"] * 8 + INTEGERS)
+    mode, wrap, index_type = (
+        random.choice(["fill", "clip"]),
+        random.randrange(3) < 2,
+        random.choice(["int32"] * 8 + INTEGERS),
+    )
     dtype = table_type if weight_shape is None else jnp.result_type(table_type, weight_type)
 
     def everything(table, weights, indices, mask, dense):
-        options = {"mode": mode, "wrap_negative_indices": wrap, "implementation": engine.implementation}
-        result, backward = jax.vjp(lambda t, w: jg.gather_sum(t, indices, w, mask=mask, **options), table, weights)
+        options = {
+            "mode": mode,
+            "wrap_negative_indices": wrap,
+            "implementation": engine.implementation,
+        }
+        result, backward = jax.vjp(
+            lambda t, w: jg.gather_sum(t, indices, w, mask=mask, **options), table, weights
+        )
         if not jnp.issubdtype(dtype, jnp.inexact):
             return result, None, None
-        return result, *(None if g is None or g.dtype == jax.dtypes.float0 else g for g in backward(dense))
+        return result, *(
+            None if g is None or g.dtype == jax.dtypes.float0 else g for g in backward(dense)
+        )
 
     compiled, bag_axis = None, len(index_shape) - 1
     for draw in range(draws):
         indices = draw_indices(rng, index_shape, shape[0], index_type, wild=draw % 3 > 0)
         mask = None if mask_shape is None else rng.random(mask_shape) < 0.7
-        table, dense = small_numbers(rng, shape, table_type), small_numbers(rng, index_shape[:-1] + shape[1:], dtype)
+        table, dense = (
+            small_numbers(rng, shape, table_type),
+            small_numbers(rng, index_shape[:-1] + shape[1:], dtype),
+        )
         weights = None if weight_shape is None else small_numbers(rng, weight_shape, weight_type)
         sources = reference.take(shape, indices, 0, mode, wrap, mask)
         rows = reference.read(reference.exact(table), sources, 0, 0)
@@ -293,12 +400,15 @@ def check_sum(random, engine, draws=3):
             if by_weights is not None:
                 dots = (rows * spread).sum(tuple(range(bag_axis + 1, rows.ndim)))
                 dots = dots.sum(tuple(range(dots.ndim - weights.ndim)))
-                dots = dots.sum(tuple(a for a, n in enumerate(weight_shape) if n == 1), keepdims=True)
+                dots = dots.sum(
+                    tuple(a for a, n in enumerate(weight_shape) if n == 1), keepdims=True
+                )
                 assert_same_numbers(by_weights, dots if weight_type.kind == "c" else dots.real)
         except Exception as error:
             error.add_note(
                 f"gather_sum: {table_type}{shape} at {index_type}{index_shape}, weights "
-                f"{weight_type}{weight_shape}, mode {mode}, wrap {wrap}, mask {mask_shape}, draw {draw}"
+                f"{weight_type}{weight_shape}, mode {mode}, wrap {wrap}, "
+                f"mask {mask_shape}, draw {draw}"
             )
             raise
 

@@ -22,7 +22,9 @@ def run(spec, programs, seed):
         for number in range(programs):
             name = f"{seed} {spec} {number}"
             try:
-                cases.check(cases.KINDS[number % len(cases.KINDS)], random.Random(name), engine, DRAWS)
+                cases.check(
+                    cases.KINDS[number % len(cases.KINDS)], random.Random(name), engine, DRAWS
+                )
             except Exception as error:
                 error.add_note(f"The program's seed is {name!r}.")
                 raise
@@ -45,7 +47,10 @@ def main():
             print(f"{spec}: {programs * DRAWS} cases agree", flush=True)
             for sanitizer in sanitized.SANITIZERS if spec == "cpu" else ():
                 replayed, refused = sanitized.replay(calls, sanitizer, 3)
-                print(f"  {sanitizer}: {replayed} calls clean, {refused} corrupt plans refused", flush=True)
+                print(
+                    f"  {sanitizer}: {replayed} calls clean, {refused} corrupt plans refused",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

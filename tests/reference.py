@@ -40,7 +40,9 @@ def gather(shape, indices, numbers, slice_sizes, mode, mask=None):
     kept = _kept(mask, batch_shape)
     for batch in np.ndindex(batch_shape):
         corner = [0] * len(shape)
-        for a, b in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
+        for a, b in zip(
+            numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+        ):
             corner[a] = batch[b]
         for index, a in zip(indices[batch], numbers.start_index_map, strict=True):
             corner[a] = _place(index, shape[a], mode, window=slice_sizes[a])
@@ -100,7 +102,9 @@ def index(shape, key, mode, wrap_negative, mask=None):
     axes = iter(range(len(shape)))
     placed = [(item, None if item is None else next(axes)) for item in key]
     arrays = [a for item, a in placed if isinstance(item, np.ndarray)]
-    new = [_places(item, shape[a], mode, wrap_negative) if a in arrays else item for item, a in placed]
+    new = [
+        _places(item, shape[a], mode, wrap_negative) if a in arrays else item for item, a in placed
+    ]
     flat = _with_outside(shape, arrays)
     if mask is not None and arrays:
         # One more entry on the first indexed axis, to which masked slots are sent.
@@ -116,7 +120,9 @@ def default_fill(dtype):
         return True
     if jnp.issubdtype(dtype, jnp.inexact):
         return np.nan
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.iinfo(dtype).max
+    return (
+        jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.iinfo(dtype).max
+    )
 
 
 def read(operand, sources, outside, masked):
@@ -146,4 +152,6 @@ def assert_same_bits(actual, expected, nan_payloads=True):
     if not nan_payloads and jnp.issubdtype(actual.dtype, jnp.inexact):
         with np.errstate(invalid="ignore"):
             same |= (np.isnan(exact(actual)) & np.isnan(exact(expected))).ravel()
-    assert same.all(), f"{np.sum(~same)} of {same.size} differ, first at {np.argmin(same)}\n{actual}\n{expected}"
+    assert same.all(), (
+        f"{np.sum(~same)} of {same.size} differ, first at {np.argmin(same)}\n{actual}\n{expected}"
+    )

@@ -93,7 +93,10 @@ def test_pytrees_keywords_and_static_arguments():
     assert model.__doc__ == "Its documentation."
     assert model({"table": X}, picks=PICKS, count=1) == {"value": 86, "how": "sum", "nothing": None}
     assert model({"table": X}, picks=PICKS, count=3, how="min")["value"] == 0
-    signs = [np.signbit(model({"table": X}, picks=PICKS, count=1, how="max", scale=z)["value"]) for z in (0.0, -0.0)]
+    signs = [
+        np.signbit(model({"table": X}, picks=PICKS, count=1, how="max", scale=z)["value"])
+        for z in (0.0, -0.0)
+    ]
     assert signs == [False, True]
 
 

@@ -31,7 +31,9 @@ PRODUCERS = {
 
 
 @pytest.mark.parametrize("name", PRODUCERS)
-@pytest.mark.parametrize("take", [rows, jax.jit(rows), jax.checkpoint(rows)], ids=["plain", "jit", "remat"])
+@pytest.mark.parametrize(
+    "take", [rows, jax.jit(rows), jax.checkpoint(rows)], ids=["plain", "jit", "remat"]
+)
 def test_a_table_is_not_made_for_a_few_rows(cpu, name, take):
     compiled = jax.jit(lambda x, i: take(PRODUCERS[name](x), i)).lower(TABLE, FEW).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4000 * 512 // 8
@@ -93,7 +95,9 @@ def test_explain_repeats_itself_for_a_function_that_is_compiled_already():
 
 
 def test_other_platforms_go_to_xla():
-    assert "XLA:    there are kernels for CPU and CUDA only" in jg.explain(rows, TABLE, FEW, platform="tpu")
+    assert "XLA:    there are kernels for CPU and CUDA only" in jg.explain(
+        rows, TABLE, FEW, platform="tpu"
+    )
     with pytest.raises(NotImplementedError, match="CPU and CUDA only"):
         jg.explain(functools.partial(rows, implementation="ffi"), TABLE, FEW, platform="tpu")
 
@@ -116,14 +120,21 @@ def test_an_extension_newer_than_jaxlib_is_not_registered():
 
 
 def python(*args, **environment):
-    done = subprocess.run([sys.executable, *args], env=os.environ | environment, cwd=toolchain.ROOT / "tests", capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *args],
+        env=os.environ | environment,
+        cwd=toolchain.ROOT / "tests",
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def test_importing_starts_no_backend():
     # Setting the device count is an error once a backend has started.
-    code = "import jaxgather, jax; jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"
+    code = "import jaxgather, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    code += "; print(jax.device_count())"
     assert python("-c", code, JAX_PLATFORMS="cpu").strip() == "3"
 
 
@@ -144,6 +155,20 @@ loss = lambda x, i: jg.take(x, i, 0, implementation="ffi").sum()
 print(jax.jit(jax.value_and_grad(loss))(np.ones((4, 2)), np.int32([1, 1]))[0])
 print(events.count("cache_hits"), events.count("cache_misses"))
 """
-    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     first, second = (python("-c", code, **settings).split() for _ in range(2))
     assert (first, second) == (["4.0", "0", "1"], ["4.0", "1", "0"])
+
+
+@pytest.mark.skipif(not _backends.BACKENDS["cuda"].module, reason="needs the CUDA extension")
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("float32", "XLA:    XLA adds"), ("bfloat16", "native: sums")]
+)
+def test_the_default_gradient_on_cuda(dtype, expected):
+    gradient = jax.grad(lambda x, i: rows(x, i).sum())
+    assert expected in jg.explain(
+        gradient, jax.ShapeDtypeStruct((4000, 512), dtype), MANY, platform="cuda"
+    )

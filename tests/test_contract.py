@@ -45,8 +45,12 @@ def test_narrow_indices_into_a_long_axis(engine, take, along):
     assert_array_equal(engine.run(take, np.arange(300), np.int8([-1])), [299])
     assert_array_equal(engine.run(lambda x: take(x, np.uint8([150])), np.arange(400)), [150])
     square = np.arange(90000).reshape(300, 300)
-    assert_array_equal(engine.run(along, square, np.full((300, 1), 200, np.uint8)), square[:, 200:201])
-    assert_array_equal(engine.run(jax.vmap(take), square, np.full(300, 100, np.int8)), square[:, 100])
+    assert_array_equal(
+        engine.run(along, square, np.full((300, 1), 200, np.uint8)), square[:, 200:201]
+    )
+    assert_array_equal(
+        engine.run(jax.vmap(take), square, np.full(300, 100, np.int8)), square[:, 100]
+    )
 
 
 def test_fill_values_keep_their_sign(engine, take):
@@ -58,7 +62,9 @@ def test_fill_values_keep_their_sign(engine, take):
 
 
 def test_an_empty_axis_gives_the_fill_value(along, take):
-    assert_array_equal(along(np.zeros((2, 0)), np.zeros((2, 3), int), fill_value=-1), np.full((2, 3), -1))
+    assert_array_equal(
+        along(np.zeros((2, 0)), np.zeros((2, 3), int), fill_value=-1), np.full((2, 3), -1)
+    )
     assert take(np.zeros((2, 0)), np.zeros((0, 5), int), axis=1).shape == (2, 0, 5)
     with pytest.raises(IndexError, match="empty"):
         take(np.zeros((2, 0)), [0], axis=1)
@@ -72,7 +78,12 @@ def test_offsets_past_two_to_the_31(spec):
         for implementation in ("ffi", "xla"):
             rows = jg.take(table, np.int32([32768]), axis=0, implementation=implementation)
             assert_array_equal(rows, last[None])
-        picked = engine.run(lambda t, *key: jg.index(t, key, implementation="ffi"), table, np.int32([32768, 0]), np.int32([201, 201]))
+        picked = engine.run(
+            lambda t, *key: jg.index(t, key, implementation="ffi"),
+            table,
+            np.int32([32768, 0]),
+            np.int32([201, 201]),
+        )
         assert_array_equal(picked, [201, 0])
         for implementation in ("ffi", "xla"):
             flat = jax.jit(functools.partial(jg.take, implementation=implementation))
@@ -121,24 +132,39 @@ def test_negative_indices(take, along):
     assert_array_equal(along(X, [-1, 4, -5], mode="clip"), [40, 40, 10])
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("pad", [40, 0]), ("edge", [40, 40]), ("wrap", [40, 10])])
+@pytest.mark.parametrize(
+    ("mode", "expected"), [("pad", [40, 0]), ("edge", [40, 40]), ("wrap", [40, 10])]
+)
 def test_padded_windows(engine, mode, expected):
-    run = functools.partial(jg.gather_windows, window_shape=[2], mode=mode, implementation=engine.implementation)
+    run = functools.partial(
+        jg.gather_windows, window_shape=[2], mode=mode, implementation=engine.implementation
+    )
     assert_array_equal(engine.run(run, X, np.int32([3])), expected)
 
 
 def test_a_dimension_map(engine):
     operand = np.arange(128).reshape(16, 8)
-    run = functools.partial(jg.gather_windows, window_shape=(2, 4), dimension_map=(1,), implementation=engine.implementation)
-    assert_array_equal(engine.run(run, operand, np.arange(4)[:, None]), [operand[:2, i : i + 4] for i in range(4)])
+    run = functools.partial(
+        jg.gather_windows,
+        window_shape=(2, 4),
+        dimension_map=(1,),
+        implementation=engine.implementation,
+    )
+    assert_array_equal(
+        engine.run(run, operand, np.arange(4)[:, None]), [operand[:2, i : i + 4] for i in range(4)]
+    )
 
 
 def test_false_hints_are_harmless(native):
     def scatter(x, i, u):
         numbers = lax.ScatterDimensionNumbers(*ELEMENTS)
-        return jg.scatter_add(x, i, u, numbers, unique_indices=True, indices_are_sorted=True, implementation="ffi")
+        return jg.scatter_add(
+            x, i, u, numbers, unique_indices=True, indices_are_sorted=True, implementation="ffi"
+        )
 
-    result = native.run(scatter, X, np.int32([[3], [3], [-7], [0], [2**31 - 1]]), np.ones(5, np.float32))
+    result = native.run(
+        scatter, X, np.int32([[3], [3], [-7], [0], [2**31 - 1]]), np.ones(5, np.float32)
+    )
     assert_array_equal(result, [11, 20, 30, 42])
 
 
@@ -148,6 +174,7 @@ def test_inputs_as_users_write_them(take):
         assert_array_equal(take(view, np.arange(6)[::-3] // 2, axis=-1), view[:, [2, 1]])
     assert take(table, 7) == 7
     assert take(5, 0) == 5
+    assert_array_equal(take(X, np.array([True, False])), [20, 10])
     assert take(X, jnp.asarray([2], "int4")) == 30
 
 

@@ -22,7 +22,9 @@ def test_example(script, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda path: path.name
+)
 def test_page(page, cpu):
     text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
     sessions = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)

@@ -20,7 +20,11 @@ ELEMENTS = lax.GatherDimensionNumbers((), (0,), (0,))
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: jg.take(X, X), TypeError, "indices must have an integer type, got float32.*astype"),
+        (
+            lambda: jg.take(X, X),
+            TypeError,
+            "indices must have an integer type, got float32.*astype",
+        ),
         (lambda: jg.take(X, ONE, mask=ONE), TypeError, "mask must be boolean, got int32"),
         (lambda: jg.take(X, ONE, mask=X > 0), ValueError, r"mask has shape \(4,\).*\(1,\)"),
         (lambda: jg.take(X, ONE, mode="pad"), ValueError, "mode must be one of 'clip'.*got 'pad'"),
@@ -37,7 +41,11 @@ ELEMENTS = lax.GatherDimensionNumbers((), (0,), (0,))
         (lambda: jg.gather_windows(M, STARTS, (2,)), ValueError, "window_shape.*each axis"),
         (lambda: jg.gather_windows(M, STARTS, (2, 9)), ValueError, "window_shape.*'pad'"),
         (lambda: jg.gather_windows(X, STARTS, (2,)), ValueError, r"starts must be \[\*batch, k\]"),
-        (lambda: jg.gather_windows(M, STARTS, (1, 1), dimension_map=(1, -1)), ValueError, "dimension_map.*repeated"),
+        (
+            lambda: jg.gather_windows(M, STARTS, (1, 1), dimension_map=(1, -1)),
+            ValueError,
+            "dimension_map.*repeated",
+        ),
         (lambda: jg.gather_windows(M, STARTS, (1, 1), combine=jnp.add), ValueError, "needs init"),
         (lambda: jg.gather_windows(M, STARTS, (1, 1), init=X), ValueError, "init has shape"),
         (lambda: jg.gather_windows(M[:0], STARTS, (1, 1), mode="edge"), ValueError, "use 'pad'"),
@@ -82,7 +90,9 @@ RAISING = {
     "gather_windows": lambda x, i, **k: jg.gather_windows(x, i[:, None], (1,), **k),
     "index": jg.index,
     "gather_sum": jg.gather_sum,
-    "scatter_add": lambda x, i, **k: jg.scatter_add(x, i[:, None], x[:2], lax.ScatterDimensionNumbers(*ELEMENTS), **k),
+    "scatter_add": lambda x, i, **k: jg.scatter_add(
+        x, i[:, None], x[:2], lax.ScatterDimensionNumbers(*ELEMENTS), **k
+    ),
 }
 
 

@@ -36,12 +36,18 @@ def test_the_default_runs_anywhere():
 
 def test_native_calls_need_the_disabled_check(cpu):
     with pytest.raises(ValueError, match="jaxgather_gather_v1"):
-        export.export(jax.jit(functools.partial(artifacts.program, implementation="ffi")))(TABLE, PICKS)
+        export.export(jax.jit(functools.partial(artifacts.program, implementation="ffi")))(
+            TABLE, PICKS
+        )
     assert_runs_the_program(artifacts.export("cpu"))
 
 
 def test_the_stored_programs_hold_every_target():
-    held = {call for name in ("cpu", "cuda") for call in engines.native_calls(stored(name).mlir_module())}
+    held = {
+        call
+        for name in ("cpu", "cuda")
+        for call in engines.native_calls(stored(name).mlir_module())
+    }
     assert held == set(artifacts.KINDS)
 
 
@@ -54,10 +60,16 @@ def test_the_stored_cuda_program_runs(kernels):
     exported = stored("cuda")
     with engines.using(kernels):
         if kernels == "emulator":
-            text = exported.mlir_module().replace("custom_call @jaxgather_", f"custom_call @{emulator.PREFIX}jaxgather_")
+            text = exported.mlir_module().replace(
+                "custom_call @jaxgather_", f"custom_call @{emulator.PREFIX}jaxgather_"
+            )
             with mlir.make_ir_context():
-                module = stablehlo.serialize_portable_artifact(ir.Module.parse(text), stablehlo.get_current_version())
-            exported = dataclasses.replace(exported, platforms=("cpu",), mlir_module_serialized=module)
+                module = stablehlo.serialize_portable_artifact(
+                    ir.Module.parse(text), stablehlo.get_current_version()
+                )
+            exported = dataclasses.replace(
+                exported, platforms=("cpu",), mlir_module_serialized=module
+            )
         assert_runs_the_program(exported)
 
 
@@ -73,7 +85,9 @@ def test_the_stored_cuda_program_runs(kernels):
         lambda x, i: jg.index(x, (slice(None), i)),
         lambda x, i: jg.gather_sum(x, i, i * 0.5),
         lambda x, i: jax.vmap(jg.take)(x, i),
-        lambda x, i: jg.gather(x, i[..., None], jg.GatherDimensionNumbers((2,), (0,), (0,)), (1, x.shape[1])),
+        lambda x, i: jg.gather(
+            x, i[..., None], jg.GatherDimensionNumbers((2,), (0,), (0,)), (1, x.shape[1])
+        ),
     ],
 )
 def test_symbolic_shapes(call):
@@ -82,7 +96,9 @@ def test_symbolic_shapes(call):
         return result, *backward(result * 0 + 1)
 
     b, n, k = export.symbolic_shape("b, n, k")
-    exported = export.export(jax.jit(both))(jax.ShapeDtypeStruct((b, n), np.float32), jax.ShapeDtypeStruct((b, k), np.int32))
+    exported = export.export(jax.jit(both))(
+        jax.ShapeDtypeStruct((b, n), np.float32), jax.ShapeDtypeStruct((b, k), np.int32)
+    )
     for rows, columns, picks in ((5, 12, 4), (1, 12, 4), (5, 1, 1)):
         args = np.float32(TABLE[:rows, :columns]), PICKS[:rows, :picks] % 9 - 2
         for got, expected in zip(exported.call(*args), both(*args), strict=True):

@@ -41,22 +41,38 @@ def like(*shape, dtype=np.float32):
 )
 def test_index_follows_numpy(engine, key):
     expected = A[key]
-    result = engine.run(lambda a: jg.index(a, key, implementation=engine.implementation), A, empty=not expected.size)
+    result = engine.run(
+        lambda a: jg.index(a, key, implementation=engine.implementation), A, empty=not expected.size
+    )
     assert result.shape == expected.shape
     assert_array_equal(result, expected)
 
 
 def test_init_and_combine(engine):
-    x, starts, mask = np.float32([1, 2, 4, 8]), np.int32([[0], [99], [2]]), np.array([True, False, True])
+    x, starts, mask = (
+        np.float32([1, 2, 4, 8]),
+        np.int32([[0], [99], [2]]),
+        np.array([True, False, True]),
+    )
 
     def run(x, init, combine=jnp.multiply):
-        return jg.gather_windows(x, starts, (2,), mask=mask, init=init, combine=combine, implementation=engine.implementation)
+        return jg.gather_windows(
+            x,
+            starts,
+            (2,),
+            mask=mask,
+            init=init,
+            combine=combine,
+            implementation=engine.implementation,
+        )
 
     init = np.float32([3, 5])
     assert_array_equal(engine.run(run, x, init), [[3, 10], [3, 5], [12, 40]])
     assert_array_equal(run(x, init, None), [[1, 2], [3, 5], [4, 8]])
     # Dividing by the unread window must not reach either gradient.
-    by_x, by_init = jax.grad(lambda *a: run(*a, lambda got, init: init / got).sum(), (0, 1))(x, init)
+    by_x, by_init = jax.grad(lambda *a: run(*a, lambda got, init: init / got).sum(), (0, 1))(
+        x, init
+    )
     assert_array_equal(by_x, [-3, -5 / 4, -3 / 16, -5 / 64])
     assert_array_equal(by_init, [1 + 1 + 1 / 4, 1 / 2 + 1 + 1 / 8])
 
@@ -64,7 +80,9 @@ def test_init_and_combine(engine):
 def test_a_masked_weight_may_be_nan(engine):
     def total(table, weights):
         mask = np.array([True, False, True])
-        return jg.gather_sum(table, np.int32([1, 0, 7]), weights, mask=mask, implementation=engine.implementation).sum()
+        return jg.gather_sum(
+            table, np.int32([1, 0, 7]), weights, mask=mask, implementation=engine.implementation
+        ).sum()
 
     table, weights = np.float32([[np.inf, 1], [2, 3]]), np.float32([2, np.nan, np.nan])
     value, (by_table, by_weights) = engine.run(jax.value_and_grad(total, (0, 1)), table, weights)
@@ -76,12 +94,24 @@ def test_a_masked_weight_may_be_nan(engine):
 @pytest.mark.parametrize(
     ("call", "args"),
     [
-        (lambda x, *key: jg.index(x, key), (like(900, 900), like(500, 1, dtype=np.int32), like(600, dtype=np.int32))),
+        (
+            lambda x, *key: jg.index(x, key),
+            (like(900, 900), like(500, 1, dtype=np.int32), like(600, dtype=np.int32)),
+        ),
         (lambda x, i: jg.index(x, (slice(5, 800), i)), (like(900, 900), like(500, dtype=np.int32))),
         (lambda x, i: jg.gather_elements(x, i, 1), (like(900, 900), like(500, 40, dtype=np.int32))),
-        (lambda x, i: jg.gather_windows(x, i, (9, 9), mode="wrap"), (like(900, 900), like(500, 2, dtype=np.int32))),
-        (jg.gather_sum, (like(900, 900, dtype=jnp.bfloat16), like(50, 40, dtype=np.int32), like(50, 40))),
-        (lambda t, i, w, g: jax.vjp(lambda t, w: jg.gather_sum(t, i, w), t, w)[1](g), (like(900, 900), like(50, 40, dtype=np.int32), like(50, 40), like(50, 900))),
+        (
+            lambda x, i: jg.gather_windows(x, i, (9, 9), mode="wrap"),
+            (like(900, 900), like(500, 2, dtype=np.int32)),
+        ),
+        (
+            jg.gather_sum,
+            (like(900, 900, dtype=jnp.bfloat16), like(50, 40, dtype=np.int32), like(50, 40)),
+        ),
+        (
+            lambda t, i, w, g: jax.vjp(lambda t, w: jg.gather_sum(t, i, w), t, w)[1](g),
+            (like(900, 900), like(50, 40, dtype=np.int32), like(50, 40), like(50, 900)),
+        ),
     ],
 )
 def test_nothing_is_stacked_padded_or_cast(cpu, call, args):

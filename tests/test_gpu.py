@@ -31,8 +31,15 @@ def test_operands_that_are_misaligned_slices(device, dtype, offset):
     def run(flat, picks, implementation):
         table, i = (a[offset : offset + 300 * 64].reshape(300, 64) for a in (flat, picks))
         options = {"implementation": implementation}
-        added = jg.scatter_add(table, i[:, :1], table, lax.ScatterDimensionNumbers((1,), (0,), (0,)), **options)
-        return jg.take(table, i[0], 0, **options), jg.take_along_axis(table, i, **options), jg.gather_sum(table, i, **options), added
+        added = jg.scatter_add(
+            table, i[:, :1], table, lax.ScatterDimensionNumbers((1,), (0,), (0,)), **options
+        )
+        return (
+            jg.take(table, i[0], 0, **options),
+            jg.take_along_axis(table, i, **options),
+            jg.gather_sum(table, i, **options),
+            added,
+        )
 
     ours = device.run(functools.partial(run, implementation="ffi"), flat, picks)
     for got, expected in zip(ours, run(flat, picks, "xla"), strict=True):
@@ -45,14 +52,25 @@ def test_a_result_and_a_gradient_of_over_two_to_the_31_elements(device):
     picks = np.arange(32770, dtype=np.int32) % 7
     rows = device.run(functools.partial(jg.take, axis=0, implementation="ffi"), table, picks)
     assert_array_equal(rows[-3:], table[picks[-3:]])
-    add = functools.partial(jg.scatter_add, dimension_numbers=lax.ScatterDimensionNumbers((1,), (0,), (0,)), implementation="ffi")
-    total = device.run(lambda i, u: add(jnp.zeros(rows.shape, np.uint8), i, u), np.int32([[32769], [3]]), table[:2])
+    add = functools.partial(
+        jg.scatter_add,
+        dimension_numbers=lax.ScatterDimensionNumbers((1,), (0,), (0,)),
+        implementation="ffi",
+    )
+    total = device.run(
+        lambda i, u: add(jnp.zeros(rows.shape, np.uint8), i, u), np.int32([[32769], [3]]), table[:2]
+    )
     assert_array_equal(total[-2:], [np.zeros(65536), table[0]])
 
 
 def test_command_buffers_replay_with_new_inputs():
-    options = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
-    lowered = jax.jit(functools.partial(artifacts.program, implementation="ffi")).lower(artifacts.TABLE, artifacts.PICKS)
+    options = {
+        "xla_gpu_graph_min_graph_size": 1,
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+    }
+    lowered = jax.jit(functools.partial(artifacts.program, implementation="ffi")).lower(
+        artifacts.TABLE, artifacts.PICKS
+    )
     compiled = lowered.compile(options if engines.ON_GPU else None)
     plain = jax.jit(functools.partial(artifacts.program, implementation="xla"))
     for shift in range(5):
@@ -61,12 +79,21 @@ def test_command_buffers_replay_with_new_inputs():
             assert_array_equal(np.float32(got), np.float32(expected))
 
 
-@pytest.mark.parametrize("call", [functools.partial(jg.take, axis=0), jg.take_along_axis, jg.gather_sum])
+@pytest.mark.parametrize(
+    "call", [functools.partial(jg.take, axis=0), jg.take_along_axis, jg.gather_sum]
+)
 def test_gradients_have_the_same_bits_on_every_run(device, call):
     rng, rows = np.random.default_rng(0), 4000 if engines.ON_GPU else 40
-    table, picks = np.zeros((rows, 64), np.float32), (rng.zipf(1.3, (rows, 50)) % 64).astype(np.int32)
+    table, picks = (
+        np.zeros((rows, 64), np.float32),
+        (rng.zipf(1.3, (rows, 50)) % 64).astype(np.int32),
+    )
     dense = rng.normal(size=jax.eval_shape(call, table, picks).shape).astype(np.float32)
-    backward = device.compile(lambda i, g: jax.vjp(lambda x: call(x, i, implementation="ffi"), table)[1](g)[0], picks, dense)
+    backward = device.compile(
+        lambda i, g: jax.vjp(lambda x: call(x, i, implementation="ffi"), table)[1](g)[0],
+        picks,
+        dense,
+    )
     first = backward(picks, dense)
     for _ in range(5):
         reference.assert_same_bits(backward(picks, dense), first)

@@ -29,7 +29,9 @@ def calls_of_every_target():
 
 
 def send(target, words, results, args, in_place):
-    return jax.block_until_ready(jax.jit(lambda *a: _native.custom_call(target, words, results, a, in_place))(*args))
+    return jax.block_until_ready(
+        jax.jit(lambda *a: _native.custom_call(target, words, results, a, in_place))(*args)
+    )
 
 
 def test_malformed_calls_are_errors(native):
@@ -64,10 +66,17 @@ def test_no_corrupt_plan_takes_a_cuda_kernel_outside_its_buffers(kernels):
     rng, refused = np.random.default_rng(0), 0
     with engines.using(kernels):
         for target, (words, results, args, in_place) in calls_of_every_target().items():
-            args = [np.frombuffer(rng.bytes(a.nbytes), a.dtype).reshape(a.shape) if a.dtype == np.int32 else a for a in args]
+            args = [
+                np.frombuffer(rng.bytes(a.nbytes), a.dtype).reshape(a.shape)
+                if a.dtype == np.int32
+                else a
+                for a in args
+            ]
             for position in range(len(words)):
                 broken = list(words)
-                broken[position] = int(rng.choice([0, 1, 2, words[position] // 2, words[position] ^ 1]))
+                broken[position] = int(
+                    rng.choice([0, 1, 2, words[position] // 2, words[position] ^ 1])
+                )
                 try:
                     send(target, broken, results, args, in_place)
                 except jax.errors.JaxRuntimeError as error:
@@ -84,7 +93,9 @@ def hammer():
     def check(seed):
         picks = np.random.default_rng(seed).integers(0, 4096, 20000)
         rows, gradient = jax.device_get(both(table, picks))
-        return (rows == table[picks]).all() and (gradient.T == np.bincount(picks, minlength=4096)).all()
+        return (rows == table[picks]).all() and (
+            np.bincount(picks, minlength=4096) == gradient.T
+        ).all()
 
     with ThreadPoolExecutor(12) as pool:
         return all(pool.map(check, range(48)))
@@ -102,5 +113,11 @@ from tests import engines, test_handlers
 with engines.threads(4):
     print(test_handlers.hammer())
 """
-    done = subprocess.run([sys.executable, "-P", "-c", code], env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert done.stdout.strip() == "True", done.stderr

@@ -15,6 +15,8 @@ def test_random_calls_and_corrupt_plans(sanitizer, tmp_path):
         for seed in range(12):
             for kind in cases.KINDS:
                 cases.check(kind, random.Random(f"{sanitizer} {kind} {seed}"), cpu)
-    calls, refused = sanitized.replay(tmp_path / "calls", sanitizer, 5 if sanitizer == "thread" else 60)
+    calls, refused = sanitized.replay(
+        tmp_path / "calls", sanitizer, 5 if sanitizer == "thread" else 60
+    )
     assert calls > 300
     assert refused > calls

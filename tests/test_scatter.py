@@ -100,12 +100,13 @@ def test_an_operand_that_is_not_donated_is_kept(cpu):
     assert table.sum() == 6
 
 
-@pytest.mark.parametrize(("value", "broadcasts"), [(0.0, 0), (-0.0, 1), (2.0, 1)])
+@pytest.mark.parametrize(("value", "broadcasts"), [(0.0, 0), (-0.0, 1), (2.0, 1), (0j, 0), (1j, 1)])
 def test_zeros_are_made_by_the_kernel(cpu, value, broadcasts):
     def add(picks, updates):
         return add_rows(jnp.full((300, 2), value), picks, updates)
 
-    args = np.int32([[1]]), np.ones((1, 2), np.float32)
+    dtype = np.complex64 if isinstance(value, complex) else np.float32
+    args = np.int32([[1]]), np.ones((1, 2), dtype)
     compiled = cpu.compile(add, *args)
     assert compiled.as_text().count(" broadcast(") == broadcasts
-    reference.assert_same_bits(compiled(*args)[:2, 0], np.float32([value, value + 1]))
+    reference.assert_same_bits(compiled(*args)[:2, 0], np.array([value, value + 1], dtype))

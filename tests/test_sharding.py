@@ -29,15 +29,20 @@ CALLS = {
     "take": (lambda x, i, **k: jg.take(x, i, 0, **k), lambda x, i: jnp.take(x, i, 0)),
     "gather": (lambda x, i, **k: jg.gather(x, i[..., None], ROWS, (1, 8), **k), lambda x, i: x[i]),
     "index": (lambda x, i, **k: jg.index(x, i, **k), lambda x, i: x[i]),
-    "gather_windows": (lambda x, i, **k: jg.gather_windows(x, i[..., None], (1, 8), **k)[:, :, 0], lambda x, i: x[i]),
+    "gather_windows": (
+        lambda x, i, **k: jg.gather_windows(x, i[..., None], (1, 8), **k)[:, :, 0],
+        lambda x, i: x[i],
+    ),
     "gather_sum": (
-        lambda x, i, **k: jg.gather_sum(x, i, i * 1.0, **k),
-        lambda x, i: (x[i] * i[..., None]).sum(1),
+        lambda x, i, **k: jg.gather_sum(x, i[:, None], i[:, None] * 1.0, **k),
+        lambda x, i: (x[i] * i[..., None]).sum(1, keepdims=True),
     ),
     "take_along_axis": (jg.take_along_axis, jnp.take_along_axis),
     "gather_elements": (functools.partial(jg.gather_elements, axis=1), jnp.take_along_axis),
     "scatter_add": (
-        lambda x, i, **k: jg.scatter_add(x, i[..., None], jnp.ones(8) * i[..., None], lax.ScatterDimensionNumbers(*ROWS), **k),
+        lambda x, i, **k: jg.scatter_add(
+            x, i[..., None], jnp.ones(8) * i[..., None], lax.ScatterDimensionNumbers(*ROWS), **k
+        ),
         lambda x, i: x.at[i].add(jnp.ones(8) * i[..., None]),
     ),
 }
@@ -115,7 +120,10 @@ def test_no_collective_is_added(name, layout, kind):
 def test_ffi_runs_under_any_explicit_layout(name, layout):
     ours, plain = CALLS[name]
     mesh = mesh_of(AxisType.Explicit)
-    args, both = put(mesh, (TABLE, PICKS), LAYOUTS[layout]), with_gradient(functools.partial(ours, implementation="ffi"))
+    args, both = (
+        put(mesh, (TABLE, PICKS), LAYOUTS[layout]),
+        with_gradient(functools.partial(ours, implementation="ffi")),
+    )
     expected = with_gradient(plain)(TABLE, PICKS)
     with jax.set_mesh(mesh):
         assert engines.native_calls(compiled_and_right(both, args, expected).as_text())
@@ -130,7 +138,9 @@ def test_a_table_sharded_by_rows_keeps_its_bits_and_its_place(dtype, implementat
     args = put(mesh, (table, picks, picks != 2), (P(("x", "y")), P("x"), P("x")))
     expected = take(table, picks, mask=picks != 2)
     with jax.set_mesh(mesh):
-        compiled = jax.jit(lambda x, i, m: take(x, i, mask=m, out_sharding=P("x"))).lower(*args).compile()
+        compiled = (
+            jax.jit(lambda x, i, m: take(x, i, mask=m, out_sharding=P("x"))).lower(*args).compile()
+        )
     result = compiled(*args)
     reference.assert_same_bits(result, expected)
     assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 3)
@@ -149,6 +159,18 @@ def test_vmap_over_a_sharded_axis():
         assert not collectives(compiled)
 
 
+def test_a_reduced_table_gets_an_unreduced_gradient():
+    mesh = mesh_of(AxisType.Explicit)
+    table, picks = put(mesh, (TABLE, PICKS), LAYOUTS["data"])
+    with jax.set_mesh(mesh):
+        table = jax.reshard(table, P(None, None, reduced={"x"}))
+        gradient = jax.jit(jax.grad(lambda x, i: jg.take(x, i, 0).sum()))(table, picks)
+        assert jax.typeof(gradient).sharding.spec.unreduced == {"x"}
+        assert_array_equal(
+            jax.reshard(gradient, P())[:, 0], np.bincount(PICKS.ravel(), minlength=16)
+        )
+
+
 def test_explicit_axes_need_no_mesh_context():
     mesh = mesh_of(AxisType.Explicit)
     (picks,) = put(mesh, [PICKS], [P("x")])
@@ -160,19 +182,28 @@ def test_explicit_axes_need_no_mesh_context():
 def test_a_mesh_with_both_kinds_of_axis_goes_to_xla():
     mesh = mesh_of(AxisType.Explicit, AxisType.Auto)
     ours, plain = CALLS["take"]
-    args, expected = put(mesh, (TABLE, PICKS), LAYOUTS["columns"]), with_gradient(plain)(TABLE, PICKS)
+    args, expected = (
+        put(mesh, (TABLE, PICKS), LAYOUTS["columns"]),
+        with_gradient(plain)(TABLE, PICKS),
+    )
     with jax.set_mesh(mesh):
-        assert not engines.native_calls(compiled_and_right(with_gradient(ours), args, expected).as_text())
+        assert not engines.native_calls(
+            compiled_and_right(with_gradient(ours), args, expected).as_text()
+        )
         with pytest.raises(NotImplementedError, match=r"sharded automatically.*shard_map"):
             ours(*args, implementation="ffi")
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("name", ["take", "gather", "index", "gather_windows", "gather_sum", "scatter_add"])
+@pytest.mark.parametrize(
+    "name", ["take", "gather", "index", "gather_windows", "gather_sum", "scatter_add"]
+)
 def test_shard_map_with_a_replicated_table(name, check_vma):
     mesh, both = mesh_of(AxisType.Auto), P(("x", "y"))
     ours, plain = (
-        with_gradient(jax.shard_map(f, mesh=mesh, in_specs=(P(), both), out_specs=both, check_vma=check_vma))
+        with_gradient(
+            jax.shard_map(f, mesh=mesh, in_specs=(P(), both), out_specs=both, check_vma=check_vma)
+        )
         for f in CALLS[name]
     )
     args = put(mesh, (TABLE, PICKS), (P(), both))
@@ -182,7 +213,11 @@ def test_shard_map_with_a_replicated_table(name, check_vma):
 
 
 def test_pmap():
-    mapped = jax.pmap(with_gradient(functools.partial(jg.take, axis=0, implementation="ffi")), in_axes=(None, 0), backend="cpu")
+    mapped = jax.pmap(
+        with_gradient(functools.partial(jg.take, axis=0, implementation="ffi")),
+        in_axes=(None, 0),
+        backend="cpu",
+    )
     rows, gradients = mapped(TABLE, PICKS.reshape(4, 4, 4))
     expected = with_gradient(CALLS["take"][1])(TABLE, PICKS)
     assert_array_equal(np.reshape(np.asarray(rows), (16, 4, 8)), expected[0])
@@ -226,8 +261,15 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "cwd": toolchain.ROOT / "tests", "stderr": subprocess.PIPE, "text": True}
-    workers = [subprocess.Popen([sys.executable, "-c", WORKER, address, rank], **options) for rank in "01"]
+    options = {
+        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
+        "cwd": toolchain.ROOT / "tests",
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER, address, rank], **options) for rank in "01"
+    ]
     try:
         for worker in workers:
             errors = worker.communicate(timeout=120)[1]

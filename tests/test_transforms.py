@@ -22,10 +22,20 @@ CALLS = {
     "take": lambda x, i, m, **k: jg.take(x, i, 1, fill_value=0, mask=m, **k),
     "take_along_axis": lambda x, i, m, **k: jg.take_along_axis(x[:3], i, 1, "clip", mask=m, **k),
     "gather_elements": lambda x, i, m, **k: jg.gather_elements(x, i, 1, fill_value=0, mask=m, **k),
-    "gather_windows": lambda x, i, m, **k: jg.gather_windows(x, i, (2, 5), mode="edge", mask=m[:, 0], **k),
+    "gather_windows": lambda x, i, m, **k: jg.gather_windows(
+        x, i, (2, 5), mode="edge", mask=m[:, 0], **k
+    ),
     "index": lambda x, i, m, **k: jg.index(x, (i, i[0]), mode="clip", mask=m, **k),
     "gather_sum": lambda x, i, m, **k: jg.gather_sum(x, i, x[:3, :2], mask=m, **k),
-    "scatter_add": lambda x, i, m, **k: jg.scatter_add(x, i, x[:2, :3, None] * x[0, :3], lax.ScatterDimensionNumbers(*NUMBERS), mode="clip", mask=m[:, 0], **k),
+    "scatter_add": lambda x, i, m, **k: jg.scatter_add(
+        x,
+        i,
+        x[:2, :3, None] * x[0, :3],
+        lax.ScatterDimensionNumbers(*NUMBERS),
+        mode="clip",
+        mask=m[:, 0],
+        **k,
+    ),
 }
 
 every_call = pytest.mark.parametrize("name", CALLS)
@@ -41,13 +51,21 @@ def inputs(*batch):
 
 
 @every_call
-@pytest.mark.parametrize("in_axes", [(0, 0, 0), (1, None, None), (None, 2, None), (None, None, 1), (2, 1, None)])
+@pytest.mark.parametrize(
+    "in_axes", [(0, 0, 0), (1, None, None), (None, 2, None), (None, None, 1), (2, 1, None)]
+)
 def test_vmap_is_one_call_and_equals_a_loop(engine, name, in_axes):
     call = functools.partial(CALLS[name], implementation=engine.implementation)
     stacked = inputs(3)
-    args = [a[0] if axis is None else np.moveaxis(a, 0, axis) for a, axis in zip(stacked, in_axes, strict=True)]
+    args = [
+        a[0] if axis is None else np.moveaxis(a, 0, axis)
+        for a, axis in zip(stacked, in_axes, strict=True)
+    ]
     looped = [
-        CALLS[name](*(a[0 if axis is None else b] for a, axis in zip(stacked, in_axes, strict=True)), implementation="xla")
+        CALLS[name](
+            *(a[0 if axis is None else b] for a, axis in zip(stacked, in_axes, strict=True)),
+            implementation="xla",
+        )
         for b in range(3)
     ]
     mapped = jax.vmap(call, in_axes)
@@ -57,7 +75,7 @@ def test_vmap_is_one_call_and_equals_a_loop(engine, name, in_axes):
 
 @pytest.mark.parametrize("name", ["take", "gather_windows", "gather_sum"])
 def test_nested_vmap_copies_no_unmapped_input(cpu, name):
-    x, i, m = inputs()
+    x = inputs()[0]
     call = jax.vmap(jax.vmap(CALLS[name], (None, 0, None)), (None, None, 0))
     args = x, inputs(6)[1], inputs(7)[2]
     (equation,) = (e for e in jax.make_jaxpr(call)(*args).eqns if "jaxgather" in e.primitive.name)
@@ -67,7 +85,10 @@ def test_nested_vmap_copies_no_unmapped_input(cpu, name):
 
 def test_the_jaxpr_shows_the_dimension_numbers():
     (equation,) = jax.make_jaxpr(lambda x, i: jg.gather(x, i, NUMBERS, [2, 3]))(*inputs()[:2]).eqns
-    assert (equation.params["dimension_numbers"], equation.params["slice_sizes"]) == (NUMBERS, (2, 3))
+    assert (equation.params["dimension_numbers"], equation.params["slice_sizes"]) == (
+        NUMBERS,
+        (2, 3),
+    )
 
 
 @every_call
@@ -83,7 +104,9 @@ def test_eager_scan_and_disable_jit_agree(cpu, name):
 @every_call
 def test_derivatives_to_second_order(engine, name, x64):
     x, i, m = inputs()
-    call = jax.jit(lambda x: jnp.sin(CALLS[name](x, i, m, implementation=engine.implementation) / 9))
+    call = jax.jit(
+        lambda x: jnp.sin(CALLS[name](x, i, m, implementation=engine.implementation) / 9)
+    )
     check_grads(call, (x.astype(np.float64),), order=2)
 
 
@@ -94,15 +117,21 @@ def test_a_hessian_through_vmap_scan_and_remat_stays_native(native, name):
     def loss(x, implementation):
         @jax.checkpoint
         def step(total, selectors):
-            return total + (CALLS[name](x, *selectors, implementation=implementation) ** 2).sum(), None
+            return total + (
+                CALLS[name](x, *selectors, implementation=implementation) ** 2
+            ).sum(), None
 
         return lax.scan(step, 0.0, (i, m))[0]
 
-    ours, theirs = (jax.vmap(jax.hessian(functools.partial(loss, implementation=k))) for k in ("ffi", "xla"))
+    ours, theirs = (
+        jax.vmap(jax.hessian(functools.partial(loss, implementation=k))) for k in ("ffi", "xla")
+    )
     assert_array_equal(native.run(ours, xs), jax.jit(theirs)(xs))
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in ("gather_sum", "scatter_add")])
+@pytest.mark.parametrize(
+    "name", [name for name in CALLS if name not in ("gather_sum", "scatter_add")]
+)
 def test_the_transpose_is_the_adjoint(engine, name):
     x, i, m = inputs()
     call = functools.partial(CALLS[name], i=i, m=m, implementation=engine.implementation)
@@ -125,9 +154,14 @@ def test_gathers_between_other_operations(cpu, before, after):
     picks = [lambda i: i % 4, lambda i: i[:1] % 4, lambda i: i.argmax(0).reshape(1, 2)][after]
 
     def loss(x, take, **options):
-        return jax.nn.standardize(take(operand(x), picks(i), 1, **options).T).var() + take(operand(x), picks(i), 1, **options).sum()
+        return (
+            jax.nn.standardize(take(operand(x), picks(i), 1, **options).T).var()
+            + take(operand(x), picks(i), 1, **options).sum()
+        )
 
-    ours = cpu.run(jax.value_and_grad(lambda x: loss(x, jg.take_along_axis, implementation="ffi")), x)
+    ours = cpu.run(
+        jax.value_and_grad(lambda x: loss(x, jg.take_along_axis, implementation="ffi")), x
+    )
     for got, expected in zip(ours, jax.value_and_grad(loss)(x, jnp.take_along_axis), strict=True):
         assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
 
@@ -136,7 +170,12 @@ def test_cross_entropy_with_an_ignored_label(engine):
     logits, labels = inputs()[0], np.int32([[3], [-100], [0], [-100], [2]])
 
     def loss(logits):
-        picked = jg.take_along_axis(jax.nn.log_softmax(logits), labels, mask=labels >= 0, implementation=engine.implementation)
+        picked = jg.take_along_axis(
+            jax.nn.log_softmax(logits),
+            labels,
+            mask=labels >= 0,
+            implementation=engine.implementation,
+        )
         return -picked.sum()
 
     expected = (jax.nn.softmax(logits) - jax.nn.one_hot(labels[:, 0], 4)) * (labels >= 0)
@@ -152,5 +191,7 @@ def test_a_broadcast_axis_is_not_expanded(cpu):
 def test_the_choice_carries_over_to_derivatives(cpu):
     x, i, m = inputs()
     for implementation, expected in (("xla", set()), (None, {"sum", "scatter_add", "dot"})):
-        gradient = jax.value_and_grad(lambda x, k=implementation: CALLS["gather_sum"](x, i, m, implementation=k).sum())
+        gradient = jax.value_and_grad(
+            lambda x, k=implementation: CALLS["gather_sum"](x, i, m, implementation=k).sum()
+        )
         assert set(engines.lowered_calls(jax.vmap(gradient), x[None])) == expected

@@ -23,9 +23,15 @@ def _run(*command):
     return done.stdout
 
 
+def version():
+    return _run(COMPILER, "--version")
+
+
 def _compile(source, flags):
     command = [COMPILER, "-std=c++17", "-I.", *flags, "-x", "c++", source]
-    output = CACHE / f"{Path(source).stem}-{_digest(*flags, COMPILER, _run(*command, '-E', '-P'))}.o"
+    output = (
+        CACHE / f"{Path(source).stem}-{_digest(*flags, COMPILER, _run(*command, '-E', '-P'))}.o"
+    )
     if not output.exists():
         _run(*command, "-c", "-o", output.with_suffix(".tmp"))
         output.with_suffix(".tmp").rename(output)

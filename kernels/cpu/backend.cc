@@ -18,7 +18,10 @@ struct Level {
   void (*kernels[4])(const Call&, const Pool&);  // by Op
 };
 
-#define JG_LEVEL_OF(name) Level{#name, {name::gather, name::scatter, name::sum, name::dot}}
+#define JG_LEVEL_OF(name)                                        \
+  Level {                                                        \
+    #name, { name::gather, name::scatter, name::sum, name::dot } \
+  }
 
 const std::vector<Level>& supported() {
   static const std::vector<Level> found = [] {

@@ -94,7 +94,8 @@ class RowCopier {
         outside_(plan_.outside_fill),
         masked_(plan_.masked_fill) {
     // Streaming parts of cache lines is slow, so rows must be whole lines, or long.
-    const bool whole_lines = (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0;
+    const bool whole_lines =
+        (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0;
     streaming_ = rows_.count * row_bytes_ >= limits_.stream_bytes &&
                  (whole_lines || row_bytes_ >= lesser<int64_t>(limits_.task_bytes, 1024));
 
@@ -102,7 +103,8 @@ class RowCopier {
     const bool is_cached = segments_.size << item_shift_ <= limits_.cached_bytes / 2;
     const bool is_dense = rows_.count * kCacheLine >= table_bytes;
     const bool is_short = row_bytes_ <= 16, sweeps = is_cached && is_dense && is_short;
-    if (sweeps && segments_.count > 1) swept_per_row_ = static_cast<double>(table_bytes) / rows_.count;
+    if (sweeps && segments_.count > 1)
+      swept_per_row_ = static_cast<double>(table_bytes) / rows_.count;
     // The core overlaps the misses of short rows by itself, as long as they hit the L3 cache.
     scattered_ = !sweeps && table_bytes > (is_short ? 16 : 1) * limits_.cached_bytes;
     // Enough rows ahead to keep a few dozen cache lines on their way.
@@ -139,11 +141,15 @@ class RowCopier {
     const int64_t item = plan_.item_bytes;
     char* __restrict to = dense_ + block.first * move.bytes();
     const auto copy = [&](auto source) __attribute__((always_inline)) {
-      const auto row = [&](int64_t t) __attribute__((always_inline)) { move(to + t * move.bytes(), source(t)); };
+      const auto row = [&](int64_t t) __attribute__((always_inline)) {
+        move(to + t * move.bytes(), source(t));
+      };
       if constexpr (Move::kShort) {
         if (!scattered_) {
-          const Lookahead results(reinterpret_cast<std::uintptr_t>(to) + n * move.bytes(), n * move.bytes(), block);
-          return for_each_row(n, row, Lookahead(block.upcoming, block.upcoming_bytes, block), sweep(block), results);
+          const Lookahead results(reinterpret_cast<std::uintptr_t>(to) + n * move.bytes(),
+                                  n * move.bytes(), block);
+          return for_each_row(n, row, Lookahead(block.upcoming, block.upcoming_bytes, block),
+                              sweep(block), results);
         }
       }
       const int lead = scattered_ ? lesser(ahead_, n) : 0;
@@ -172,7 +178,9 @@ class RowCopier {
   JG_INLINE Lookahead sweep(const Block& block) const {
     if (!swept_per_row_) return {};
     const int64_t length = swept_per_row_ * block.count;
-    const int64_t begin = swept_per_row_ * block.first + greater<int64_t>(segments_.size << item_shift_, lesser<int64_t>(length, 2048));
+    const int64_t begin =
+        swept_per_row_ * block.first +
+        greater<int64_t>(segments_.size << item_shift_, lesser<int64_t>(length, 2048));
     return {reinterpret_cast<std::uintptr_t>(table_) + begin, length, block};
   }
 
@@ -197,7 +205,8 @@ class RowCopier {
   }
 
   // Bytes [begin, end) of any row.
-  __attribute__((noinline)) void copy_part(const Block& block, int t, int64_t begin, int64_t end) const {
+  __attribute__((noinline)) void copy_part(const Block& block, int t, int64_t begin,
+                                           int64_t end) const {
     char* row = dense_ + (block.first + t) * row_bytes_;
     const auto piece = [&](int64_t at, int64_t offset, int64_t count) {
       const int64_t from = greater(at << item_shift_, begin);
@@ -249,7 +258,9 @@ void gather_strips(const Call& call, const Pool& pool) {
     });
     strip.for_each_pick(
         dense, kBytes,
-        [=](int64_t at, int64_t from) { std::memcpy(dense + at * kBytes, staged + from * kBytes, kBytes); },
+        [=](int64_t at, int64_t from) {
+          std::memcpy(dense + at * kBytes, staged + from * kBytes, kBytes);
+        },
         [&](int64_t at) { std::memcpy(dense + at * kBytes, &call.plan.outside_fill, kBytes); });
   });
 }
@@ -276,7 +287,8 @@ void gather(const Call& call, const Pool& pool) {
   const GatherStrategy strategy = gather_strategy(plan);
   if (strategy == GatherStrategy::kGeneral) return gather_general(call);
   if (strategy == GatherStrategy::kRows) return RowCopier(call).run(pool);
-  constexpr decltype(&gather) kByLog2[] = {gather_strips<1>, gather_strips<2>, gather_strips<4>, gather_strips<8>};
+  constexpr decltype(&gather) kByLog2[] = {gather_strips<1>, gather_strips<2>, gather_strips<4>,
+                                           gather_strips<8>};
   kByLog2[__builtin_ctz(plan.item_bytes)](call, pool);
 }
 

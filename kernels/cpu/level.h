@@ -4,10 +4,10 @@
 
 #include "kernels/cpu/backend.h"
 
-#define JG_DECLARE_LEVEL(name)                       \
-  namespace jaxgather::cpu::name {                   \
-  void gather(const Call& call, const Pool& pool);   \
-  void scatter(const Call& call, const Pool& pool);  \
-  void sum(const Call& call, const Pool& pool);      \
-  void dot(const Call& call, const Pool& pool);      \
+#define JG_DECLARE_LEVEL(name)                      \
+  namespace jaxgather::cpu::name {                  \
+  void gather(const Call& call, const Pool& pool);  \
+  void scatter(const Call& call, const Pool& pool); \
+  void sum(const Call& call, const Pool& pool);     \
+  void dot(const Call& call, const Pool& pool);     \
   }

@@ -17,7 +17,8 @@ class Lookahead {
       : next_(begin), due_(begin), step_(bytes ? bytes * kGroupRows / block.count + 1 : 0) {}
 
   JG_INLINE void advance() {
-    for (due_ += step_; next_ < due_; next_ += kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(next_));
+    for (due_ += step_; next_ < due_; next_ += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<const void*>(next_));
   }
 
  private:

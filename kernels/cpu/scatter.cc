@@ -18,18 +18,29 @@ class Scatter {
 
  public:
   Scatter(const Call& call, const Pool& pool, Updates updates)
-      : call_(call), plan_(call.plan), pool_(pool), updates_(updates), rows_(call), limits_(thresholds_of(plan_)) {}
+      : call_(call),
+        plan_(call.plan),
+        pool_(pool),
+        updates_(updates),
+        rows_(call),
+        limits_(thresholds_of(plan_)) {}
 
   // Leading loops already divide the rows by destination, or the whole table is one small segment.
   void by_segment() const {
     const Segments segments = segments_of(plan_);
     const int64_t shares = shares_per_segment(plan_, segments), rows = rows_.count / segments.count;
-    const int64_t most = limits_.tile_bytes / 8 / (greater(segments.size, rows * rows_.length) * sizeof(Sum));
+    const int64_t most =
+        limits_.tile_bytes / 8 / (greater(segments.size, rows * rows_.length) * sizeof(Sum));
     const int64_t group = shares > 1 ? 1 : lesser(greater<int64_t>(most, 1), segments.count);
     Work work{ceil_div(segments.count, group), group * segments.size, update_bytes(), {}, {}, {}};
     work.tile = [&](int64_t t) {
       const int64_t first = t * group, count = lesser(group, segments.count - first);
-      return Tile{first * segments.size, count * segments.size, first * rows, (first + count) * rows, shares, false};
+      return Tile{first * segments.size,
+                  count * segments.size,
+                  first * rows,
+                  (first + count) * rows,
+                  shares,
+                  false};
     };
     work.add = [&](const Tile& tile, Sum* sums) { add_rows(tile, sums); };
     TileSums<Sum>(call_, work).run(pool_);
@@ -55,7 +66,8 @@ class Scatter {
       }
       strip.for_each_pick(
           call_.dense, size_of(plan_.dense_type),
-          [sums, updates = updates_](int64_t at, int64_t to) { sums[to] += updates[at]; }, [](int64_t) {});
+          [sums, updates = updates_](int64_t at, int64_t to) { sums[to] += updates[at]; },
+          [](int64_t) {});
       strip.for_each_row(call_.table, [&](int64_t at, int64_t from) {
         narrow(sums + from, plan_.table_type, call_.table, at, strip.width);
       });
@@ -84,7 +96,9 @@ class Scatter {
     JG_INLINE void fill(Updates, int64_t from, Sum factor) { source = from, weight = factor; }
   };
 
-  int64_t update_bytes() const { return rows_.count * greater<int64_t>(rows_.length * sizeof(Sum), 8); }
+  int64_t update_bytes() const {
+    return rows_.count * greater<int64_t>(rows_.length * sizeof(Sum), 8);
+  }
 
   JG_INLINE void add_run(Sum* __restrict sums, int64_t source, int64_t count, Sum weight) const {
     const Updates updates = updates_;
@@ -92,7 +106,8 @@ class Scatter {
     for (; i + kLanes<Sum> <= count; i += kLanes<Sum>) {
       store(sums + i, load<Vector<Sum>>(sums + i) + load_sums(updates, source + i) * weight);
     }
-    for (int tail = 0; tail < kLanes<Sum> - 1 && i < count; ++tail, ++i) sums[i] += updates[source + i] * weight;
+    for (int tail = 0; tail < kLanes<Sum> - 1 && i < count; ++tail, ++i)
+      sums[i] += updates[source + i] * weight;
   }
 
   // Calls `f(table offset, dense offset, count, weight)` for every contiguous piece of a block.
@@ -101,13 +116,15 @@ class Scatter {
     const int64_t length = rows_.length, bag = plan_.bag;
     if (block.clean && bag == 1 && !block.weight_offsets) {
       return block.with_offsets([&](auto offset) __attribute__((always_inline)) {
-        for (int t = 0; t < block.count; ++t) f(offset(t), (block.first + t) * length, length, Sum{1});
+        for (int t = 0; t < block.count; ++t)
+          f(offset(t), (block.first + t) * length, length, Sum{1});
       });
     }
     const Sum* weights = static_cast<const Sum*>(call_.weights);
     int64_t source = block.first / bag * length, left = bag - block.first % bag;
     for (int t = 0; t < block.count; ++t) {
-      const int64_t offset = block.offsets ? block.offsets[t] : block.base + block.picks[t] * block.scale;
+      const int64_t offset =
+          block.offsets ? block.offsets[t] : block.base + block.picks[t] * block.scale;
       if (offset >= 0) {
         f(offset, source, length, weights ? weights[block.weight_offsets[t]] : Sum{1});
       } else if (offset <= kSplit) {
@@ -132,7 +149,8 @@ class Scatter {
         for (int i = 0; i < kLength; ++i) row[i] = to[i] + Sum(updates[t * kLength + i]);
         for (int i = 0; i < kLength; ++i) to[i] = row[i];
       };
-      if (kLength == 1 && is_cached_) return for_each_row(block.count, add, next_updates, next_indices);
+      if (kLength == 1 && is_cached_)
+        return for_each_row(block.count, add, next_updates, next_indices);
       const int64_t n = block.count, lead = is_cached_ ? 0 : lesser<int64_t>(16, n);
       int64_t t = 0;
       for (; t < lead; ++t) __builtin_prefetch(sums + (offset(t) - begin));
@@ -149,10 +167,14 @@ class Scatter {
     rows_.for_each_block<true>(tile.first, tile.last, [&](const Block& block) {
       if constexpr (Updates::kTyped) {
         switch (plain && block.clean ? rows_.length : 0) {
-          case 1: return add_short_rows<1>(block, tile.begin, sums);
-          case 2: return add_short_rows<2>(block, tile.begin, sums);
-          case 3: return add_short_rows<3>(block, tile.begin, sums);
-          case 4: return add_short_rows<4>(block, tile.begin, sums);
+          case 1:
+            return add_short_rows<1>(block, tile.begin, sums);
+          case 2:
+            return add_short_rows<2>(block, tile.begin, sums);
+          case 3:
+            return add_short_rows<3>(block, tile.begin, sums);
+          case 4:
+            return add_short_rows<4>(block, tile.begin, sums);
         }
       }
       for_each_piece(block, [&](int64_t to, int64_t source, int64_t count, Sum weight) {
@@ -167,8 +189,10 @@ class Scatter {
   JG_INLINE void for_each_record(int64_t first, int64_t last, int shift, F f) const {
     const int64_t size = int64_t{1} << shift;
     rows_.for_each_block<true>(first, last, [&](const Block& block) {
-      for_each_piece(block, [=](int64_t to, int64_t source, int64_t count, Sum weight) __attribute__((always_inline)) {
-        if (std::is_same_v<Record, Carried<1>>) return f(to >> shift, to & (size - 1), source, 1, weight);
+      for_each_piece(block, [=](int64_t to, int64_t source, int64_t count,
+                                Sum weight) __attribute__((always_inline)) {
+        if (std::is_same_v<Record, Carried<1>>)
+          return f(to >> shift, to & (size - 1), source, 1, weight);
         do {
           const int64_t at = to & (size - 1), part = lesser(count, size - at);
           f(to >> shift, at, source, part, weight);
@@ -210,8 +234,11 @@ class Scatter {
     std::vector<int64_t> cursors(parts * pitch), starts(tiles + 1);
     const auto over_parts = [&](auto f) {
       parallel_for(pool_, parts, [&](int64_t part, int) {
-        for_each_record<Record>(part * part_rows, lesser((part + 1) * part_rows, rows_.count), shift,
-                                [f, own = &cursors[part * pitch]](int64_t tile, auto... rest) { f(own[tile], rest...); });
+        for_each_record<Record>(part * part_rows, lesser((part + 1) * part_rows, rows_.count),
+                                shift,
+                                [f, own = &cursors[part * pitch]](int64_t tile, auto... rest) {
+                                  f(own[tile], rest...);
+                                });
       });
     };
 
@@ -223,7 +250,8 @@ class Scatter {
     }
     const Scratch storage(starts[tiles] * sizeof(Record));
     Record* records = storage.as<Record>();
-    over_parts([records, updates = updates_](int64_t& cursor, int64_t at, int64_t source, int64_t count, Sum weight) {
+    over_parts([records, updates = updates_](int64_t& cursor, int64_t at, int64_t source,
+                                             int64_t count, Sum weight) {
       Record* record = records + cursor++;
       __builtin_prefetch(reinterpret_cast<char*>(record) + kCacheLine, 1);
       record->at = at, record->count = count;
@@ -238,9 +266,12 @@ class Scatter {
       const bool sparse = count * greater<int64_t>(rows_.length, kCacheLine) * 3 < own;
       return Tile{t * size, own, starts[t], starts[t + 1], lesser<int64_t>(shares, 64), sparse};
     };
-    work.add = [&](const Tile& tile, Sum* sums) { add_records(records + tile.first, tile.last - tile.first, sums); };
+    work.add = [&](const Tile& tile, Sum* sums) {
+      add_records(records + tile.first, tile.last - tile.first, sums);
+    };
     work.touched = [&](const Tile& tile, const auto& visit) {
-      for (int64_t r = tile.first; r < tile.last; ++r) visit(records[r].at, int64_t{records[r].count});
+      for (int64_t r = tile.first; r < tile.last; ++r)
+        visit(records[r].at, int64_t{records[r].count});
     };
     TileSums<Sum>(call_, work).run(pool_);
   }
@@ -262,9 +293,12 @@ void scatter(const Call& call, const Pool& pool) {
   with_numbers(plan.sum_type, plan.dense_type, call.dense, [&](auto updates) {
     const Scatter<decltype(updates)> job(call, pool, updates);
     switch (scatter_strategy(plan)) {
-      case ScatterStrategy::kSegments: return job.by_segment();
-      case ScatterStrategy::kBuckets: return job.by_bucket();
-      case ScatterStrategy::kStrips: return job.by_strip();
+      case ScatterStrategy::kSegments:
+        return job.by_segment();
+      case ScatterStrategy::kBuckets:
+        return job.by_bucket();
+      case ScatterStrategy::kStrips:
+        return job.by_strip();
     }
   });
 }

@@ -7,7 +7,6 @@
 
 namespace jaxgather::cpu {
 
-
 struct Thresholds {
   int64_t task_bytes;    // less work than this is not worth waking a thread for
   int64_t tile_bytes;    // of sums that stay in a core's L2 cache
@@ -72,7 +71,8 @@ inline ScatterStrategy scatter_strategy(const Plan& plan) {
   const bool is_small_job = plan.has_base && !widened && updates * sum_bytes <= limits.task_bytes;
   const bool is_cached = segments.size * sum_bytes <= limits.cached_bytes;
   const bool is_parallel = segments.count >= 16 || shares_per_segment(plan, segments) > 1;
-  const bool is_dense = updates >= plan.table_size && segments.size * sum_bytes <= 8 * limits.cached_bytes;
+  const bool is_dense =
+      updates >= plan.table_size && segments.size * sum_bytes <= 8 * limits.cached_bytes;
   return is_small_job || is_cached || (is_parallel && is_dense) ? ScatterStrategy::kSegments
                                                                 : ScatterStrategy::kBuckets;
 }

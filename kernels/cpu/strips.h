@@ -24,7 +24,8 @@ struct Strip {
     for (int64_t a = 0; a < along.axis; ++a) {
       const int64_t at = origin + a * along.inner;
       if (a + kAhead < along.axis) {
-        prefetch(static_cast<const char*>(table) + (at + kAhead * along.inner) * bytes, width * bytes);
+        prefetch(static_cast<const char*>(table) + (at + kAhead * along.inner) * bytes,
+                 width * bytes);
       }
       f(at, a * width);
     }
@@ -32,7 +33,8 @@ struct Strip {
 
   // Calls `inside(dense offset, scratch offset)` or `outside(dense offset)` for each pick.
   template <class Inside, class Outside>
-  JG_INLINE void for_each_pick(const void* dense, int dense_bytes, Inside inside, Outside outside) const {
+  JG_INLINE void for_each_pick(const void* dense, int dense_bytes, Inside inside,
+                               Outside outside) const {
     const Component& component = plan.components[0];
     const Axis<int64_t> axis(plan, component);
     const int64_t n = width;
@@ -43,7 +45,8 @@ struct Strip {
         const int64_t at = (outer * along.picks + p) * along.inner + column;
         if (p + kAhead < along.picks) {
           prefetch(indices + kAhead * along.index.pick, n * sizeof(*indices));
-          prefetch(static_cast<const char*>(dense) + (at + kAhead * along.inner) * dense_bytes, n * dense_bytes);
+          prefetch(static_cast<const char*>(dense) + (at + kAhead * along.inner) * dense_bytes,
+                   n * dense_bytes);
         }
 #pragma GCC unroll 4
         for (int64_t c = 0; c < n; ++c) {

@@ -72,9 +72,12 @@ class BagSums {
         const Terms<Sum> terms(call_, block);
         for_each_bag(plan_, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) {
           Sum* sums = in_place ? static_cast<Sum*>(call_.dense) + bag * plan_.run : scratch;
-          const char* next = static_cast<const char*>(call_.dense) + (bag + 1) * plan_.run * dense_bytes_;
-          add_columns<kWidest>(terms, terms.before[begin], terms.before[end], 0, begins, sums, next);
-          if (ends && !in_place) narrow(sums, plan_.dense_type, call_.dense, bag * plan_.run, plan_.run);
+          const char* next =
+              static_cast<const char*>(call_.dense) + (bag + 1) * plan_.run * dense_bytes_;
+          add_columns<kWidest>(terms, terms.before[begin], terms.before[end], 0, begins, sums,
+                               next);
+          if (ends && !in_place)
+            narrow(sums, plan_.dense_type, call_.dense, bag * plan_.run, plan_.run);
         });
       });
     });
@@ -82,11 +85,13 @@ class BagSums {
 
  private:
   template <int kPairs>
-  JG_INLINE void add_columns(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh, Sum* sums, const char* next_result) const {
+  JG_INLINE void add_columns(const Terms<Sum>& terms, int begin, int end, int64_t column,
+                             bool fresh, Sum* sums, const char* next_result) const {
     const Table table = table_;
     const int64_t* ahead = terms.offsets + ahead_;
     if constexpr (kPairs == 0) {
-      for (; column + 4 <= plan_.run; column += 4) add_few<4>(terms, begin, end, column, fresh, sums);
+      for (; column + 4 <= plan_.run; column += 4)
+        add_few<4>(terms, begin, end, column, fresh, sums);
       if (column + 2 <= plan_.run) add_few<2>(terms, begin, end, column, fresh, sums), column += 2;
       if (column < plan_.run) add_few<1>(terms, begin, end, column, fresh, sums);
     } else {
@@ -95,7 +100,8 @@ class BagSums {
       for (; column + kWidth <= plan_.run; column += kWidth) {
         SumPair<Table> totals[kPairs];
         for (int64_t t = begin; t < end; ++t) {
-          for (int i = 0; i < kWidth; i += kPerLine) __builtin_prefetch(table.address(ahead[t] + column + i));
+          for (int i = 0; i < kWidth; i += kPerLine)
+            __builtin_prefetch(table.address(ahead[t] + column + i));
           const int64_t at = terms.offsets[t] + column;
 #pragma GCC unroll 4
           for (int p = 0; p < kPairs; ++p) totals[p].add(table, at + p * kPair, terms.weights[t]);
@@ -109,13 +115,16 @@ class BagSums {
   }
 
   template <int kColumns>
-  JG_INLINE void add_few(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh, Sum* sums) const {
+  JG_INLINE void add_few(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh,
+                         Sum* sums) const {
     Sum totals[kColumns] = {};
     for (int t = begin; t < end; ++t) {
       __builtin_prefetch(table_.address(terms.offsets[t + ahead_] + column));
-      for (int i = 0; i < kColumns; ++i) totals[i] += table_[terms.offsets[t] + column + i] * terms.weights[t];
+      for (int i = 0; i < kColumns; ++i)
+        totals[i] += table_[terms.offsets[t] + column + i] * terms.weights[t];
     }
-    for (int i = 0; i < kColumns; ++i) sums[column + i] = fresh ? totals[i] : sums[column + i] + totals[i];
+    for (int i = 0; i < kColumns; ++i)
+      sums[column + i] = fresh ? totals[i] : sums[column + i] + totals[i];
   }
 
   const Call& call_;
@@ -155,7 +164,8 @@ void dot_rows(const Call& call, const Pool& pool, Table table) {
         if (begins) widen(plan.dense_type, call.dense, bag * plan.run, dense, plan.run);
         for (int t = begin; t < end; ++t) {
           const int64_t at = block.offsets[t];
-          const int64_t upcoming = greater<int64_t>(block.offsets[lesser(t + lead, block.count - 1)], 0);
+          const int64_t upcoming =
+              greater<int64_t>(block.offsets[lesser(t + lead, block.count - 1)], 0);
           products[t] = at < 0 ? Sum{0} : dot_row(table, at, upcoming, dense, plan.run);
         }
       });

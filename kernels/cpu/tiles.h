@@ -60,10 +60,12 @@ class TileSums {
     }
     const Scratch share_sums = hot.empty() ? Scratch() : Scratch(share_elements * sizeof(Sum));
 
-    const int64_t bytes = work_.update_bytes + (plan_.has_base ? 0 : plan_.table_size * plan_.item_bytes);
+    const int64_t bytes =
+        work_.update_bytes + (plan_.has_base ? 0 : plan_.table_size * plan_.item_bytes);
     const int64_t wanted = bytes < 4 * limits_.task_bytes ? 1 : bytes / limits_.task_bytes;
     const int64_t group = ceil_div(work_.tiles, wanted), groups = ceil_div(work_.tiles, group);
-    const int64_t tasks = shares.size() + (static_cast<int64_t>(hot.size()) == work_.tiles ? 0 : groups);
+    const int64_t tasks =
+        shares.size() + (static_cast<int64_t>(hot.size()) == work_.tiles ? 0 : groups);
     std::vector<Scratch> scratch(pool.threads + 1);
     parallel_for(pool, tasks, [&](int64_t task, int worker) {
       if (task < static_cast<int64_t>(shares.size())) {
@@ -88,7 +90,8 @@ class TileSums {
       open(own->part.begin + at, count, sums);
       for (int64_t s = 0; s < own->part.shares; ++s) {
         const Sum* __restrict more = share_sums.as<Sum>() + own[s].sums + at;
-        for (int64_t i = 0; i < count; ++i) sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
+        for (int64_t i = 0; i < count; ++i)
+          sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
       }
       close(own->part.begin + at, count, sums);
     });
@@ -116,7 +119,8 @@ class TileSums {
   }
 
   void open(int64_t begin, int64_t count, Sum* sums) const {
-    if (!plan_.has_base) return zero_bytes(reinterpret_cast<char*>(sums), count * sizeof(Sum), false);
+    if (!plan_.has_base)
+      return zero_bytes(reinterpret_cast<char*>(sums), count * sizeof(Sum), false);
     if (!in_place()) widen(plan_.table_type, call_.table, begin, sums, count);
   }
 
@@ -138,9 +142,11 @@ class TileSums {
       return close(tile.begin, tile.size, sums);
     }
     if (in_place()) return work_.add(tile, sums);
-    work_.touched(tile, [&](int64_t at, int64_t count) { open(tile.begin + at, count, sums + at); });
+    work_.touched(tile,
+                  [&](int64_t at, int64_t count) { open(tile.begin + at, count, sums + at); });
     work_.add(tile, sums);
-    work_.touched(tile, [&](int64_t at, int64_t count) { close(tile.begin + at, count, sums + at); });
+    work_.touched(tile,
+                  [&](int64_t at, int64_t count) { close(tile.begin + at, count, sums + at); });
   }
 
   const Call& call_;

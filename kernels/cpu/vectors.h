@@ -132,13 +132,16 @@ JG_INLINE Vector<Sum> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
   if constexpr (std::is_same_v<Stored, Sum>) return load<Vector<Sum>>(numbers.typed() + i);
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<Stored, BFloat16>) {
-    return (Vector<Sum>)((Vector<uint32_t>)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(numbers.typed() + i)) << 16);
+    return (Vector<Sum>)((Vector<uint32_t>)_mm512_maskz_cvtepu16_epi32(
+                             0xffff, load<__m256i>(numbers.typed() + i))
+                         << 16);
   } else if constexpr (std::is_same_v<Stored, Float16>) {
     return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(numbers.typed() + i));
   }
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<Stored, BFloat16>) {
-    return (Vector<Sum>)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(numbers.typed() + i)), 16);
+    return (Vector<Sum>)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(numbers.typed() + i)),
+                                          16);
   } else if constexpr (std::is_same_v<Stored, Float16>) {
     return _mm256_cvtph_ps(load<__m128i>(numbers.typed() + i));
   }
@@ -217,7 +220,8 @@ void narrow(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, 
     store(to.typed() + first + i, _mm256_permute4x64_epi64(packed, 0b11011000));
   }
   for (; std::is_same_v<Stored, Float16> && i + 8 <= count; i += 8) {
-    store(to.typed() + first + i, _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
+    store(to.typed() + first + i,
+          _mm256_cvtps_ph(load<__m256>(from + i), _MM_FROUND_TO_NEAREST_INT));
   }
 #endif
   for (; i < count; ++i) to.set(first + i, from[i]);

@@ -13,7 +13,8 @@ struct Pick {
 struct PickSteps {
   uint32_t outer, pick, inner;
 
-  explicit PickSteps(AlongAxis::Steps steps) : outer(steps.outer), pick(steps.pick), inner(steps.inner) {}
+  explicit PickSteps(AlongAxis::Steps steps)
+      : outer(steps.outer), pick(steps.pick), inner(steps.inner) {}
 
   __device__ __forceinline__ uint64_t operator()(Pick at) const {
     return uint64_t{at.outer} * outer + uint64_t{at.pick} * pick + uint64_t{at.inner} * inner;
@@ -28,12 +29,17 @@ struct Picker {
   PickSteps index_steps, mask_steps;
 
   Picker(const Call& call, const AlongAxis& along)
-      : indices(call.plan.components[0].data), mask(call.mask), type(call.plan.components[0].type),
-        axis(call.plan, call.plan.components[0]), index_steps(along.index), mask_steps(along.mask) {}
+      : indices(call.plan.components[0].data),
+        mask(call.mask),
+        type(call.plan.components[0].type),
+        axis(call.plan, call.plan.components[0]),
+        index_steps(along.index),
+        mask_steps(along.mask) {}
 
   // Each pick's place on the axis, kOutside or kMasked.
   template <int kCount>
-  __device__ __forceinline__ void place(const Pick (&picks)[kCount], int32_t (&places)[kCount]) const {
+  __device__ __forceinline__ void place(const Pick (&picks)[kCount],
+                                        int32_t (&places)[kCount]) const {
     uint64_t at[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) at[i] = index_steps(picks[i]);

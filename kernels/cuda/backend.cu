@@ -12,14 +12,16 @@ Device current_device() {
   Device device;
   check(cudaGetDevice(&ordinal));
   check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
-  check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal));
+  check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                               ordinal));
   return device;
 }
 
 void gather(const Call& call, Stream stream) {
   const Plan& plan = call.plan;
   // Complex numbers may sit at half their size, which only the general kernel allows for.
-  const bool items_aligned = (address_of(call.table) | address_of(call.dense)) % plan.item_bytes == 0;
+  const bool items_aligned =
+      (address_of(call.table) | address_of(call.dense)) % plan.item_bytes == 0;
   const auto tile = staged_tile(plan, current_device());
   if (tile && items_aligned) return gather_staged(call, *tile, stream);
   if (has_runs(plan, address_of(call.table)) && address_of(call.dense) % 16 == 0) {
@@ -32,11 +34,16 @@ void gather(const Call& call, Stream stream) {
 
 void run(Op op, const Call& call, Stream stream) {
   switch (op) {
-    case Op::kGather: return gather(call, stream);
-    case Op::kSum: return sum_bags(call, stream);
-    case Op::kDot: return dot_rows(call, stream);
-    case Op::kScatterKeys: return scatter_keys(call, stream);
-    case Op::kScatterSorted: return scatter_sorted(call, stream);
+    case Op::kGather:
+      return gather(call, stream);
+    case Op::kSum:
+      return sum_bags(call, stream);
+    case Op::kDot:
+      return dot_rows(call, stream);
+    case Op::kScatterKeys:
+      return scatter_keys(call, stream);
+    case Op::kScatterSorted:
+      return scatter_sorted(call, stream);
     case Op::kScatterAdd:
       if (const auto tile = line_tile(call.plan)) return scatter_lines(call, *tile, stream);
       throw std::invalid_argument("this plan's rows must be sorted first");
@@ -68,7 +75,8 @@ std::string device_problem() {
     status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal);
     newest = greater(newest, major);
   }
-  if (status != cudaSuccess) return std::string("CUDA 13 cannot start: ") + cudaGetErrorString(status);
+  if (status != cudaSuccess)
+    return std::string("CUDA 13 cannot start: ") + cudaGetErrorString(status);
   return newest < 8 ? "the kernels need compute capability 8.0 or later" : "";
 }
 

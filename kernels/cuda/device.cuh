@@ -13,6 +13,8 @@ extern __shared__ uint4 jaxgather_shared[];
 
 namespace jaxgather::cuda {
 
+// Where a kernel also names a number of blocks in its launch bounds, that is the most that fit on
+// a multiprocessor without spilling registers.
 constexpr int kThreads = 256;
 constexpr unsigned kAllLanes = 0xffffffff;
 
@@ -32,7 +34,8 @@ template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, Stream stream, const Params& params) {
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the plan is too large for one grid");
   if (grid.shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_limit));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_limit));
   }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));

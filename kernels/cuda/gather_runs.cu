@@ -6,6 +6,9 @@
 namespace jaxgather::cuda {
 namespace {
 
+constexpr int kInFlight = 4;
+constexpr int kBlockBytes = kThreads * kInFlight * 16;
+
 template <class Word>
 struct RunsParams {
   const char* table;
@@ -15,13 +18,12 @@ struct RunsParams {
   Divider<Word> row_of, cell_of;
   int item_bytes, unit_bytes;
   int most_rows;  // that one block can overlap
-  int streaming;  // KNOB
   Pattern outside, masked;
   Locator<Word> locator;
 };
 
 // The rows under a block's piece of the result.
-template <class Word, int kBlockBytes>
+template <class Word>
 struct Piece {
   using Int = std::make_signed_t<Word>;
   const RunsParams<Word>& p;
@@ -32,8 +34,12 @@ struct Piece {
   template <bool kSpan>
   __device__ __forceinline__ static Piece locate(const RunsParams<Word>& p, Int* shared) {
     const Word begin = Word{blockIdx.x} * kBlockBytes, first = p.row_of(begin);
-    const Piece piece{p, begin, begin - first * p.row_bytes,
-                      static_cast<uint32_t>(lesser<Word>(kBlockBytes, p.bytes - begin)), shared, shared + p.most_rows};
+    const Piece piece{p,
+                      begin,
+                      begin - first * p.row_bytes,
+                      static_cast<uint32_t>(lesser<Word>(kBlockBytes, p.bytes - begin)),
+                      shared,
+                      shared + p.most_rows};
     const uint32_t count = p.row_of(piece.skipped + piece.bytes - 1) + 1;
     for (uint32_t r = threadIdx.x; r < count; r += kThreads) {
       const Word row[] = {first + r};
@@ -63,15 +69,14 @@ struct Piece {
   }
 
   __device__ __forceinline__ void store(uint32_t at, uint4 value) const {
-    uint4* to = reinterpret_cast<uint4*>(p.dense + begin + at);
-    if (p.streaming) return __stcs(to, value);
-    *to = value;
+    *reinterpret_cast<uint4*>(p.dense + begin + at) = value;
   }
 };
 
-template <class Word, int kInFlight>
-__global__ void __launch_bounds__(kThreads) aligned_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
-  using Block = Piece<Word, kThreads * kInFlight * 16>;
+template <class Word>
+__global__ void __launch_bounds__(kThreads)
+    aligned_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
+  using Block = Piece<Word>;
   const Block piece = Block::template locate<false>(p, shared_memory<typename Block::Int>());
   uint4 values[kInFlight];
 #pragma unroll
@@ -79,7 +84,8 @@ __global__ void __launch_bounds__(kThreads) aligned_runs_kernel(const __grid_con
     const auto spot = piece.spot(lesser((v * kThreads + threadIdx.x) * 16, piece.bytes - 16));
     values[v] = piece.template fill<uint4>(spot.offset, 0);
     if (spot.offset < 0) continue;
-    values[v] = __ldg(reinterpret_cast<const uint4*>(p.table + int64_t{spot.offset} * p.item_bytes + spot.column));
+    values[v] = __ldg(reinterpret_cast<const uint4*>(p.table + int64_t{spot.offset} * p.item_bytes +
+                                                     spot.column));
   }
 #pragma unroll
   for (int v = 0; v < kInFlight; ++v) {
@@ -102,7 +108,8 @@ __device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, uint32_t shift) 
 
 // Vectors that are not 16 consecutive bytes of the table, unit by unit and with all threads.
 template <class Unit, bool kSpan, class Block>
-__device__ __forceinline__ void copy_broken(const Block& piece, const uint16_t* broken, uint32_t count) {
+__device__ __forceinline__ void copy_broken(const Block& piece, const uint16_t* broken,
+                                            uint32_t count) {
   constexpr uint32_t kUnits = 16 / sizeof(Unit);
   const auto& p = piece.p;
   for (uint32_t unit = threadIdx.x; unit < count * kUnits; unit += kThreads) {
@@ -112,26 +119,30 @@ __device__ __forceinline__ void copy_broken(const Block& piece, const uint16_t* 
     int64_t from = int64_t{spot.offset} * p.item_bytes + spot.column;
     if (kSpan && spot.offset >= 0) {
       const typename Block::Int cell = p.cell_of(spot.column);
-      const auto place = p.locator.entries[p.locator.span_entry].axis.place(piece.starts[spot.row] + cell);
+      const auto place =
+          p.locator.entries[p.locator.span_entry].axis.place(piece.starts[spot.row] + cell);
       from += int64_t{place - cell} * static_cast<int64_t>(p.cell_bytes);
       if (place == kOutside) spot.offset = kOutside;
     }
     *reinterpret_cast<Unit*>(p.dense + piece.begin + at) =
-        spot.offset < 0 ? piece.template fill<Unit>(spot.offset, at) : __ldg(reinterpret_cast<const Unit*>(p.table + from));
+        spot.offset < 0 ? piece.template fill<Unit>(spot.offset, at)
+                        : __ldg(reinterpret_cast<const Unit*>(p.table + from));
   }
 }
 
 // Shared memory: the count of broken vectors, their list, then the piece's rows.
-constexpr int broken_list_bytes(int in_flight) { return 16 + kThreads * in_flight * 2; }
+constexpr int kBrokenListBytes = 16 + kThreads * kInFlight * 2;
 
-template <class Word, int kInFlight, bool kSpan>
-__global__ void __launch_bounds__(kThreads) shifted_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
-  using Block = Piece<Word, kThreads * kInFlight * 16>;
+template <class Word, bool kSpan>
+__global__ void __launch_bounds__(kThreads, sizeof(Word) == 4 ? 5 : 4)
+    shifted_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
+  using Block = Piece<Word>;
   using Int = typename Block::Int;
   uint32_t* broken_count = shared_memory<uint32_t>();
   uint16_t* broken = shared_memory<uint16_t>() + 8;
   if (threadIdx.x == 0) *broken_count = 0;
-  const Block piece = Block::template locate<kSpan>(p, reinterpret_cast<Int*>(broken + kThreads * kInFlight));
+  const Block piece =
+      Block::template locate<kSpan>(p, reinterpret_cast<Int*>(broken + kThreads * kInFlight));
 
   constexpr uint32_t kBroken = 16;
   uint4 low[kInFlight], high[kInFlight] = {};
@@ -144,14 +155,17 @@ __global__ void __launch_bounds__(kThreads) shifted_runs_kernel(const __grid_con
     int64_t from = int64_t{spot.offset} * p.item_bytes + spot.column;
     bool inside = true;
     if (kSpan) {
-      const Int start = piece.starts[spot.row], size = p.locator.entries[p.locator.span_entry].axis.size;
-      inside = start + static_cast<Int>(p.cell_of(spot.column)) >= 0 && start + static_cast<Int>(p.cell_of(spot.column + 15)) < size;
+      const Int start = piece.starts[spot.row],
+                size = p.locator.entries[p.locator.span_entry].axis.size;
+      inside = start + static_cast<Int>(p.cell_of(spot.column)) >= 0 &&
+               start + static_cast<Int>(p.cell_of(spot.column + 15)) < size;
       from += int64_t{inside ? start : 0} * static_cast<int64_t>(p.cell_bytes);
     }
     const uint32_t shift = (address_of(p.table) + from) % 16;
     from -= shift;
     // The two aligned loads may not pass either end of the buffer.
-    const bool loads = whole && spot.offset >= 0 && inside && from >= 0 && from + 32 <= p.table_bytes;
+    const bool loads =
+        whole && spot.offset >= 0 && inside && from >= 0 && from + 32 <= p.table_bytes;
     shifts[v] = loads ? shift : whole && spot.offset < 0 ? 0 : kBroken;
     if (loads) low[v] = __ldg(reinterpret_cast<const uint4*>(p.table + from));
     if (loads && shift) high[v] = __ldg(reinterpret_cast<const uint4*>(p.table + from) + 1);
@@ -174,9 +188,9 @@ __global__ void __launch_bounds__(kThreads) shifted_runs_kernel(const __grid_con
   copy_broken<uint8_t, kSpan>(piece, broken, count);
 }
 
-template <int kInFlight>
-void launch_runs(const Call& call, Stream stream) {
-  constexpr int kBlockBytes = kThreads * kInFlight * 16;
+}  // namespace
+
+void gather_runs(const Call& call, Stream stream) {
   const Plan& plan = call.plan;
   const Span span = useful_span(plan, address_of(call.table));
   const int alignment = run_alignment(plan, address_of(call.table));
@@ -184,22 +198,26 @@ void launch_runs(const Call& call, Stream stream) {
   const int64_t bytes = plan.rows * cell_bytes;
   with_word(plan, bytes, [&](auto word) {
     using Word = decltype(word);
-    const RunsParams<Word> params{static_cast<const char*>(call.table), static_cast<char*>(call.dense), plan.table_size * plan.item_bytes,
-        static_cast<Word>(bytes), static_cast<Word>(row_bytes), static_cast<Word>(cell_bytes), Divider<Word>(row_bytes), Divider<Word>(cell_bytes),
-        plan.item_bytes, alignment, static_cast<int>(kBlockBytes / row_bytes + 2), knob("JG_STREAM", 0), plan.outside_fill, plan.masked_fill, Locator<Word>(call, span)};
+    const RunsParams<Word> params{static_cast<const char*>(call.table),
+                                  static_cast<char*>(call.dense),
+                                  plan.table_size * plan.item_bytes,
+                                  static_cast<Word>(bytes),
+                                  static_cast<Word>(row_bytes),
+                                  static_cast<Word>(cell_bytes),
+                                  Divider<Word>(row_bytes),
+                                  Divider<Word>(cell_bytes),
+                                  plan.item_bytes,
+                                  alignment,
+                                  static_cast<int>(kBlockBytes / row_bytes + 2),
+                                  plan.outside_fill,
+                                  plan.masked_fill,
+                                  Locator<Word>(call, span)};
     Grid grid{ceil_div(bytes, kBlockBytes), kThreads, params.most_rows * int{sizeof(Word)}};
-    if (alignment == 16) return launch(aligned_runs_kernel<Word, kInFlight>, grid, stream, params);
-    grid.shared_bytes = 2 * grid.shared_bytes + broken_list_bytes(kInFlight);
-    launch(span.component < 0 ? shifted_runs_kernel<Word, kInFlight, false> : shifted_runs_kernel<Word, kInFlight, true>, grid, stream, params);
+    if (alignment == 16) return launch(aligned_runs_kernel<Word>, grid, stream, params);
+    grid.shared_bytes = 2 * grid.shared_bytes + kBrokenListBytes;
+    launch(span.component < 0 ? shifted_runs_kernel<Word, false> : shifted_runs_kernel<Word, true>,
+           grid, stream, params);
   });
-}
-
-}  // namespace
-
-void gather_runs(const Call& call, Stream stream) {
-  if (knob("JG_RUNS", 4) == 2) return launch_runs<2>(call, stream);  // KNOB
-  if (knob("JG_RUNS", 4) == 8) return launch_runs<8>(call, stream);  // KNOB
-  launch_runs<4>(call, stream);
 }
 
 }  // namespace jaxgather::cuda

@@ -26,7 +26,8 @@ __device__ __forceinline__ void stage(Unit* to, uint32_t count, Source source) {
   for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
     Unit values[kInFlight];
 #pragma unroll
-    for (int u = 0; u < kInFlight; ++u) values[u] = __ldg(source(lesser(first + u * blockDim.x, count - 1)));
+    for (int u = 0; u < kInFlight; ++u)
+      values[u] = __ldg(source(lesser(first + u * blockDim.x, count - 1)));
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       if (first + u * blockDim.x < count) to[first + u * blockDim.x] = values[u];
@@ -42,14 +43,16 @@ __device__ __forceinline__ const Item* stage_contiguous(const Item* from, uint32
   const uint32_t head = lesser((kPerVector - phase) % kPerVector, count);
   const uint32_t vectors = (count - head) / kPerVector, tail = head + vectors * kPerVector;
   Item* to = shared_memory<Item>() + phase;
-  stage(reinterpret_cast<uint4*>(to + head), vectors, [&](uint32_t v) { return reinterpret_cast<const uint4*>(from + head) + v; });
+  stage(reinterpret_cast<uint4*>(to + head), vectors,
+        [&](uint32_t v) { return reinterpret_cast<const uint4*>(from + head) + v; });
   if (threadIdx.x < head) to[threadIdx.x] = __ldg(from + threadIdx.x);
   if (tail + threadIdx.x < count) to[tail + threadIdx.x] = __ldg(from + tail + threadIdx.x);
   return to;
 }
 
 template <class Unit, class Item>
-__device__ __forceinline__ void stage_strip(const StagedParams& p, const Item* from, uint32_t columns) {
+__device__ __forceinline__ void stage_strip(const StagedParams& p, const Item* from,
+                                            uint32_t columns) {
   constexpr uint32_t kItems = sizeof(Unit) / sizeof(Item);
   const uint32_t per_row = p.width / kItems;
   stage(shared_memory<Unit>(), p.axis * per_row, [&](uint32_t unit) {
@@ -61,12 +64,17 @@ __device__ __forceinline__ void stage_strip(const StagedParams& p, const Item* f
 
 // With kLanes = 4, the indices are contiguous int32 and there is no mask.
 template <class Item, int kLanes>
-__global__ void __launch_bounds__(kMostThreads) staged_kernel(const __grid_constant__ StagedParams p) {
+__global__ void __launch_bounds__(kMostThreads)
+    staged_kernel(const __grid_constant__ StagedParams p) {
   const uint32_t rest = blockIdx.x / p.strips;
-  const Pick origin{rest / p.parts * p.group, rest % p.parts * p.tile_picks, blockIdx.x % p.strips * p.width};
-  const Pick extent{lesser(p.group, p.outer - origin.outer), lesser(p.tile_picks, p.picks - origin.pick), lesser(p.width, p.inner - origin.inner)};
+  const Pick origin{rest / p.parts * p.group, rest % p.parts * p.tile_picks,
+                    blockIdx.x % p.strips * p.width};
+  const Pick extent{lesser(p.group, p.outer - origin.outer),
+                    lesser(p.tile_picks, p.picks - origin.pick),
+                    lesser(p.width, p.inner - origin.inner)};
 
-  const Item* from = reinterpret_cast<const Item*>(p.table) + uint64_t{origin.outer} * p.axis * p.inner + origin.inner;
+  const Item* from = reinterpret_cast<const Item*>(p.table) +
+                     uint64_t{origin.outer} * p.axis * p.inner + origin.inner;
   const Item* tile = shared_memory<Item>();
   if (p.strips == 1) {
     tile = stage_contiguous(from, extent.outer * p.axis * p.width);
@@ -79,16 +87,20 @@ __global__ void __launch_bounds__(kMostThreads) staged_kernel(const __grid_const
 
   const Item outside = fill_at<Item>(p.outside, 0), masked = fill_at<Item>(p.masked, 0);
   const uint32_t count = extent.outer * p.tile_picks * p.width, lane_step = p.inner > 1;
-  for (uint32_t first = threadIdx.x * kLanes; first < count; first += kInFlight * kLanes * blockDim.x) {
+  for (uint32_t first = threadIdx.x * kLanes; first < count;
+       first += kInFlight * kLanes * blockDim.x) {
     Pick picks[kInFlight];
     uint32_t bases[kInFlight];
     bool valid[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
-      const uint32_t at = first + u * kLanes * blockDim.x, row = p.by_width(at), outer = p.by_picks(row);
+      const uint32_t at = first + u * kLanes * blockDim.x, row = p.by_width(at),
+                     outer = p.by_picks(row);
       const Pick local{outer, row - outer * p.tile_picks, at - row * p.width};
       valid[u] = at < count && local.pick < extent.pick && local.inner < extent.inner;
-      picks[u] = valid[u] ? Pick{origin.outer + outer, origin.pick + local.pick, origin.inner + local.inner} : origin;
+      picks[u] = valid[u] ? Pick{origin.outer + outer, origin.pick + local.pick,
+                                 origin.inner + local.inner}
+                          : origin;
       bases[u] = outer * p.axis * p.width + local.inner;
     }
 
@@ -101,7 +113,8 @@ __global__ void __launch_bounds__(kMostThreads) staged_kernel(const __grid_const
     } else {
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        const int32_t* indices = static_cast<const int32_t*>(p.picker.indices) + p.picker.index_steps(picks[u]);
+        const int32_t* indices =
+            static_cast<const int32_t*>(p.picker.indices) + p.picker.index_steps(picks[u]);
         places[u] = bit_cast<Pack<int32_t, 4>>(__ldg(reinterpret_cast<const uint4*>(indices)));
       }
     }
@@ -113,7 +126,9 @@ __global__ void __launch_bounds__(kMostThreads) staged_kernel(const __grid_const
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) inside &= p.picker.axis.holds(places[u].at[lane]);
       Pack<Item, kLanes> values;
-      const auto read = [&](int lane, int32_t place) { return tile[bases[u] + lane * lane_step + place * p.width]; };
+      const auto read = [&](int lane, int32_t place) {
+        return tile[bases[u] + lane * lane_step + place * p.width];
+      };
       if (inside) {
 #pragma unroll
         for (int lane = 0; lane < kLanes; ++lane) values.at[lane] = read(lane, places[u].at[lane]);
@@ -125,7 +140,8 @@ __global__ void __launch_bounds__(kMostThreads) staged_kernel(const __grid_const
           values.at[lane] = place >= 0 ? read(lane, place) : place == kMasked ? masked : outside;
         }
       }
-      const uint64_t to = (uint64_t{picks[u].outer} * p.picks + picks[u].pick) * p.inner + picks[u].inner;
+      const uint64_t to =
+          (uint64_t{picks[u].outer} * p.picks + picks[u].pick) * p.inner + picks[u].inner;
       *reinterpret_cast<Pack<Item, kLanes>*>(static_cast<Item*>(p.dense) + to) = values;
     }
   }
@@ -135,8 +151,9 @@ __global__ void __launch_bounds__(kMostThreads) staged_kernel(const __grid_const
 bool has_index_vectors(const Call& call, const StagedTile& tile) {
   const AlongAxis& along = tile.along;
   const Component& component = call.plan.components[0];
-  const bool consecutive = along.inner == 1 ? along.index.pick == 1 && along.picks % 4 == 0
-                                            : along.index.inner == 1 && (along.inner | along.index.pick) % 4 == 0;
+  const bool consecutive =
+      along.inner == 1 ? along.index.pick == 1 && along.picks % 4 == 0
+                       : along.index.inner == 1 && (along.inner | along.index.pick) % 4 == 0;
   return consecutive && along.index.outer % 4 == 0 && component.type == Type::kS32 && !call.mask &&
          (address_of(component.data) | address_of(call.dense)) % 16 == 0;
 }
@@ -146,20 +163,38 @@ bool has_index_vectors(const Call& call, const StagedTile& tile) {
 void gather_staged(const Call& call, const StagedTile& tile, Stream stream) {
   const AlongAxis& along = tile.along;
   const int item = call.plan.item_bytes;
-  const int64_t strips = ceil_div(along.inner, tile.width), parts = ceil_div(along.picks, tile.picks);
+  const int64_t strips = ceil_div(along.inner, tile.width),
+                parts = ceil_div(along.picks, tile.picks);
   const bool wide_strips = (address_of(call.table) | along.inner * item) % 16 == 0;
   const auto word = [](int64_t value) { return static_cast<uint32_t>(value); };
-  const StagedParams params{static_cast<const char*>(call.table), call.dense, word(along.outer), word(along.axis), word(along.inner), word(along.picks),
-      word(tile.group), word(tile.width), word(tile.picks), word(strips), word(parts), Divider<uint32_t>(tile.width), Divider<uint32_t>(tile.picks),
-      Divider<uint32_t>(wide_strips ? tile.width * item / 16 : tile.width), wide_strips, call.plan.outside_fill, call.plan.masked_fill, Picker(call, along)};
+  const StagedParams params{static_cast<const char*>(call.table),
+                            call.dense,
+                            word(along.outer),
+                            word(along.axis),
+                            word(along.inner),
+                            word(along.picks),
+                            word(tile.group),
+                            word(tile.width),
+                            word(tile.picks),
+                            word(strips),
+                            word(parts),
+                            Divider<uint32_t>(tile.width),
+                            Divider<uint32_t>(tile.picks),
+                            Divider<uint32_t>(wide_strips ? tile.width * item / 16 : tile.width),
+                            wide_strips,
+                            call.plan.outside_fill,
+                            call.plan.masked_fill,
+                            Picker(call, along)};
 
   // Fewer blocks fit beside a larger tile, so each needs more threads to keep loads in flight.
   const int bytes = tile.group * along.axis * tile.width * item + 16;
-  const int threads = knob("JG_STAGE_THREADS", bytes <= 56 << 10 ? kThreads : bytes <= 112 << 10 ? 512 : kMostThreads);
-  const Grid grid{ceil_div(along.outer, tile.group) * strips * parts, threads, bytes, tile.shared_limit};
+  const int threads = bytes <= 56 << 10 ? kThreads : bytes <= 112 << 10 ? 512 : kMostThreads;
+  const Grid grid{ceil_div(along.outer, tile.group) * strips * parts, threads, bytes,
+                  tile.shared_limit};
   with_unit(item, [&](auto unit) {
     using Item = decltype(unit);
-    launch(has_index_vectors(call, tile) ? staged_kernel<Item, 4> : staged_kernel<Item, 1>, grid, stream, params);
+    launch(has_index_vectors(call, tile) ? staged_kernel<Item, 4> : staged_kernel<Item, 1>, grid,
+           stream, params);
   });
 }
 

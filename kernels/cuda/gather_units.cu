@@ -6,6 +6,8 @@
 namespace jaxgather::cuda {
 namespace {
 
+constexpr int kInFlight = 4;
+
 template <class Word>
 struct UnitsParams {
   const char* table;
@@ -17,8 +19,9 @@ struct UnitsParams {
   Locator<Word> locator;
 };
 
-template <class Unit, class Word, int kInFlight>
-__global__ void __launch_bounds__(kThreads) units_kernel(const __grid_constant__ UnitsParams<Word> p) {
+template <class Unit, class Word>
+__global__ void __launch_bounds__(kThreads, sizeof(Word) == 4 ? 5 : 2)
+    units_kernel(const __grid_constant__ UnitsParams<Word> p) {
   const Word first = Word{blockIdx.x} * (kThreads * kInFlight) + threadIdx.x;
   Word rows[kInFlight], columns[kInFlight];
 #pragma unroll
@@ -38,11 +41,13 @@ __global__ void __launch_bounds__(kThreads) units_kernel(const __grid_constant__
   for (int u = 0; u < kInFlight; ++u) {
     values[u] = offsets[u] == kMasked ? masked : outside;
     if (offsets[u] < 0) continue;
-    values[u] = __ldg(reinterpret_cast<const Unit*>(p.table + int64_t{offsets[u]} * p.item_bytes) + columns[u]);
+    values[u] = __ldg(reinterpret_cast<const Unit*>(p.table + int64_t{offsets[u]} * p.item_bytes) +
+                      columns[u]);
   }
 #pragma unroll
   for (int u = 0; u < kInFlight; ++u) {
-    if (first + u * kThreads < p.units) (static_cast<Unit*>(p.dense) + first)[u * kThreads] = values[u];
+    if (first + u * kThreads < p.units)
+      (static_cast<Unit*>(p.dense) + first)[u * kThreads] = values[u];
   }
 }
 
@@ -52,11 +57,16 @@ void launch_units(const Call& call, Stream stream) {
   const int64_t per_row = plan.run * plan.item_bytes / sizeof(Unit), units = plan.rows * per_row;
   with_word(plan, units, [&](auto word) {
     using Word = decltype(word);
-    const UnitsParams<Word> params{static_cast<const char*>(call.table), call.dense, static_cast<Word>(units), static_cast<Word>(per_row),
-        Divider<Word>(per_row), plan.item_bytes, plan.outside_fill, plan.masked_fill, Locator<Word>(call)};
-    if (knob("JG_UNITS", 4) == 8) return launch(units_kernel<Unit, Word, 8>, {ceil_div(units, kThreads * 8)}, stream, params);  // KNOB
-    if (knob("JG_UNITS", 4) == 2) return launch(units_kernel<Unit, Word, 2>, {ceil_div(units, kThreads * 2)}, stream, params);  // KNOB
-    launch(units_kernel<Unit, Word, 4>, {ceil_div(units, kThreads * 4)}, stream, params);
+    const UnitsParams<Word> params{static_cast<const char*>(call.table),
+                                   call.dense,
+                                   static_cast<Word>(units),
+                                   static_cast<Word>(per_row),
+                                   Divider<Word>(per_row),
+                                   plan.item_bytes,
+                                   plan.outside_fill,
+                                   plan.masked_fill,
+                                   Locator<Word>(call)};
+    launch(units_kernel<Unit, Word>, {ceil_div(units, kThreads * kInFlight)}, stream, params);
   });
 }
 

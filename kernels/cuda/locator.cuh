@@ -19,9 +19,11 @@ struct OffsetMap {
   Word innermost, factor[kMaxLoops];
 
   OffsetMap() = default;
-  OffsetMap(const Plan& plan, int rank, const Strides& strides) : loops(0), innermost(strides.of[rank - 1]), factor{} {
+  OffsetMap(const Plan& plan, int rank, const Strides& strides)
+      : loops(0), innermost(strides.of[rank - 1]), factor{} {
     for (int loop = 0; loop + 1 < rank; ++loop) {
-      factor[loop] = static_cast<Word>(strides.of[loop] - plan.extent[loop + 1] * strides.of[loop + 1]);
+      factor[loop] =
+          static_cast<Word>(strides.of[loop] - plan.extent[loop + 1] * strides.of[loop + 1]);
       loops |= uint32_t{factor[loop] != 0} << loop;
     }
   }
@@ -34,11 +36,13 @@ struct Loops {
   Loops() = default;
   Loops(const Plan& plan, int rank) : step{} {
     int64_t rows = 1;
-    for (int loop = rank - 1; loop >= 0; rows *= plan.extent[loop--]) step[loop] = Divider<Word>(rows);
+    for (int loop = rank - 1; loop >= 0; rows *= plan.extent[loop--])
+      step[loop] = Divider<Word>(rows);
   }
 
   template <int kRows>
-  __device__ __forceinline__ void map(const OffsetMap<Word>& by, const Word (&rows)[kRows], Word (&offsets)[kRows]) const {
+  __device__ __forceinline__ void map(const OffsetMap<Word>& by, const Word (&rows)[kRows],
+                                      Word (&offsets)[kRows]) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) offsets[r] = rows[r] * by.innermost;
 #pragma unroll 1
@@ -58,8 +62,9 @@ using DeviceAxis = Axis<Int, sizeof(Int) == 8>;
 
 // Loads indices of any type as starts on `axis`.
 template <class Int, class Word, int kRows>
-__device__ __forceinline__ void load_starts(const void* data, Type type, const DeviceAxis<Int>& axis,
-                                            const Word (&at)[kRows], Int (&starts)[kRows]) {
+__device__ __forceinline__ void load_starts(const void* data, Type type,
+                                            const DeviceAxis<Int>& axis, const Word (&at)[kRows],
+                                            Int (&starts)[kRows]) {
   const auto load_as = [&](auto* as) {
     std::decay_t<decltype(*as)> raw[kRows];
 #pragma unroll
@@ -105,15 +110,20 @@ struct Locator {
     for (int c = 0; c < entry_count; ++c) {
       const Component& component = plan.components[c];
       const int loop = c == span_entry ? -1 : component.window_loop;
-      entries[c] = {component.data, component.type, loop, static_cast<Word>(loop < 0 ? 1 : plan.extent[loop]),
-                    static_cast<Word>(component.stride), DeviceAxis<Int>(plan, component),
+      entries[c] = {component.data,
+                    component.type,
+                    loop,
+                    static_cast<Word>(loop < 0 ? 1 : plan.extent[loop]),
+                    static_cast<Word>(component.stride),
+                    DeviceAxis<Int>(plan, component),
                     OffsetMap<Word>(plan, rank, component.steps)};
     }
   }
 
   // Rows must not be past `last_row`. `span_starts` is written only with `kSpan`.
   template <bool kSpan = false, int kRows>
-  __device__ __forceinline__ void locate(const Word (&rows)[kRows], Int (&offsets)[kRows], Int* span_starts = nullptr) const {
+  __device__ __forceinline__ void locate(const Word (&rows)[kRows], Int (&offsets)[kRows],
+                                         Int* span_starts = nullptr) const {
     Word sums[kRows], at[kRows];
     Int signs[kRows] = {};  // negative once any place is outside
     uint8_t kept[kRows];
@@ -136,7 +146,8 @@ struct Locator {
       if (const int loop = entry.window_loop; loop >= 0) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          starts[r] += loops.step[loop](rows[r]) - (loop ? loops.step[loop - 1](rows[r]) * entry.window : 0);
+          starts[r] +=
+              loops.step[loop](rows[r]) - (loop ? loops.step[loop - 1](rows[r]) * entry.window : 0);
         }
       }
       axis.with_rule([&](const DeviceAxis<Int>& ruled) {
@@ -168,7 +179,7 @@ void with_word(const Plan& plan, int64_t count, F f) {
     largest = greater(largest, last.offset(plan.components[c].steps));
   }
   // The margin is for the threads of a last block that run past the end.
-  narrow && largest < INT32_MAX - (1 << 20) ? f(uint32_t{}) : f(uint64_t{});
+  narrow&& largest < INT32_MAX - (1 << 20) ? f(uint32_t{}) : f(uint64_t{});
 }
 
 }  // namespace jaxgather::cuda

@@ -7,7 +7,9 @@ namespace jaxgather::cuda {
 
 // Only floats get vector kernels.
 template <class Array>
-constexpr int kPackSize = Array::kTyped && std::is_floating_point_v<typename Array::Sum> ? 16 / sizeof(typename Array::Stored) : 1;
+constexpr int kPackSize = Array::kTyped && std::is_floating_point_v<typename Array::Sum>
+                              ? 16 / sizeof(typename Array::Stored)
+                              : 1;
 
 // `kCount` elements as they were loaded. Converting them is left until the loads have landed.
 template <class Array, int kCount>
@@ -63,7 +65,8 @@ struct Partner {
     if (is_own()) {
       Own own;
 #pragma unroll
-      for (int e = 0; e < kCount; ++e) own.at[e] = typename Loaded<Array, kCount>::Element(sums.at[e]);
+      for (int e = 0; e < kCount; ++e)
+        own.at[e] = typename Loaded<Array, kCount>::Element(sums.at[e]);
       static_cast<Own*>(data)[i / kCount] = own;
     } else if (is_sum()) {
       static_cast<Sums*>(data)[i / kCount] = sums;

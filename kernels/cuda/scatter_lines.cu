@@ -1,5 +1,6 @@
 // Scatter-add along an axis that fits in shared memory, with no sort and no atomics. One warp owns
-// each line and takes its picks 32 at a time; lanes that picked the same place add up in lane order.
+// each line and takes its picks 32 at a time; lanes that picked the same place add up in lane
+// order.
 #include "kernels/cuda/along_axis.cuh"
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/packs.cuh"
@@ -22,7 +23,6 @@ struct LinesParams {
 
 // The lanes whose `key` equals this lane's, among `candidates`.
 __device__ __forceinline__ uint32_t peers_of(uint32_t key, int bits, uint32_t candidates) {
-  if (bits == 99) return __match_any_sync(kAllLanes, key) & candidates;  // KNOB
 #pragma unroll 2
   for (int bit = 0; bit < bits; ++bit) {
     const bool set = key >> bit & 1;
@@ -47,7 +47,8 @@ __device__ __forceinline__ void add_in_order(Sum* sums, int32_t place, Sum value
 }
 
 template <class Updates>
-__global__ void __launch_bounds__(kThreads) lines_kernel(const __grid_constant__ LinesParams<Updates> p) {
+__global__ void __launch_bounds__(kThreads)
+    lines_kernel(const __grid_constant__ LinesParams<Updates> p) {
   using Sum = typename Updates::Sum;
   const uint32_t warps = blockDim.x / kWarp;
   // A block's lines are groups of `outer` along the last axis, and neighbouring columns otherwise.
@@ -56,7 +57,9 @@ __global__ void __launch_bounds__(kThreads) lines_kernel(const __grid_constant__
     return Pick{blockIdx.x / p.strips, 0, blockIdx.x % p.strips * warps + line};
   };
   const auto groups_of = [&](Pick origin) {
-    return origin.outer < p.outer && origin.inner < p.inner ? lesser(p.group, p.outer - origin.outer) : 0;
+    return origin.outer < p.outer && origin.inner < p.inner
+               ? lesser(p.group, p.outer - origin.outer)
+               : 0;
   };
   // Neighbouring threads take neighbouring elements of the table.
   const auto for_each_sum = [&](auto f) {
@@ -65,7 +68,8 @@ __global__ void __launch_bounds__(kThreads) lines_kernel(const __grid_constant__
     const int64_t first = int64_t{origin.outer} * p.axis * p.inner + origin.inner;
     const uint32_t count = groups_of(origin) * p.axis;
 #pragma unroll 4
-    for (uint32_t at = p.inner == 1 ? threadIdx.x % kWarp : threadIdx.x / warps; at < count; at += kWarp) {
+    for (uint32_t at = p.inner == 1 ? threadIdx.x % kWarp : threadIdx.x / warps; at < count;
+         at += kWarp) {
       f(shared_memory<Sum>()[line * p.pitch + at], first + int64_t{at} * p.inner);
     }
   };
@@ -87,7 +91,8 @@ __global__ void __launch_bounds__(kThreads) lines_kernel(const __grid_constant__
     int32_t places[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
-      const uint32_t at = lesser(first + u * kWarp + threadIdx.x % kWarp, count - 1), outer = p.by_picks(at);
+      const uint32_t at = lesser(first + u * kWarp + threadIdx.x % kWarp, count - 1),
+                     outer = p.by_picks(at);
       picks[u] = {origin.outer + outer, at - outer * p.picks, origin.inner};
       values[u].load(p.updates, updates + int64_t{at} * p.inner);
     }
@@ -96,7 +101,8 @@ __global__ void __launch_bounds__(kThreads) lines_kernel(const __grid_constant__
     for (int u = 0; u < kInFlight; ++u) {
       if (first + u * kWarp >= count) break;
       const bool adds = places[u] >= 0 && first + u * kWarp + threadIdx.x % kWarp < count;
-      const int32_t place = adds ? places[u] + int32_t((picks[u].outer - origin.outer) * p.axis) : kOutside;
+      const int32_t place =
+          adds ? places[u] + int32_t((picks[u].outer - origin.outer) * p.axis) : kOutside;
       add_in_order(sums, place, values[u][0], p.place_bits);
     }
   }
@@ -111,17 +117,29 @@ void scatter_lines(const Call& call, const LineTile& tile, Stream stream) {
   const Plan& plan = call.plan;
   const AlongAxis& along = tile.along;
   const int64_t strips = ceil_div(along.inner, tile.warps);
-  const int64_t blocks = along.inner == 1 ? ceil_div(along.outer, tile.group * tile.warps) : along.outer * strips;
-  const Grid grid{blocks, tile.warps * kWarp, tile.warps * tile.pitch * size_of(plan.sum_type), kPortableSharedBytes};
+  const int64_t blocks =
+      along.inner == 1 ? ceil_div(along.outer, tile.group * tile.warps) : along.outer * strips;
+  const Grid grid{blocks, tile.warps * kWarp, tile.warps * tile.pitch * size_of(plan.sum_type),
+                  kPortableSharedBytes};
   int bits = 0;
   while (tile.group * along.axis > 1 << bits) ++bits;
-  bits = knob("JG_BITS", bits);  // KNOB
   const auto word = [](int64_t value) { return static_cast<uint32_t>(value); };
   with_numbers(plan.sum_type, plan.dense_type, call.dense, [&](auto updates) {
     using Updates = decltype(updates);
     launch(lines_kernel<Updates>, grid, stream,
-           LinesParams<Updates>{updates, {call.table, plan.table_type, plan.dense_type}, plan.has_base, word(along.outer), word(along.axis), word(along.inner),
-                                word(along.picks), word(tile.group), word(tile.pitch), word(strips), bits, Divider<uint32_t>(along.picks), Picker(call, along)});
+           LinesParams<Updates>{updates,
+                                {call.table, plan.table_type, plan.dense_type},
+                                plan.has_base,
+                                word(along.outer),
+                                word(along.axis),
+                                word(along.inner),
+                                word(along.picks),
+                                word(tile.group),
+                                word(tile.pitch),
+                                word(strips),
+                                bits,
+                                Divider<uint32_t>(along.picks),
+                                Picker(call, along)});
   });
 }
 

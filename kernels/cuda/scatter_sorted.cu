@@ -20,13 +20,15 @@ struct KeysParams {
 };
 
 template <class Word>
-__global__ void __launch_bounds__(kThreads) keys_kernel(const __grid_constant__ KeysParams<Word> p) {
+__global__ void __launch_bounds__(kThreads)
+    keys_kernel(const __grid_constant__ KeysParams<Word> p) {
   const Word first = Word{blockIdx.x} * (kThreads * kKeysInFlight) + threadIdx.x;
   if (first == 0 && !p.straddles) p.phases[0] = 0;
   Word rows[kKeysInFlight];
   std::make_signed_t<Word> offsets[kKeysInFlight];
 #pragma unroll
-  for (int u = 0; u < kKeysInFlight; ++u) rows[u] = lesser<Word>(first + u * kThreads, p.locator.last_row);
+  for (int u = 0; u < kKeysInFlight; ++u)
+    rows[u] = lesser<Word>(first + u * kThreads, p.locator.last_row);
   p.locator.locate(rows, offsets);
 #pragma unroll
   for (int u = 0; u < kKeysInFlight; ++u) {
@@ -69,7 +71,8 @@ struct SortedParams {
 
 // A thread takes `kCount` columns of the entries of one chunk.
 template <class Source, int kCount>
-__global__ void __launch_bounds__(kThreads) sorted_kernel(const __grid_constant__ SortedParams<Source, kCount> p) {
+__global__ void __launch_bounds__(kThreads, kCount == 4 ? 3 : 2)
+    sorted_kernel(const __grid_constant__ SortedParams<Source, kCount> p) {
   using Sum = typename Source::Sum;
   using Sums = Pack<Sum, kCount>;
   constexpr int kInFlight = kCount > 1 || !Source::kTyped ? 4 : 8;
@@ -154,18 +157,31 @@ __global__ void __launch_bounds__(kThreads) sorted_kernel(const __grid_constant_
 }
 
 template <class Source>
-void sum_level(const Call& call, const SortedLayout& layout, Source source, const Level& level, int64_t bag, Stream stream) {
+void sum_level(const Call& call, const SortedLayout& layout, Source source, const Level& level,
+               int64_t bag, Stream stream) {
   const Plan& plan = call.plan;
   const auto launch_with = [&](auto count) {
     constexpr int kCount = decltype(count)::value;
     const int64_t lanes = plan.run / kCount;
-    const SortedParams<Source, kCount> params{source, {call.table, plan.table_type, source.type}, level, plan.has_base,
-        static_cast<uint32_t>(layout.cells), static_cast<uint32_t>(plan.run), static_cast<uint32_t>(lanes), plan.table_size,
-        Divider<uint64_t>(lanes), Divider<uint32_t>(bag), Loops<uint32_t>(plan, plan.rank), OffsetMap<uint32_t>(plan, plan.rank, plan.weight)};
-    launch(sorted_kernel<Source, kCount>, {ceil_div(ceil_div(level.count, kChunk) * lanes, kThreads)}, stream, params);
+    const SortedParams<Source, kCount> params{source,
+                                              {call.table, plan.table_type, source.type},
+                                              level,
+                                              plan.has_base,
+                                              static_cast<uint32_t>(layout.cells),
+                                              static_cast<uint32_t>(plan.run),
+                                              static_cast<uint32_t>(lanes),
+                                              plan.table_size,
+                                              Divider<uint64_t>(lanes),
+                                              Divider<uint32_t>(bag),
+                                              Loops<uint32_t>(plan, plan.rank),
+                                              OffsetMap<uint32_t>(plan, plan.rank, plan.weight)};
+    launch(sorted_kernel<Source, kCount>,
+           {ceil_div(ceil_div(level.count, kChunk) * lanes, kThreads)}, stream, params);
   };
-  const auto addresses = address_of(source.data) | address_of(call.table) | address_of(call.workspace);
-  if (addresses % 16 == 0 && plan.run % kPackSize<Source> == 0 && !layout.straddles && plan.tuning != Tuning::kGeneral) {
+  const auto addresses =
+      address_of(source.data) | address_of(call.table) | address_of(call.workspace);
+  if (addresses % 16 == 0 && plan.run % kPackSize<Source> == 0 && !layout.straddles &&
+      plan.tuning != Tuning::kGeneral) {
     return launch_with(std::integral_constant<int, kPackSize<Source>>());
   }
   launch_with(std::integral_constant<int, 1>());
@@ -179,14 +195,16 @@ void scatter_keys(const Call& call, Stream stream) {
   with_word(plan, layout.entries, [&](auto word) {
     using Word = decltype(word);
     launch(keys_kernel<Word>, {ceil_div(plan.rows, kThreads * kKeysInFlight)}, stream,
-           KeysParams<Word>{call.keys, call.phases, layout.straddles, static_cast<Word>(plan.run), Divider<Word>(plan.run), Locator<Word>(call)});
+           KeysParams<Word>{call.keys, call.phases, layout.straddles, static_cast<Word>(plan.run),
+                            Divider<Word>(plan.run), Locator<Word>(call)});
   });
 }
 
 void scatter_sorted(const Call& call, Stream stream) {
   const Plan& plan = call.plan;
   const SortedLayout layout(plan);
-  if (!plan.has_base) check(cudaMemsetAsync(call.table, 0, plan.table_size * plan.item_bytes, stream));
+  if (!plan.has_base)
+    check(cudaMemsetAsync(call.table, 0, plan.table_size * plan.item_bytes, stream));
 
   with_numbers(plan.sum_type, plan.dense_type, call.dense, [&](auto updates) {
     using Sum = typename decltype(updates)::Sum;
@@ -194,12 +212,15 @@ void scatter_sorted(const Call& call, Stream stream) {
     uint32_t* keys = reinterpret_cast<uint32_t*>(sums + layout.carried * plan.run);
     int64_t count = SortedLayout::next_level(layout.entries);
     sum_level(call, layout, updates,
-              {call.keys, call.order, layout.straddles ? call.phases : nullptr, call.weights, static_cast<uint32_t>(layout.entries), count ? keys : nullptr, sums},
+              {call.keys, call.order, layout.straddles ? call.phases : nullptr, call.weights,
+               static_cast<uint32_t>(layout.entries), count ? keys : nullptr, sums},
               plan.bag, stream);
     while (count) {
       const int64_t next = SortedLayout::next_level(count);
       sum_level(call, layout, Numbers<Sum, Sum>{sums, plan.sum_type},
-                {keys, nullptr, nullptr, nullptr, static_cast<uint32_t>(count), next ? keys + count : nullptr, sums + count * plan.run}, 1, stream);
+                {keys, nullptr, nullptr, nullptr, static_cast<uint32_t>(count),
+                 next ? keys + count : nullptr, sums + count * plan.run},
+                1, stream);
       keys += count, sums += count * plan.run, count = next;
     }
   });

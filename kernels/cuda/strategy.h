@@ -1,19 +1,12 @@
 // Which CUDA kernel a plan gets, and in what tiles.
 #pragma once
 
-#include <cstdlib>
-
 #include "kernels/views.h"
 
 namespace jaxgather::cuda {
 
-inline int knob(const char* name, int fallback) {  // KNOB
-  const char* value = std::getenv(name);           // KNOB
-  return value ? std::atoi(value) : fallback;      // KNOB
-}  // KNOB
-
 constexpr int kWarp = 32;
-constexpr int kSector = 32;                    // bytes, the least that memory delivers
+constexpr int kSector = 32;                     // bytes, the least that memory delivers
 constexpr int kPortableSharedBytes = 96 << 10;  // what every GPU since Ampere gives a block
 
 struct Device {
@@ -48,8 +41,8 @@ inline bool has_runs(const Plan& plan, std::uintptr_t table) {
   const int64_t bytes = plan.run * useful_span(plan, table).cells * plan.item_bytes;
   if (plan.tuning != Tuning::kDefault) return plan.tuning == Tuning::kMiniature && bytes >= 16;
   const int alignment = run_alignment(plan, table);
-  if (alignment == 16) return bytes >= knob("JG_MIN_ALIGNED", 32);
-  return bytes >= (bytes % 16 == 0 ? knob("JG_MIN_SHIFTED", 16) : alignment >= 4 ? 128 : 32);
+  if (alignment == 16) return bytes >= 32;
+  return bytes >= (bytes % 16 == 0 ? 16 : alignment >= 4 ? 128 : 32);
 }
 
 // The plan as the kernels with a shared-memory axis take it, if they can.
@@ -57,8 +50,9 @@ inline std::optional<AlongAxis> shared_axis_of(const Plan& plan) {
   const auto along = along_axis_of(plan);
   if (!along || plan.run * plan.item_bytes >= 16) return std::nullopt;
   if (plan.tuning == Tuning::kGeneral || plan.bounds == Bounds::kWrap) return std::nullopt;
-  const int64_t all = along->index.outer | along->index.pick | along->index.inner | along->mask.outer |
-                      along->mask.pick | along->mask.inner | along->outer | along->picks | along->inner;
+  const int64_t all = along->index.outer | along->index.pick | along->index.inner |
+                      along->mask.outer | along->mask.pick | along->mask.inner | along->outer |
+                      along->picks | along->inner;
   return all <= INT32_MAX ? along : std::nullopt;
 }
 
@@ -73,14 +67,13 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
   const auto along = shared_axis_of(plan);
   const int item = plan.item_bytes;
   if (!along || along->axis > device.shared_bytes / item) return std::nullopt;
-  if (knob("JG_NO_STAGE", 0)) return std::nullopt;  // KNOB
   const bool miniature = plan.tuning == Tuning::kMiniature;
 
-  const int64_t usual = miniature ? 256 : knob("JG_TILE", 16 << 10), column = along->axis * item;
+  const int64_t usual = miniature ? 256 : 16 << 10, column = along->axis * item;
   int64_t width = along->inner;
   if (width * column > usual && width * item > kSector) {
-    int64_t bytes = miniature ? kSector : knob("JG_STRIP", 128);
-    while (bytes > kSector && bytes * along->axis > knob("JG_STRIP_MAX", 128 << 10)) bytes /= 2;
+    int64_t bytes = miniature ? kSector : 128;
+    while (bytes > kSector && bytes * along->axis > 128 << 10) bytes /= 2;
     while (bytes > kSector && bytes * along->axis + 16 > device.shared_bytes) bytes /= 2;
     width = lesser(width, bytes / item);
   }
@@ -88,7 +81,7 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
 
   // Staging reads the whole axis. Direct loads read a sector for each pick, though along the last
   // axis the L1 cache serves most of them.
-  const int64_t least_picks = along->inner == 1 ? along->axis / knob("JG_DENSITY", 4) : along->axis * item / 16;
+  const int64_t least_picks = along->inner == 1 ? along->axis / 4 : along->axis * item / 16;
   if (along->picks < least_picks && !miniature) return std::nullopt;
 
   int64_t group = 1, picks = along->picks;
@@ -103,7 +96,8 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
   if (picks > 2 * part) picks = part;
   const int64_t blocks = ceil_div(along->outer, group) * strips * ceil_div(along->picks, picks);
   if (blocks < device.multiprocessors / 2 && !miniature) return std::nullopt;
-  return StagedTile{*along, static_cast<int>(group), static_cast<int>(width), static_cast<int>(picks), device.shared_bytes};
+  return StagedTile{*along, static_cast<int>(group), static_cast<int>(width),
+                    static_cast<int>(picks), device.shared_bytes};
 }
 
 // A warp sums one *line*, table[group of outer, whole axis, one column], in shared memory.
@@ -123,7 +117,8 @@ inline std::optional<LineTile> line_tile(const Plan& plan) {
 
   int64_t group = 1;
   if (along->inner == 1) {
-    group = lesser<int64_t>(knob("JG_LINE", 1024) / greater(along->axis, along->picks), along->outer / (plan.tuning == Tuning::kMiniature ? 2 : 4096));
+    group = lesser<int64_t>(1024 / greater(along->axis, along->picks),
+                            along->outer / (plan.tuning == Tuning::kMiniature ? 2 : 4096));
     group = greater<int64_t>(group, 1);
   }
   const int pitch = static_cast<int>(group * along->axis) | 1;

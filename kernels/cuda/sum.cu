@@ -23,7 +23,8 @@ struct SumParams {
 
 // A thread sums `kCount` columns of one bag.
 template <class Table, int kCount, class Word>
-__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ SumParams<Table, kCount, Word> p) {
+__global__ void __launch_bounds__(kThreads)
+    sum_kernel(const __grid_constant__ SumParams<Table, kCount, Word> p) {
   using Sum = typename Table::Sum;
   const Word thread = Word{blockIdx.x} * kThreads + threadIdx.x, bag = p.by_packs(thread);
   if (bag >= p.bags) return;
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ S
 
 // A team of lanes takes `kInFlight` rows, and each lane every team-th pack of them.
 template <class Table, int kCount, class Word>
-__global__ void __launch_bounds__(kThreads) dot_kernel(const __grid_constant__ SumParams<Table, kCount, Word> p) {
+__global__ void __launch_bounds__(kThreads, 3)
+    dot_kernel(const __grid_constant__ SumParams<Table, kCount, Word> p) {
   using Sum = typename Table::Sum;
   const Word first = (Word{blockIdx.x} * (kThreads / p.team) + threadIdx.x / p.team) * kInFlight;
   const int lane = threadIdx.x % p.team;
@@ -79,15 +81,18 @@ __global__ void __launch_bounds__(kThreads) dot_kernel(const __grid_constant__ S
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       const Word bag = p.by_bag(rows[u]);
-      if (u == 0 || bag != p.by_bag(rows[u ? u - 1 : 0])) dense = p.dense.load(int64_t(bag * p.packs + pack) * kCount);
+      if (u == 0 || bag != p.by_bag(rows[u ? u - 1 : 0]))
+        dense = p.dense.load(int64_t(bag * p.packs + pack) * kCount);
 #pragma unroll
       for (int e = 0; e < kCount; ++e) totals[u] += values[u][e] * dense.at[e];
     }
   }
 #pragma unroll
   for (int u = 0; u < kInFlight; ++u) {
-    for (int step = p.team / 2; step; step /= 2) totals[u] += __shfl_xor_sync(kAllLanes, totals[u], step);
-    if (lane == 0 && first + u <= p.locator.last_row) p.products[first + u] = offsets[u] < 0 ? Sum{0} : totals[u];
+    for (int step = p.team / 2; step; step /= 2)
+      totals[u] += __shfl_xor_sync(kAllLanes, totals[u], step);
+    if (lane == 0 && first + u <= p.locator.last_row)
+      p.products[first + u] = offsets[u] < 0 ? Sum{0} : totals[u];
   }
 }
 
@@ -98,12 +103,24 @@ void launch_as(Op op, const Call& call, Table table, Stream stream) {
   const int64_t packs = plan.run / kCount, bags = plan.rows / plan.bag;
   int team = 1;
   while (team < kWarp && 2 * team < packs) team *= 2;
-  const SumParams<Table, kCount, Word> params{table, {call.dense, plan.dense_type, plan.table_type}, static_cast<const Sum*>(call.weights), static_cast<Sum*>(call.products),
-      static_cast<Word>(plan.bag), static_cast<Word>(bags), static_cast<Word>(packs), Divider<Word>(plan.bag), Divider<Word>(packs), team,
-      OffsetMap<Word>(plan, plan.rank, plan.weight), Locator<Word>(call)};
-  if (op == Op::kSum) return launch(sum_kernel<Table, kCount, Word>, {ceil_div(bags * packs, kThreads)}, stream, params);
+  const SumParams<Table, kCount, Word> params{table,
+                                              {call.dense, plan.dense_type, plan.table_type},
+                                              static_cast<const Sum*>(call.weights),
+                                              static_cast<Sum*>(call.products),
+                                              static_cast<Word>(plan.bag),
+                                              static_cast<Word>(bags),
+                                              static_cast<Word>(packs),
+                                              Divider<Word>(plan.bag),
+                                              Divider<Word>(packs),
+                                              team,
+                                              OffsetMap<Word>(plan, plan.rank, plan.weight),
+                                              Locator<Word>(call)};
+  if (op == Op::kSum)
+    return launch(sum_kernel<Table, kCount, Word>, {ceil_div(bags * packs, kThreads)}, stream,
+                  params);
   if constexpr (std::is_floating_point_v<Sum>) {
-    launch(dot_kernel<Table, kCount, Word>, {ceil_div(plan.rows, kThreads / team * kInFlight)}, stream, params);
+    launch(dot_kernel<Table, kCount, Word>, {ceil_div(plan.rows, kThreads / team * kInFlight)},
+           stream, params);
   }
 }
 
@@ -114,7 +131,9 @@ void launch_for(Op op, const Call& call, Stream stream) {
     constexpr int kCount = kPackSize<decltype(table)>;
     if constexpr (kCount > 1) {
       if (aligned && plan.tuning != Tuning::kGeneral) {
-        return with_word(plan, plan.rows / plan.bag * plan.run, [&](auto word) { launch_as<kCount, decltype(word)>(op, call, table, stream); });
+        return with_word(plan, plan.rows / plan.bag * plan.run, [&](auto word) {
+          launch_as<kCount, decltype(word)>(op, call, table, stream);
+        });
       }
     }
     launch_as<1, uint64_t>(op, call, table, stream);

@@ -33,6 +33,16 @@ class Emulator:
         count = self.library.sorted_sizes(*_span(words), sizes)
         return None if count < 0 else sizes[:count]
 
+    def sector_use(self, run):
+        """The useful share of the sectors that `run()` loads, and of those that it stores."""
+        shares = (ctypes.c_double * 2)()
+        self.library.start_watching()
+        try:
+            jax.block_until_ready(run())
+        finally:
+            self.library.stop_watching(shares)
+        return tuple(shares)
+
     def run_planted(self, words, fault):
         result = np.zeros_like(words)
         pointers = (array.ctypes.data_as(ctypes.c_void_p) for array in (words, result))
@@ -46,8 +56,14 @@ def _span(words):
 @functools.cache
 def load():
     common = ["-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Itests/emulator"]
-    kernels = sorted(f"kernels/cuda/{p.name}" for p in (toolchain.ROOT / "kernels/cuda").glob("*.cu"))
-    checked = [(path, [*common, "-fsanitize=thread"]) for path in [*kernels, "tests/emulator/planted.cu"]]
+    kernels = sorted(
+        f"kernels/cuda/{p.name}" for p in (toolchain.ROOT / "kernels/cuda").glob("*.cu")
+    )
+    if "clang" not in toolchain.version():
+        common.append("-fno-tree-sra")  # which would split a 16-byte store into four
+    checked = [
+        (path, [*common, "-fsanitize=thread"]) for path in [*kernels, "tests/emulator/planted.cu"]
+    ]
     # First, so that the linker keeps the unchecked copy of any inline function that both have.
     plain = [
         ("tests/emulator/emulator.cc", [*common, "-O2"]),

@@ -48,7 +48,7 @@ cudaError_t allow_shared(const void* kernel, int bytes);
 // Waits for the warp, and returns what each of its lanes passed.
 const uint64_t* exchange(uint64_t value);
 // Checks one access by the running thread. The compiler inserts most of these calls.
-void check_access(const void* address, size_t bytes, bool writes);
+void check_access(const void* address, size_t bytes, bool writes, const void* instruction);
 
 }  // namespace emulator
 
@@ -66,9 +66,13 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int 
 }
 
 template <class Params>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params), const Params& params) {
-  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), &params, sizeof(params), [](const void* code, const void* given) {
- reinterpret_cast<void (*)(Params)>(const_cast<void*>(code))(*static_cast<const Params*>(given)); });
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params),
+                               const Params& params) {
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), &params, sizeof(params),
+                          [](const void* code, const void* given) {
+                            reinterpret_cast<void (*)(Params)>(const_cast<void*>(code))(
+                                *static_cast<const Params*>(given));
+                          });
 }
 
 void __syncthreads();
@@ -76,7 +80,6 @@ void __syncwarp();
 unsigned atomicAdd(unsigned* address, unsigned value);
 unsigned __ballot_sync(unsigned, bool vote);
 inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
-unsigned __match_any_sync(unsigned, unsigned);  // KNOB
 
 template <class T>
 T __shfl_sync(unsigned, T value, int lane) {
@@ -91,22 +94,18 @@ T __shfl_xor_sync(unsigned lanes, T value, int mask) {
   return __shfl_sync(lanes, value, threadIdx.x % 32 ^ mask);
 }
 
-// These move one value in one access, which the host compiler would be free to split.
+// This is one access, which the host compiler would be free to split.
 template <class T>
 __attribute__((no_sanitize("thread"), noinline)) T __ldg(const T* address) {
-  emulator::check_access(address, sizeof(T), false);
+  emulator::check_access(address, sizeof(T), false, __builtin_return_address(0));
   return *address;
-}
-
-template <class T>
-__attribute__((no_sanitize("thread"), noinline)) void __stcs(T* address, T value) {
-  emulator::check_access(address, sizeof(T), true);
-  *address = value;
 }
 
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
-inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t{high} << 32 | low) >> shift % 32;
 }

@@ -37,7 +37,8 @@ struct Fiber {
 
 // The last write or read of a byte. Two touches are ordered if a barrier lies between them.
 struct Touch {
-  uint32_t block = 0, block_barriers = 0, warp_barriers = 0;  // blocks count from 1, over all launches
+  uint32_t block = 0, block_barriers = 0,
+           warp_barriers = 0;  // blocks count from 1, over all launches
   uint32_t thread = 0;
 };
 
@@ -57,12 +58,14 @@ struct Machine {
   const char *params = nullptr, *params_end = nullptr;
 
   std::vector<Region> global;
-  Region shared{reinterpret_cast<const char*>(jaxgather_shared), 0, true, std::vector<Touch>(kSharedBytes), std::vector<Touch>(kSharedBytes)};
+  Region shared{reinterpret_cast<const char*>(jaxgather_shared), 0, true,
+                std::vector<Touch>(kSharedBytes), std::vector<Touch>(kSharedBytes)};
   std::map<const void*, size_t> shared_allowed;
   uint32_t block = 0, first_block = 0, block_barriers = 0;
   uint32_t warp_barriers[kMostThreads / kWarp] = {};
   uint64_t lanes[kMostThreads / kWarp][2][kWarp] = {};
   std::string fault;
+  Traffic* traffic = nullptr;
 } machine;
 
 __attribute__((noinline)) void yield(State state) {
@@ -73,7 +76,8 @@ __attribute__((noinline)) void yield(State state) {
 
 void fail(const char* what) {
   machine.in_kernel = false;
-  machine.fault = std::string(what) + " in block " + std::to_string(blockIdx.x) + ", thread " + std::to_string(threadIdx.x);
+  machine.fault = std::string(what) + " in block " + std::to_string(blockIdx.x) + ", thread " +
+                  std::to_string(threadIdx.x);
   _longjmp(machine.scheduler, 1);
 }
 
@@ -104,9 +108,11 @@ void run_warp(unsigned first) {
     for (unsigned lane = 0; lane < kWarp && machine.fault.empty(); ++lane) {
       if (lanes[lane].state == State::kReady) resume(first + lane);
     }
-    const size_t waiting = std::count_if(lanes, lanes + kWarp, [](auto& f) { return f.state == State::kAtWarpBarrier; });
+    const size_t waiting = std::count_if(lanes, lanes + kWarp,
+                                         [](auto& f) { return f.state == State::kAtWarpBarrier; });
     if (!waiting || !machine.fault.empty()) return;
-    if (waiting < kWarp) return void(machine.fault = "a warp operation that some lanes never reach");
+    if (waiting < kWarp)
+      return void(machine.fault = "a warp operation that some lanes never reach");
     ++machine.warp_barriers[first / kWarp];
     std::for_each(lanes, lanes + kWarp, [](Fiber& f) { f.state = State::kReady; });
   }
@@ -137,7 +143,8 @@ bool within(const char* address, size_t bytes, const void* begin, const void* en
 }
 
 Region* region_of(const char* address, size_t bytes) {
-  if (within(address, bytes, machine.shared.begin, machine.shared.begin + machine.shared.bytes)) return &machine.shared;
+  if (within(address, bytes, machine.shared.begin, machine.shared.begin + machine.shared.bytes))
+    return &machine.shared;
   // From the last, so that a result which aliases an argument is found as the result.
   for (auto region = machine.global.rbegin(); region != machine.global.rend(); ++region) {
     if (within(address, bytes, region->begin, region->begin + region->bytes)) return &*region;
@@ -148,37 +155,47 @@ Region* region_of(const char* address, size_t bytes) {
 // This library, with its constants and the machine.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start, _end;
 
-void check(const void* pointer, size_t bytes, size_t alignment, bool writes) {
+void check(const void* pointer, size_t bytes, size_t alignment, bool writes,
+           const void* instruction) {
   if (!machine.in_kernel) return;
-  const char *address = static_cast<const char*>(pointer), *stack = machine.fibers[threadIdx.x].stack.get();
+  const char *address = static_cast<const char*>(pointer),
+             *stack = machine.fibers[threadIdx.x].stack.get();
   if (within(address, bytes, stack, stack + kStackBytes)) return;
   Region* region = region_of(address, bytes);
   if (!region) {
     const bool is_own = within(address, bytes, machine.params, machine.params_end) ||
-                        (within(address, bytes, &__ehdr_start, &_end) && !within(address, 0, jaxgather_shared, std::end(jaxgather_shared)));
+                        (within(address, bytes, &__ehdr_start, &_end) &&
+                         !within(address, 0, jaxgather_shared, std::end(jaxgather_shared)));
     if (writes || !is_own) fail(writes ? "an out-of-bounds write" : "an out-of-bounds read");
     return;
   }
   if (reinterpret_cast<uintptr_t>(address) % alignment) fail("a misaligned access");
+  if (machine.traffic && region != &machine.shared) {
+    machine.traffic->note(machine.block, threadIdx.x, instruction, address, bytes, writes);
+  }
   if (!region->writable) return writes ? fail("a write to an argument") : void();
 
   const bool is_shared = region == &machine.shared;
-  const Touch now{machine.block, machine.block_barriers, machine.warp_barriers[threadIdx.x / kWarp], threadIdx.x};
+  const Touch now{machine.block, machine.block_barriers, machine.warp_barriers[threadIdx.x / kWarp],
+                  threadIdx.x};
   for (size_t at = address - region->begin, end = at + bytes; at < end; ++at) {
     Touch &written = region->writes[at], &read = region->reads[at];
     if (races(written, now, is_shared) || (writes && races(read, now, is_shared))) fail("a race");
-    if (is_shared && !writes && written.block != now.block) fail("a read of unwritten shared memory");
+    if (is_shared && !writes && written.block != now.block)
+      fail("a read of unwritten shared memory");
     (writes ? written : read) = now;
   }
 }
 
 }  // namespace
 
-void check_access(const void* address, size_t bytes, bool writes) { check(address, bytes, bytes, writes); }
+void check_access(const void* address, size_t bytes, bool writes, const void* instruction) {
+  check(address, bytes, bytes, writes, instruction);
+}
 
 // A block copy stands for accesses of its type's alignment, which is a power of two up to 16.
-void check_range(const void* address, size_t bytes, bool writes) {
-  check(address, bytes, (bytes | 16) & -(bytes | 16), writes);
+void check_range(const void* address, size_t bytes, bool writes, const void* instruction) {
+  check(address, bytes, (bytes | 16) & -(bytes | 16), writes, instruction);
 }
 
 const uint64_t* exchange(uint64_t value) {
@@ -194,25 +211,33 @@ cudaError_t allow_shared(const void* kernel, int bytes) {
   return size_t(bytes) <= kSharedBytes ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* params, size_t params_bytes, void (*thread)(const void*, const void*)) {
-  const size_t allowed = std::max<size_t>(48 << 10, machine.shared_allowed[kernel]), threads = config.blockDim.x;
-  if (!config.gridDim.x || !threads || threads % kWarp || threads > kMostThreads || config.dynamicSmemBytes > allowed || params_bytes > 4096) {
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* params,
+                   size_t params_bytes, void (*thread)(const void*, const void*)) {
+  const size_t allowed = std::max<size_t>(48 << 10, machine.shared_allowed[kernel]),
+               threads = config.blockDim.x;
+  if (!config.gridDim.x || !threads || threads % kWarp || threads > kMostThreads ||
+      config.dynamicSmemBytes > allowed || params_bytes > 4096) {
     return cudaErrorInvalidConfiguration;
   }
   blockDim = config.blockDim;
   machine.shared.bytes = config.dynamicSmemBytes;
-  machine.params = static_cast<const char*>(params), machine.params_end = machine.params + params_bytes;
+  machine.params = static_cast<const char*>(params),
+  machine.params_end = machine.params + params_bytes;
   machine.thread = thread, machine.kernel = kernel;
   machine.first_block = machine.block + 1;
   machine.in_kernel = true;
-  for (blockIdx.x = 0; blockIdx.x < config.gridDim.x && machine.fault.empty(); ++blockIdx.x) run_block();
+  for (blockIdx.x = 0; blockIdx.x < config.gridDim.x && machine.fault.empty(); ++blockIdx.x)
+    run_block();
   machine.in_kernel = false;
   if (machine.fault.empty()) return cudaSuccess;
   for (Fiber& fiber : machine.fibers) fiber.stack.reset();
   throw std::runtime_error("emulator: " + machine.fault);
 }
 
-void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results, const std::function<void()>& launches) {
+void watch(Traffic* traffic) { machine.traffic = traffic; }
+
+void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results,
+                 const std::function<void()>& launches) {
   static std::mutex one_gpu;
   const std::lock_guard<std::mutex> lock(one_gpu);
   machine.fault.clear();
@@ -221,7 +246,8 @@ void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results, 
     const bool writable = b + results >= buffers.size();
     const size_t bytes = buffers[b].bytes;
     const std::vector<Touch> touches(writable ? bytes : 0);
-    machine.global.push_back({static_cast<const char*>(buffers[b].data), bytes, writable, touches, touches});
+    machine.global.push_back(
+        {static_cast<const char*>(buffers[b].data), bytes, writable, touches, touches});
   }
   launches();
 }
@@ -230,11 +256,13 @@ void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results, 
 
 using emulator::State;
 
+#define CALLER __builtin_return_address(0)
+
 void __syncthreads() { emulator::yield(State::kAtBlockBarrier); }
 void __syncwarp() { emulator::exchange(0); }
 
 unsigned atomicAdd(unsigned* address, unsigned value) {
-  emulator::check_access(address, sizeof(unsigned), false);
+  emulator::check_access(address, sizeof(unsigned), false, CALLER);
   return (*address += value) - value;
 }
 
@@ -244,7 +272,6 @@ unsigned __ballot_sync(unsigned, bool vote) {
   for (unsigned lane = 0; lane < emulator::kWarp; ++lane) bits |= votes[lane] << lane;
   return bits;
 }
-unsigned __match_any_sync(unsigned, unsigned) { return 0; }  // KNOB
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, CUstream_st*) {
   const emulator::Region* region = emulator::region_of(static_cast<char*>(data), bytes);
@@ -253,29 +280,31 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, CUstream_st*) {
   return cudaSuccess;
 }
 
-#define HOOKS(bytes)                                                                            \
-  void __tsan_read##bytes(void* at) { emulator::check_access(at, bytes, false); }               \
-  void __tsan_write##bytes(void* at) { emulator::check_access(at, bytes, true); }               \
-  void __tsan_unaligned_read##bytes(void* at) { emulator::check_access(at, bytes, false); }     \
-  void __tsan_unaligned_write##bytes(void* at) { emulator::check_access(at, bytes, true); }
+#define HOOKS(bytes)                                                                      \
+  void __tsan_read##bytes(void* at) { emulator::check_access(at, bytes, false, CALLER); } \
+  void __tsan_write##bytes(void* at) { emulator::check_access(at, bytes, true, CALLER); } \
+  void __tsan_unaligned_read##bytes(void* at) {                                           \
+    emulator::check_access(at, bytes, false, CALLER);                                     \
+  }                                                                                       \
+  void __tsan_unaligned_write##bytes(void* at) { emulator::check_access(at, bytes, true, CALLER); }
 
 // clang-format off
 extern "C" {
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __tsan_read_range(void* at, size_t bytes) { emulator::check_range(at, bytes, false); }
-void __tsan_write_range(void* at, size_t bytes) { emulator::check_range(at, bytes, true); }
+void __tsan_read_range(void* at, size_t bytes) { emulator::check_range(at, bytes, false, CALLER); }
+void __tsan_write_range(void* at, size_t bytes) { emulator::check_range(at, bytes, true, CALLER); }
 void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 void __tsan_vptr_read(void**) {}
 void __tsan_vptr_update(void**, void*) {}
 void* __tsan_memset(void* to, int value, size_t bytes) {
-  emulator::check_range(to, bytes, true);
+  emulator::check_range(to, bytes, true, CALLER);
   return std::memset(to, value, bytes);
 }
 void* __tsan_memmove(void* to, const void* from, size_t bytes) {
-  emulator::check_range(from, bytes, false);
-  emulator::check_range(to, bytes, true);
+  emulator::check_range(from, bytes, false, CALLER);
+  emulator::check_range(to, bytes, true, CALLER);
   return std::memmove(to, from, bytes);
 }
 void* __tsan_memcpy(void* to, const void* from, size_t bytes) { return __tsan_memmove(to, from, bytes); }

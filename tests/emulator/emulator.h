@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ffi/decode.h"
+#include "tests/emulator/traffic.h"
 
 namespace emulator {
 
@@ -12,5 +13,8 @@ namespace emulator {
 // written. Throws std::runtime_error on the first fault.
 void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results,
                  const std::function<void()>& launches);
+
+// Reports every access of global memory to `traffic`, until it is called with null.
+void watch(Traffic* traffic);
 
 }  // namespace emulator

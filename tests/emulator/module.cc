@@ -14,15 +14,18 @@ using namespace jaxgather;
 
 struct Emulated {
   template <size_t kIndex>
-  static ffi::Error run(ffi::ThreadPool, ffi::RemainingArgs args, ffi::RemainingRets results, PlanWords words) {
+  static ffi::Error run(ffi::ThreadPool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                        PlanWords words) {
     constexpr Op op = kTargets[kIndex].op;
-    return handle(kTargets[kIndex], args, results, words, [](const Call& call, const auto& buffers) {
-      // An element that no thread writes must not pass for a zero.
-      for (size_t b = buffers.size() - result_count(op); b < buffers.size(); ++b) {
-        if (!call.plan.has_base || buffers[b].data != call.table) std::memset(buffers[b].data, 0x7b, buffers[b].bytes);
-      }
-      emulator::run_checked(buffers, result_count(op), [&] { cuda::run(op, call, nullptr); });
-    });
+    return handle(
+        kTargets[kIndex], args, results, words, [](const Call& call, const auto& buffers) {
+          // An element that no thread writes must not pass for a zero.
+          for (size_t b = buffers.size() - result_count(op); b < buffers.size(); ++b) {
+            if (!call.plan.has_base || buffers[b].data != call.table)
+              std::memset(buffers[b].data, 0x7b, buffers[b].bytes);
+          }
+          emulator::run_checked(buffers, result_count(op), [&] { cuda::run(op, call, nullptr); });
+        });
   }
 
   template <size_t kIndex>
@@ -34,6 +37,7 @@ struct Emulated {
 
 const auto handlers = handlers_of<Emulated>(std::make_index_sequence<std::size(kTargets)>());
 thread_local std::string text;
+emulator::Traffic traffic;
 
 }  // namespace
 
@@ -51,6 +55,13 @@ const char* describe(const char* target, const int64_t* words, size_t count) {
 int sorted_sizes(const int64_t* words, size_t count, int64_t* sizes) {
   const auto found = cuda::sorted_sizes(decode_plan(Op::kScatterAdd, words, count));
   return found ? std::copy(found->begin(), found->end(), sizes) - sizes : -1;
+}
+
+void start_watching() { emulator::watch(&(traffic = {})); }
+
+void stop_watching(double* efficiencies) {
+  emulator::watch(nullptr);
+  for (const bool writes : {false, true}) efficiencies[writes] = traffic.efficiency(writes);
 }
 
 const char* run_planted(uint32_t* in, uint32_t* out, int fault) {

@@ -4,7 +4,16 @@
 
 namespace {
 
-enum Fault { kNone, kReadPastEnd, kWritePastEnd, kMisaligned, kNoBarrier, kBlocksCollide, kSharedPastEnd, kNoSecondBarrier };
+enum Fault {
+  kNone,
+  kReadPastEnd,
+  kWritePastEnd,
+  kMisaligned,
+  kNoBarrier,
+  kBlocksCollide,
+  kSharedPastEnd,
+  kNoSecondBarrier
+};
 
 struct Params {
   const uint32_t* in;
@@ -16,7 +25,8 @@ __global__ void reverse_kernel(const Params p) {
   uint32_t* shared = jaxgather::cuda::shared_memory<uint32_t>();
   const unsigned t = threadIdx.x;
   shared[t + (p.fault == kSharedPastEnd)] = p.in[t + (p.fault == kReadPastEnd)];
-  if (p.fault == kMisaligned && t == 0) shared[0] = __ldg(reinterpret_cast<const uint4*>(p.in + 1)).x;
+  if (p.fault == kMisaligned && t == 0)
+    shared[0] = __ldg(reinterpret_cast<const uint4*>(p.in + 1)).x;
   if (p.fault != kNoBarrier) __syncthreads();
   p.out[t + (p.fault == kWritePastEnd)] = shared[63 - t];
   if (p.fault != kNoSecondBarrier) __syncthreads();
@@ -26,5 +36,6 @@ __global__ void reverse_kernel(const Params p) {
 }  // namespace
 
 void launch_planted(const uint32_t* in, uint32_t* out, int fault) {
-  jaxgather::cuda::launch(reverse_kernel, {fault == kBlocksCollide ? 2 : 1, 64, 256}, nullptr, Params{in, out, fault});
+  jaxgather::cuda::launch(reverse_kernel, {fault == kBlocksCollide ? 2 : 1, 64, 256}, nullptr,
+                          Params{in, out, fault});
 }

@@ -9,6 +9,7 @@ import threading
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgather import _native
@@ -25,6 +26,13 @@ def _sized(data):
     return _numbers(len(data)) + data
 
 
+def _as_bytes(array):
+    """A callback would narrow 64-bit types, on a thread without x64."""
+    if array.dtype.kind == "c":
+        array = jnp.stack([array.real, array.imag], -1)
+    return array.astype(np.uint8) if array.dtype == bool else array.ravel().view(np.uint8)
+
+
 @contextlib.contextmanager
 def recording(path):
     call, lock = _native.custom_call, threading.Lock()
@@ -36,8 +44,7 @@ def recording(path):
 
     def recorded(target, words, results, args, in_place):
         outputs = call(target, words, results, args, in_place)
-        # As bytes, since a callback would narrow 64-bit types on a thread without x64.
-        arrays = [a.ravel().astype(np.uint8) if a.dtype == bool else a.ravel().view(np.uint8) for a in (*args, *outputs)]
+        arrays = map(_as_bytes, (*args, *outputs))
         jax.debug.callback(functools.partial(write, target, words, in_place), *arrays)
         return outputs
 
@@ -51,7 +58,11 @@ def recording(path):
 def _build(sanitizer):
     flags = ["-O1", "-g1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-pthread"]
     # The baseline's slot gets the widest vectors that most machines have, to build just one level.
-    level = [*flags, "-DJG_LEVEL=baseline", *["-mavx2", "-mfma", "-mf16c"] * ("avx2" in engines.CPU.levels())]
+    level = [
+        *flags,
+        "-DJG_LEVEL=baseline",
+        *["-mavx2", "-mfma", "-mf16c"] * ("avx2" in engines.CPU.levels()),
+    ]
     sources = [(f"kernels/cpu/{name}.cc", level) for name in ("scatter", "gather", "sum", "rows")]
     sources += [(f"kernels/cpu/{name}.cc", flags) for name in ("backend", "memory", "parallel")]
     sources += [("ffi/decode.cc", flags), ("tests/sanitized/replay.cc", flags)]

@@ -1,6 +1,6 @@
-// Replays recorded calls on the CPU kernels, with no XLA in the process, so that sanitizers see only
-// our code. Each call runs on buffers of exactly its sizes, in every tuning, on one thread and on
-// several, and must give the recorded result. Then its plan is corrupted, and must be refused or
+// Replays recorded calls on the CPU kernels, with no XLA in the process, so that sanitizers see
+// only our code. Each call runs on buffers of exactly its sizes, in every tuning, on one thread and
+// on several, and must give the recorded result. Then its plan is corrupted, and must be refused or
 // stay inside the buffers.
 #include <cstdio>
 #include <cstring>
@@ -86,7 +86,8 @@ int main(int, char** argv) {
       broken[0] = random() % 3;
       int64_t& word = broken[random() % broken.size()];
       const int64_t small = random() % 20;
-      const int64_t choices[] = {0, -1, word ^ 1, word / 2, small, int64_t{1} << random() % 63, INT64_MIN};
+      const int64_t choices[] = {
+          0, -1, word ^ 1, word / 2, small, int64_t{1} << random() % 63, INT64_MIN};
       word = choices[random() % std::size(choices)];
       try {
         run(record, broken, 1);

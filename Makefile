@@ -3,8 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 PIP = $(VENV)/bin/python -m pip install --quiet
-SOURCES = pyproject.toml CMakeLists.txt \
-          $(shell find jaxgather ffi kernels -type f -not -name '*.pyc' -not -name '*.so')
+SOURCES = pyproject.toml CMakeLists.txt $(shell find ffi kernels -type f)
 NATIVE = $(shell find ffi kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format benchmark fuzz dist clean

@@ -4,7 +4,7 @@ XLA fuses a cheap producer into its own gather and computes only the elements th
 front of a custom call it must compute and store them all.
 """
 
-import re
+import math
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -103,10 +103,11 @@ def is_zeros(value: Any, symbols: Any) -> bool:
     operation, _ = _producer(value, symbols)
     while _name(operation) in ("broadcast_in_dim", "convert"):
         operation, _ = _producer(operation.operands[0], symbols)
-    if _name(operation) != "constant":
+    # The bindings cannot read a complex constant.
+    if _name(operation) != "constant" or "complex" in str(operation.result.type):
         return False
     constant = operation.attributes["value"]
     if not isinstance(constant, ir.DenseElementsAttr) or not constant.is_splat:
         return False
-    # The bindings cannot read every type of number, but they print them all.
-    return re.match(r"dense<\(?(0(\.0+e\+00)?,?)+\)?>", str(constant)) is not None
+    number = constant.get_splat_value().value
+    return number == 0 and math.copysign(1, number) > 0

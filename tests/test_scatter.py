@@ -100,7 +100,7 @@ def test_an_operand_that_is_not_donated_is_kept(cpu):
     assert table.sum() == 6
 
 
-@pytest.mark.parametrize(("value", "broadcasts"), [(0.0, 0), (-0.0, 1), (2.0, 1), (0j, 0), (1j, 1)])
+@pytest.mark.parametrize(("value", "broadcasts"), [(0.0, 0), (-0.0, 1), (2.0, 1), (1j, 1)])
 def test_zeros_are_made_by_the_kernel(cpu, value, broadcasts):
     def add(picks, updates):
         return add_rows(jnp.full((300, 2), value), picks, updates)

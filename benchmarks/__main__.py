@@ -29,9 +29,6 @@ def main() -> None:
     parser.add_argument("--warm", action="store_true", help="keep freed memory mapped (glibc)")
     parser.add_argument("--scale", type=int, help="of the sizes: 1 on a CPU and 16 on a GPU")
     parser.add_argument("--seconds", type=float, help="to time each contender for")
-    parser.add_argument(
-        "--deterministic", action="store_true", help="add XLA's repeatable GPU mode"
-    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     given = parser.parse_args()
     if given.warm and not WARM.items() <= os.environ.items():
@@ -44,7 +41,7 @@ def main() -> None:
 
     on_cpu = jax.default_backend() == "cpu"
     scale = given.scale or (1 if on_cpu else 16)
-    options = measure.Options(given.seconds or (0.4 if on_cpu else 0.06), given.deterministic)
+    seconds = given.seconds or (0.4 if on_cpu else 0.06)
     device = _processor() if on_cpu else jax.devices()[0].device_kind
     title = f"{device}, JAX {jax.__version__}, scale {scale}{', warm' * given.warm}"
     chosen = [
@@ -64,7 +61,7 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     results: report.Results = {}
     for number, (group, work) in enumerate(chosen, 1):
-        row = measure.measure(work, group in WITH_COPY, options)
+        row = measure.measure(work, seconds, group in WITH_COPY, group == "gradient" and not on_cpu)
         results.setdefault(group, []).append(row)
         print(f"[{number:2}/{len(chosen)}] {group:12} {report.line(row)}", flush=True)
         # After each, so that a run that is cut short still leaves its figures.

@@ -1,6 +1,5 @@
 """Times one workload: every contender on the same inputs, taking turns."""
 
-import dataclasses
 import functools
 import random
 import statistics
@@ -14,12 +13,6 @@ import jax.numpy as jnp
 from benchmarks.workloads import BF16, F32, Workload, torch, values
 
 Call = Callable[[], Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    seconds: float  # for each contender
-    deterministic: bool  # also time XLA's repeatable scatter, on a GPU
 
 
 def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,7 +111,8 @@ def least_bytes(work: Workload, inputs: Any) -> int:
     )
 
 
-def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]:
+def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool) -> dict[str, Any]:
+    """`seconds` are for each contender. `deterministic` adds XLA's repeatable GPU scatter."""
     args = inputs = work.inputs()
     if work.gradient_by:
         result = jax.eval_shape(work.plain[0], *inputs)
@@ -131,7 +125,7 @@ def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]
             work, functools.partial(work.ours, implementation="ffi"), args
         )[0]
     _check(work, args, [contenders[name]() for name in ("ours", "ffi") if name in contenders])
-    if options.deterministic and work.gradient_by:
+    if deterministic:
         call, hlo = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
         if " while(" not in hlo:  # one kernel launch for each index would take minutes
             contenders["deterministic"] = call
@@ -147,6 +141,6 @@ def measure(work: Workload, with_copy: bool, options: Options) -> dict[str, Any]
             jax.jit(jnp.invert), jnp.arange(moved // 8, dtype=jnp.int32)
         )
 
-    times = race(contenders, options.seconds)
+    times = race(contenders, seconds)
     times["jax"] = min(times.pop(f"jax{k}") for k in range(len(work.plain)))
     return {"name": work.name, "native": native, "bytes": moved, "seconds": times}

@@ -253,7 +253,7 @@ void take_data(Op op, Call& call, Buffers& buffers) {
     call.dense = dense();
     void* base = plan.has_base ? table() : nullptr;
     call.table = table();
-    if (base && base != call.table) fail("the result must alias the operand");
+    call.base = base == call.table ? nullptr : base;
   };
 
   if (op == Op::kScatterAdd) return updates_and_table();

@@ -50,11 +50,11 @@ def choose(job: Job, arrays: Arrays[Any], setting: Setting) -> Choice:
     obstacle = _obstacle(job, arrays, plan, setting, backend)
     if plan is not None and obstacle is None:
         words = _encoding.encode(job, arrays, plan)
-        if _native.sorted_sizes(job, backend, words) == []:
+        if (sizes := _native.sorted_sizes(job, backend, words)) == []:
             obstacle = "the CUDA scatter sorts at most 2**31 rows, into at most 2**32 places"
         else:
             kernel = backend.module.describe(_encoding.target_of(job), words)
-            loss = _known_loss(job, arrays, plan, setting) if wanted is None else None
+            loss = _known_loss(job, arrays, plan, setting, bool(sizes)) if wanted is None else None
             return Choice(loss, plan) if loss else Choice(kernel, plan, backend, words)
     if wanted == "ffi":
         raise NotImplementedError(
@@ -92,11 +92,13 @@ def _obstacle(
     return None
 
 
-def _known_loss(job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting) -> str | None:
+def _known_loss(
+    job: Job, arrays: Arrays[Any], plan: Plan, setting: Setting, sorts: bool
+) -> str | None:
     """Why XLA is faster, if it is known to be. docs/choice.md lists these for users."""
     if setting.resharded:
         return "running per shard would need a collective that XLA's partitioner can avoid"
-    if setting.platform == "cuda" and (loss := _cuda_loss(job, plan)):
+    if setting.platform == "cuda" and (loss := _cuda_loss(job, plan, sorts)):
         return loss
     table = math.prod(job.access.operand_shape)
     is_large = table * job.dtype_of("operand", arrays).itemsize >= 2**20
@@ -125,9 +127,10 @@ def _folding_loss(job: Job, setting: Setting, density: float) -> str | None:
     return None
 
 
-def _cuda_loss(job: Job, plan: Plan) -> str | None:
-    if job.output == "operand" and not job.access.summed and sum_dtype(job.dtype) == job.dtype:
-        return f"XLA adds {job.dtype} with atomics, which need no sort but are not repeatable"
+def _cuda_loss(job: Job, plan: Plan, sorts: bool) -> str | None:
+    has_atomics = job.output == "operand" and sum_dtype(job.dtype) == job.dtype
+    if has_atomics and not job.access.summed and (sorts or job.access.density < 1 / 8):
+        return f"XLA adds {job.dtype} faster with atomics, though not repeatably"
     if job.name == "gather_sum" and plan.bag >= 1024 and math.prod(job.shape) < 8192:
         return "a few very long bags would leave the GPU to a few threads"
     return None

@@ -109,5 +109,6 @@ def is_zeros(value: Any, symbols: Any) -> bool:
     constant = operation.attributes["value"]
     if not isinstance(constant, ir.DenseElementsAttr) or not constant.is_splat:
         return False
-    number = constant.get_splat_value().value
+    splat: Any = constant.get_splat_value()
+    number = splat.value
     return number == 0 and math.copysign(1, number) > 0

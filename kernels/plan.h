@@ -113,6 +113,7 @@ struct Plan {
 struct Call {
   Plan plan;
   void* table;
+  const void* base;  // what a scatter adds to, if XLA has not already put it in `table`
   void* dense;
   const uint8_t* mask;
   const void* weights;

@@ -32,7 +32,7 @@ build() {
 tests() {
   local workers=$(($(nproc) < 14 ? $(nproc) : 14))
   # Sharding is tested on CPU devices, and the toolchain's tests need no GPU.
-  timeout 240 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore tests/test_sharding.py
+  timeout 170 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore tests/test_sharding.py
 }
 
 sanitizer() {
@@ -43,7 +43,7 @@ sanitizer() {
   local jobs=() failed=0
   for tool in memcheck racecheck synccheck; do
     # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 120 compute-sanitizer --tool "$tool" \
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 80 compute-sanitizer --tool "$tool" \
       --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxgather \
       "${pytest[@]}" tests/test_kernels.py -k cuda 2>&1 | sed "s/^/$tool: /" &
     jobs+=($!)
@@ -54,7 +54,7 @@ sanitizer() {
 
 benchmark() {
   if $has_gpu; then
-    timeout 300 "$python" -m benchmarks --deterministic --out "$out"
+    timeout 260 "$python" -m benchmarks --out "$out"
   else
     "$python" -m benchmarks small --seconds 0.01 --out "$out"
   fi

@@ -172,3 +172,6 @@ def test_the_default_gradient_on_cuda(dtype, expected):
     assert expected in jg.explain(
         gradient, jax.ShapeDtypeStruct((4000, 512), dtype), MANY, platform="cuda"
     )
+    along = jax.grad(lambda x, i: jg.take_along_axis(x, i).sum())
+    args = jax.ShapeDtypeStruct((4000, 512), dtype), jax.ShapeDtypeStruct((4000, 512), np.int32)
+    assert "native: sums by line" in jg.explain(along, *args, platform="cuda")

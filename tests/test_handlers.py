@@ -61,6 +61,16 @@ def test_malformed_calls_are_errors(native):
                 send(target, *call)
 
 
+def test_an_operand_that_xla_did_not_alias_is_copied(native):
+    call = _native.custom_call
+    expected = artifacts.program(artifacts.TABLE, artifacts.PICKS, "xla")[-1]
+    with mock.patch.object(_native, "custom_call", lambda *args: call(*args[:-1], False)):
+        result = native.run(
+            lambda *a: artifacts.program(*a, "ffi")[-1], artifacts.TABLE, artifacts.PICKS
+        )
+    np.testing.assert_array_equal(np.float32(result), np.float32(expected))
+
+
 @pytest.mark.parametrize("kernels", [name for name in engines.CUDA if name == "emulator"])
 def test_no_corrupt_plan_takes_a_cuda_kernel_outside_its_buffers(kernels):
     rng, refused = np.random.default_rng(0), 0

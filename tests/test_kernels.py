@@ -77,7 +77,7 @@ PLANS = {
         rows(1),
         "float32",
         (301, 520),
-        (260,),
+        (264,),
         520,
         ("row copies", "by segment"),
         (STAGED, LINES),

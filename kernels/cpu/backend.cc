@@ -1,6 +1,7 @@
 #include "kernels/cpu/backend.h"
 
 #include <atomic>
+#include <cstring>
 #include <stdexcept>
 
 #include "kernels/cpu/level.h"
@@ -51,6 +52,7 @@ std::atomic<const Level*>& chosen() {
 
 void run(Op op, const Call& call, const Pool& pool) {
   if (op > Op::kDot) throw std::invalid_argument("this target has no CPU kernel");
+  if (call.base) std::memmove(call.table, call.base, call.plan.table_size * call.plan.item_bytes);
   chosen().load()->kernels[static_cast<int>(op)](call, pool);
 }
 

@@ -33,6 +33,11 @@ void gather(const Call& call, Stream stream) {
 }  // namespace
 
 void run(Op op, const Call& call, Stream stream) {
+  // XLA passes a slice where it lies, even for an operand that the result should alias.
+  if (call.base) {
+    check(cudaMemcpyAsync(call.table, call.base, call.plan.table_size * call.plan.item_bytes,
+                          cudaMemcpyDeviceToDevice, stream));
+  }
   switch (op) {
     case Op::kGather:
       return gather(call, stream);

@@ -6,8 +6,8 @@
 namespace jaxgather::cuda {
 namespace {
 
-constexpr int kInFlight = 4;
-constexpr int kBlockBytes = kThreads * kInFlight * 16;
+// Vectors for each thread. A shifted vector takes two loads, so both kernels have four in flight.
+constexpr int kAligned = 4, kShifted = 2;
 
 template <class Word>
 struct RunsParams {
@@ -31,8 +31,9 @@ struct Piece {
   uint32_t bytes;
   Int *offsets, *starts;
 
-  template <bool kSpan>
+  template <int kVectors, bool kSpan>
   __device__ __forceinline__ static Piece locate(const RunsParams<Word>& p, Int* shared) {
+    constexpr int kBlockBytes = kThreads * kVectors * 16;
     const Word begin = Word{blockIdx.x} * kBlockBytes, first = p.row_of(begin);
     const Piece piece{p,
                       begin,
@@ -77,10 +78,11 @@ template <class Word>
 __global__ void __launch_bounds__(kThreads)
     aligned_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
   using Block = Piece<Word>;
-  const Block piece = Block::template locate<false>(p, shared_memory<typename Block::Int>());
-  uint4 values[kInFlight];
+  const Block piece =
+      Block::template locate<kAligned, false>(p, shared_memory<typename Block::Int>());
+  uint4 values[kAligned];
 #pragma unroll
-  for (int v = 0; v < kInFlight; ++v) {
+  for (int v = 0; v < kAligned; ++v) {
     const auto spot = piece.spot(lesser((v * kThreads + threadIdx.x) * 16, piece.bytes - 16));
     values[v] = piece.template fill<uint4>(spot.offset, 0);
     if (spot.offset < 0) continue;
@@ -88,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
                                                      spot.column));
   }
 #pragma unroll
-  for (int v = 0; v < kInFlight; ++v) {
+  for (int v = 0; v < kAligned; ++v) {
     const uint32_t at = (v * kThreads + threadIdx.x) * 16;
     if (at < piece.bytes) piece.store(at, values[v]);
   }
@@ -131,24 +133,24 @@ __device__ __forceinline__ void copy_broken(const Block& piece, const uint16_t* 
 }
 
 // Shared memory: the count of broken vectors, their list, then the piece's rows.
-constexpr int kBrokenListBytes = 16 + kThreads * kInFlight * 2;
+constexpr int kBrokenListBytes = 16 + kThreads * kShifted * 2;
 
 template <class Word, bool kSpan>
-__global__ void __launch_bounds__(kThreads, sizeof(Word) == 4 ? 5 : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(Word) == 4 ? 8 : 5)
     shifted_runs_kernel(const __grid_constant__ RunsParams<Word> p) {
   using Block = Piece<Word>;
   using Int = typename Block::Int;
   uint32_t* broken_count = shared_memory<uint32_t>();
   uint16_t* broken = shared_memory<uint16_t>() + 8;
   if (threadIdx.x == 0) *broken_count = 0;
-  const Block piece =
-      Block::template locate<kSpan>(p, reinterpret_cast<Int*>(broken + kThreads * kInFlight));
+  const Block piece = Block::template locate<kShifted, kSpan>(
+      p, reinterpret_cast<Int*>(broken + kThreads * kShifted));
 
   constexpr uint32_t kBroken = 16;
-  uint4 low[kInFlight], high[kInFlight] = {};
-  uint32_t shifts[kInFlight];
+  uint4 low[kShifted], high[kShifted] = {};
+  uint32_t shifts[kShifted];
 #pragma unroll
-  for (int v = 0; v < kInFlight; ++v) {
+  for (int v = 0; v < kShifted; ++v) {
     const auto spot = piece.spot(lesser((v * kThreads + threadIdx.x) * 16, piece.bytes - 1));
     low[v] = piece.template fill<uint4>(spot.offset, 0);
     bool whole = spot.column + 16 <= p.row_bytes;
@@ -171,7 +173,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Word) == 4 ? 5 : 4)
     if (loads && shift) high[v] = __ldg(reinterpret_cast<const uint4*>(p.table + from) + 1);
   }
 #pragma unroll
-  for (int v = 0; v < kInFlight; ++v) {
+  for (int v = 0; v < kShifted; ++v) {
     const uint32_t at = (v * kThreads + threadIdx.x) * 16;
     if (at >= piece.bytes) continue;
     if (shifts[v] == kBroken) {
@@ -196,6 +198,7 @@ void gather_runs(const Call& call, Stream stream) {
   const int alignment = run_alignment(plan, address_of(call.table));
   const int64_t cell_bytes = plan.run * plan.item_bytes, row_bytes = cell_bytes * span.cells;
   const int64_t bytes = plan.rows * cell_bytes;
+  const int block_bytes = kThreads * (alignment == 16 ? kAligned : kShifted) * 16;
   with_word(plan, bytes, [&](auto word) {
     using Word = decltype(word);
     const RunsParams<Word> params{static_cast<const char*>(call.table),
@@ -208,11 +211,11 @@ void gather_runs(const Call& call, Stream stream) {
                                   Divider<Word>(cell_bytes),
                                   plan.item_bytes,
                                   alignment,
-                                  static_cast<int>(kBlockBytes / row_bytes + 2),
+                                  static_cast<int>(block_bytes / row_bytes + 2),
                                   plan.outside_fill,
                                   plan.masked_fill,
                                   Locator<Word>(call, span)};
-    Grid grid{ceil_div(bytes, kBlockBytes), kThreads, params.most_rows * int{sizeof(Word)}};
+    Grid grid{ceil_div(bytes, block_bytes), kThreads, params.most_rows * int{sizeof(Word)}};
     if (alignment == 16) return launch(aligned_runs_kernel<Word>, grid, stream, params);
     grid.shared_bytes = 2 * grid.shared_bytes + kBrokenListBytes;
     launch(span.component < 0 ? shifted_runs_kernel<Word, false> : shifted_runs_kernel<Word, true>,

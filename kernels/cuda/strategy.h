@@ -81,7 +81,7 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
 
   // Staging reads the whole axis. Direct loads read a sector for each pick, though along the last
   // axis the L1 cache serves most of them.
-  const int64_t least_picks = along->inner == 1 ? along->axis / 4 : along->axis * item / 16;
+  const int64_t least_picks = along->inner == 1 ? along->axis / 2 : along->axis * item / 16;
   if (along->picks < least_picks && !miniature) return std::nullopt;
 
   int64_t group = 1, picks = along->picks;
@@ -112,6 +112,8 @@ inline std::optional<LineTile> line_tile(const Plan& plan) {
   const auto along = shared_axis_of(plan);
   const int sum_bytes = size_of(plan.sum_type);
   if (!along || along->axis >= kPortableSharedBytes / 2 / sum_bytes) return std::nullopt;
+  // A line is read and written whole, which a few additions in place do not repay.
+  if (plan.has_base && 8 * along->picks < along->axis) return std::nullopt;
   // Few lines with many picks would leave the GPU to a handful of warps.
   if (along->picks > 1024 && along->picks > 8 * along->outer * along->inner) return std::nullopt;
 

@@ -27,6 +27,7 @@ extern dim3 threadIdx, blockIdx, blockDim;
 struct CUstream_st;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaMemcpyKind { cudaMemcpyDeviceToDevice };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount = 132,  // each has its value on an H100
@@ -59,6 +60,10 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int)
   return *value = which, cudaSuccess;
 }
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, CUstream_st*);
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                                   CUstream_st*) {
+  return std::memcpy(to, from, bytes), cudaSuccess;
+}
 
 template <class Params>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int bytes) {

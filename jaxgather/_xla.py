@@ -147,25 +147,26 @@ def _read(access: Access, arrays: Arrays[Any], places: Places) -> jax.Array:
 
 
 def _add(job: Job, arrays: Arrays[Any], places: Places, updates: jax.Array, keep: Any) -> jax.Array:
-    coordinates = dict(places.coordinates)
+    access, coordinates = job.access, dict(places.coordinates)
     if not coordinates:
-        updates = _select(keep, updates, np.array(-0.0).astype(updates.dtype))
-    elif arrays.mask is not None:
+        # XLA miscompiles a scatter with an empty index vector, so index a new axis of size 1.
+        axes = [a if a.operand is None else a._replace(operand=a.operand + 1) for a in access.axes]
+        access = access.replace(**layout(axes, [0], (1, *job.shape)))
+        coordinates = {0: jnp.zeros([1] * len(axes), np.int32)}
+    if arrays.mask is not None:
         first = next(iter(coordinates))
         coordinates[first] = jnp.where(keep, coordinates[first], -1)
-    form = _lax_form(job.access, coordinates)
+    form = _lax_form(access, coordinates)
     base = jnp.zeros(job.shape, updates.dtype) if arrays.base is None else arrays.base
-    if not job.shape:  # XLA miscompiles a scatter into a scalar
-        return (base.astype(updates.dtype) + updates.sum(dtype=updates.dtype)).astype(job.dtype)
     total = lax.scatter_add(
-        base.astype(updates.dtype),
+        base.astype(updates.dtype).reshape(access.operand_shape),
         form.indices,
         lax.transpose(updates, form.order),
         lax.ScatterDimensionNumbers(*form.numbers),
         mode="drop",
-        **_hints(job.access, arrays),
+        **_hints(access, arrays),
     )
-    return total.astype(job.dtype)
+    return total.astype(job.dtype).reshape(job.shape)
 
 
 def _run_empty(job: Job, arrays: Arrays[Any]) -> jax.Array:

@@ -155,6 +155,16 @@ def test_a_dimension_map(engine):
     )
 
 
+@pytest.mark.parametrize("shape", [(), (7,)])
+def test_an_empty_index_vector(engine, shape):
+    numbers = lax.ScatterDimensionNumbers((), tuple(range(len(shape))), ())
+    add = functools.partial(
+        jg.scatter_add, dimension_numbers=numbers, implementation=engine.implementation
+    )
+    result = engine.run(add, np.zeros(shape, np.float32), np.zeros((4, 0), np.int32), X)
+    assert result.ravel()[0] == result.sum() == 100
+
+
 def test_false_hints_are_harmless(native):
     def scatter(x, i, u):
         numbers = lax.ScatterDimensionNumbers(*ELEMENTS)

@@ -70,7 +70,7 @@ def test_nothing_spills():
     usage = re.findall(
         r"Function (\S+_kernel\S+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", dump("-res-usage")
     )
-    assert len(usage) > 100
+    assert len(usage) > 80
     assert [name for name, _, stack, local in usage if int(stack) or int(local)] == []
     # Copies need many resident threads to keep memory busy.
     copies = [

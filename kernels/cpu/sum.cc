@@ -33,12 +33,21 @@ struct Terms {
 
   Terms(const Call& call, const Block& block) {
     const Sum* all = static_cast<const Sum*>(call.weights);
+    const int n = block.count;
     int count = 0;
-    for (int t = 0; t < block.count; ++t) {
-      before[t] = count;
-      offsets[count] = block.offsets[t];
-      weights[count] = all ? all[block.weight_offsets[t]] : Sum{1};
-      count += block.offsets[t] >= 0;
+    // Weights step by at most one, so these two offsets tell whether they are contiguous.
+    if (block.clean && (!all || block.weight_offsets[n - 1] - block.weight_offsets[0] == n - 1)) {
+      std::copy_n(block.offsets, count = n, offsets);
+      all ? std::copy_n(all + block.weight_offsets[0], n, weights)
+          : std::fill_n(weights, n, Sum{1});
+      for (int t = 0; t < n; ++t) before[t] = t;
+    } else {
+      for (int t = 0; t < n; ++t) {
+        before[t] = count;
+        offsets[count] = block.offsets[t];
+        weights[count] = all ? all[block.weight_offsets[t]] : Sum{1};
+        count += block.offsets[t] >= 0;
+      }
     }
     before[block.count] = count;
     std::fill_n(offsets + count, kMostAhead, count ? offsets[count - 1] : 0);
@@ -70,6 +79,7 @@ class BagSums {
     for_each_task<Sum>(plan_, pool, [&](int64_t first, int64_t last, Sum* scratch) {
       rows.for_each_block(first, last, [&](const Block& block) {
         const Terms<Sum> terms(call_, block);
+        prefetch(reinterpret_cast<const void*>(block.upcoming), block.upcoming_bytes);
         for_each_bag(plan_, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) {
           Sum* sums = in_place ? static_cast<Sum*>(call_.dense) + bag * plan_.run : scratch;
           const char* next =
@@ -131,7 +141,8 @@ class BagSums {
   const Plan& plan_;
   const Table table_;
   const int dense_bytes_ = size_of(plan_.dense_type);
-  const int ahead_ = plan_.run * plan_.item_bytes <= kCacheLine ? 32 : 8;  // rows
+  const int ahead_ = std::clamp<int64_t>(4096 / (plan_.run * plan_.item_bytes), 8,
+                                         Terms<Sum>::kMostAhead);  // rows
 };
 
 template <class Table, class Sum = typename Table::Sum>

@@ -68,7 +68,7 @@ JG_INLINE void finish_streaming() {
 JG_INLINE void prefetch(const void* from, int64_t bytes) {
   const char* begin = static_cast<const char*>(from);
   for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(begin + at);
-  __builtin_prefetch(begin + bytes - 1);
+  if (bytes) __builtin_prefetch(begin + bytes - 1);
 }
 
 // Writes `source(at)`, a vector, over at least one vector's worth of bytes, on aligned addresses.

@@ -21,39 +21,34 @@ struct SumParams {
   Locator<Word> locator;
 };
 
-// A thread sums `kCount` columns of one bag.
+// A thread sums `kCount` columns of one bag. Locating the next rows while these load measures
+// slower: it takes registers, and so resident threads.
 template <class Table, int kCount, class Word>
-__global__ void __launch_bounds__(kThreads, sizeof(Word) == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads)
     sum_kernel(const __grid_constant__ SumParams<Table, kCount, Word> p) {
   using Sum = typename Table::Sum;
   const Word thread = Word{blockIdx.x} * kThreads + threadIdx.x, bag = p.by_packs(thread);
   if (bag >= p.bags) return;
   const Word column = (thread - bag * p.packs) * kCount, end = (bag + 1) * p.bag;
-  std::make_signed_t<Word> offsets[kInFlight];
-  Sum next_weights[kInFlight];
-  const auto select = [&](Word first) {
+  Pack<Sum, kCount> total{};
+  for (Word first = bag * p.bag; first < end; first += kInFlight) {
     Word rows[kInFlight], at[kInFlight];
+    Sum weights[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) rows[u] = lesser<Word>(first + u, end - 1);
     if (p.weights) p.locator.loops.map(p.weight_map, rows, at);
 #pragma unroll
-    for (int u = 0; u < kInFlight; ++u)
-      next_weights[u] = p.weights ? __ldg(p.weights + at[u]) : Sum{1};
+    for (int u = 0; u < kInFlight; ++u) weights[u] = p.weights ? __ldg(p.weights + at[u]) : Sum{1};
+    std::make_signed_t<Word> offsets[kInFlight];
     p.locator.locate(rows, offsets);
-  };
 
-  Pack<Sum, kCount> total{};
-  select(bag * p.bag);
-  for (Word first = bag * p.bag; first < end; first += kInFlight) {
     Loaded<Table, kCount> values[kInFlight] = {};
-    Sum weights[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       const bool adds = offsets[u] >= 0 && first + u < end;
       if (adds) values[u].load(p.table, offsets[u] + column);
-      weights[u] = adds ? next_weights[u] : Sum{0};
+      weights[u] = adds ? weights[u] : Sum{0};
     }
-    if (first + kInFlight < end) select(first + kInFlight);  // while those rows are on their way
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
 #pragma unroll

@@ -25,7 +25,7 @@ def test_example(script, capsys):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda path: path.name
 )
-def test_page(page, cpu):
+def test_page(page):
     text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
     sessions = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(sessions).failed == 0

@@ -59,7 +59,7 @@ PLANS = {
         rows(),
         "float32",
         (200_003,),
-        (30001,),
+        (10001,),
         200_003,
         ("row copies", "bucketed"),
         ("direct loads", SORTED),

@@ -62,7 +62,11 @@ def test_every_small_float_rounds_as_numpy_does(native, dtype):
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "equal", "sorted", "permutation"])
 @pytest.mark.parametrize(
     ("size", "width", "count", "dtype"),
-    [(900, 3, 700_000, "float32"), (900_000, 1, 800_000, "float32"), (9000, 130, 9000, "bfloat16")],
+    [
+        (900, 3, 700_000, "float32"),
+        (9_000_000, 1, 1_200_000, "float32"),
+        (9000, 130, 9000, "bfloat16"),
+    ],
 )
 def test_any_thread_count_gives_the_same_bits(cpu, spread, size, width, count, dtype):
     rng, picks = np.random.default_rng(2), indices(spread, count, size)

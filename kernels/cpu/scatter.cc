@@ -83,9 +83,9 @@ class Scatter {
     Sum values[kMost];
 
     JG_INLINE void fill(Updates updates, int64_t source, Sum weight) {
-      for (int i = 0; i < kMost; ++i) {
-        if (i == 0 || i < count) values[i] = updates[source + i] * weight;
-      }
+      // Repeating the last value avoids a masked store, which is slow on AMD processors.
+      for (int i = 0; i < kMost; ++i)
+        values[i] = updates[source + (i ? lesser(i, count - 1) : 0)] * weight;
     }
   };
   struct Piece {
@@ -207,7 +207,8 @@ class Scatter {
     for (const Carried<kMost>* record = records; record < records + count; ++record) {
       Sum* to = sums + record->at;
       for (int i = 0; i < kMost; ++i) {
-        if (i == 0 || i < record->count) to[i] += record->values[i];
+        to[i] += record->values[i];
+        if (i + 1 == record->count) break;
       }
     }
   }
@@ -260,7 +261,8 @@ class Scatter {
 
     Work work{tiles, lesser(size, plan_.table_size), update_bytes(), {}, {}, {}};
     work.tile = [&](int64_t t) {
-      const int64_t count = starts[t + 1] - starts[t], updates = count * lesser(rows_.length, size);
+      const int64_t count = starts[t + 1] - starts[t];
+      const int64_t updates = count * lesser(rows_.length, size) / plan_.bag;
       const int64_t shares = greater<int64_t>(updates * sizeof(Sum) / limits_.share_bytes, 1);
       const int64_t own = lesser(size, plan_.table_size - t * size);
       const bool sparse = count * greater<int64_t>(rows_.length, kCacheLine) * 3 < own;

@@ -45,11 +45,12 @@ inline const char* name_of(GatherStrategy strategy) {
   return names[static_cast<int>(strategy)];
 }
 
-// Into how many shares, each with its own copy of the sums, the rows of one segment are split.
+// Into how many shares, each with its own copy of the sums, the rows of one segment are split. The
+// copies take no more memory than the dense array.
 inline int64_t shares_per_segment(const Plan& plan, const Segments& segments) {
   const int64_t updates = segments.rows * plan.run;
   const int64_t bytes = updates * size_of(plan.sum_type);
-  const int64_t most = lesser(lesser(updates / segments.size, 64 / segments.count),
+  const int64_t most = lesser(lesser(updates / plan.bag / segments.size, 64 / segments.count),
                               bytes / thresholds_of(plan).share_bytes);
   int64_t shares = 1;
   while (2 * shares <= most) shares *= 2;
@@ -70,11 +71,12 @@ inline ScatterStrategy scatter_strategy(const Plan& plan) {
   if (widened && updates * 4 < plan.table_size) return ScatterStrategy::kBuckets;
   const bool is_small_job = plan.has_base && !widened && updates * sum_bytes <= limits.task_bytes;
   const bool is_cached = segments.size * sum_bytes <= limits.cached_bytes;
-  const bool is_parallel = segments.count >= 16 || shares_per_segment(plan, segments) > 1;
-  const bool is_dense =
-      updates >= plan.table_size && segments.size * sum_bytes <= 8 * limits.cached_bytes;
-  return is_small_job || is_cached || (is_parallel && is_dense) ? ScatterStrategy::kSegments
-                                                                : ScatterStrategy::kBuckets;
+  if (is_small_job || is_cached) return ScatterStrategy::kSegments;
+  // Bucketing a short row costs more than adding it in place, while the segment fits an L3 cache.
+  const bool is_short = plan.run * sum_bytes <= 16 && updates * 16 >= plan.table_size;
+  const int64_t most_bytes = (widened ? 8 : 64) * limits.cached_bytes;
+  return is_short && segments.size * sum_bytes <= most_bytes ? ScatterStrategy::kSegments
+                                                             : ScatterStrategy::kBuckets;
 }
 
 inline const char* name_of(ScatterStrategy strategy) {

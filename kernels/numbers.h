@@ -8,6 +8,8 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#elif defined(__F16C__)
+#include <immintrin.h>
 #endif
 
 #include "kernels/plan.h"
@@ -95,6 +97,9 @@ struct Float16 {
 #ifdef __CUDA_ARCH__
   JG_INLINE explicit Float16(float value) : bits(__half_as_ushort(__float2half_rn(value))) {}
   JG_INLINE operator float() const { return __half2float(__ushort_as_half(bits)); }
+#elif defined(__F16C__) && !defined(__CUDACC__)
+  JG_INLINE explicit Float16(float value) : bits(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)) {}
+  JG_INLINE operator float() const { return _cvtsh_ss(bits); }
 #else
   JG_INLINE explicit Float16(float value) : bits(format_of(Type::kF16).encode(value)) {}
   JG_INLINE operator float() const { return format_of(Type::kF16).decode(bits); }
@@ -163,6 +168,8 @@ struct Numbers {
   JG_INLINE const char* address(int64_t i) const {
     return static_cast<const char*>(data) + i * (kTyped ? int{sizeof(Stored)} : size_of(type));
   }
+
+  JG_INLINE Numbers from(int64_t i) const { return {const_cast<char*>(address(i)), type}; }
 
   JG_INLINE Sum operator[](int64_t i) const {
     if constexpr (kTyped) {

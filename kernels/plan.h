@@ -21,6 +21,7 @@
 #else
 #define JG_INLINE inline __attribute__((always_inline))
 #endif
+#define JG_INLINED __attribute__((always_inline))  // the same for a lambda
 
 namespace jaxgather {
 

@@ -140,8 +140,8 @@ class RowCopier {
     const int n = block.count;
     const int64_t item = plan_.item_bytes;
     char* __restrict to = dense_ + block.first * move.bytes();
-    const auto copy = [&](auto source) __attribute__((always_inline)) {
-      const auto row = [&](int64_t t) __attribute__((always_inline)) {
+    const auto copy = [&](auto source) JG_INLINED {
+      const auto row = [&](int64_t t) JG_INLINED {
         move(to + t * move.bytes(), source(t));
       };
       if constexpr (Move::kShort) {
@@ -152,14 +152,8 @@ class RowCopier {
                               sweep(block), results);
         }
       }
-      const int lead = scattered_ ? lesser(ahead_, n) : 0;
-      int64_t t = 0;
-      for (; t < lead; ++t) prefetch_row(source(t), move);
-      for (t = 0; lead && t < n - lead; ++t) {
-        prefetch_row(source(t + lead), move);
-        row(t);
-      }
-      for (; t < n; ++t) row(t);
+      for_each_fetched(
+          n, scattered_ ? ahead_ : 0, [&](int64_t t) JG_INLINED { prefetch_row(source(t), move); }, row);
     };
     const char* base = table_ + block.base * item;
     const int32_t* picks = block.picks;

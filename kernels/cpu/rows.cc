@@ -1,5 +1,9 @@
 #include "kernels/cpu/rows.h"
 
+#include <utility>
+
+#include "kernels/cpu/vectors.h"
+
 namespace jaxgather::cpu::JG_LEVEL {
 namespace {
 
@@ -13,14 +17,17 @@ bool all_within(const Int* values, int count, int64_t last) {
 }  // namespace
 
 // The slots of a block, as the components are applied to them one by one.
+template <class Int>
 struct Rows::Slots {
   Buffers& buffers;
+  Terms<Int>& terms;
   const Position& position;
   int first, count;
-  int64_t base;
-  bool clean = true, has_offsets = false;
-  const int32_t* picks = nullptr;  // a term not yet added to the offsets
-  int64_t scale = 0;
+  const Int* offsets;  // the sum so far, or null for zeros
+  int64_t base = 0;
+  bool clean = true;
+  const Int* places = nullptr;  // a term not yet added to the offsets
+  Int stride = 0;
 
   std::int8_t* states() {
     if (clean) std::fill_n(buffers.states, count, 0);
@@ -28,24 +35,17 @@ struct Rows::Slots {
     return buffers.states;
   }
 
-  template <class Int, class Stride>
-  JG_INLINE void add(const Int* __restrict places, Stride stride) {
-    int64_t* __restrict offsets = buffers.slot_offsets;
+  void add_places() {
+    if (!places) return;
+    const Int *term = std::exchange(places, nullptr), *before = offsets, by = stride;
+    Int* sums = terms.of_slot;
     const int n = count;
-    if (has_offsets) {
-      for (int t = 0; t < n; ++t) offsets[t] += int64_t{places[t]} * stride;
+    if (before) {
+      for (int t = 0; t < n; ++t) sums[t] = before[t] + term[t] * by;
     } else {
-      for (int t = 0; t < n; ++t) offsets[t] = int64_t{places[t]} * stride;
+      for (int t = 0; t < n; ++t) sums[t] = term[t] * by;
     }
-    has_offsets = true;
-  }
-
-  void add_picks() {
-    if (!picks) return;
-    // Unsigned 32-bit factors make this one multiplication for a vector of rows.
-    const auto* places = reinterpret_cast<const uint32_t*>(picks);
-    scale <= UINT32_MAX ? add(places, static_cast<uint32_t>(scale)) : add(places, scale);
-    picks = nullptr;
+    offsets = sums;
   }
 };
 
@@ -56,7 +56,8 @@ Rows::Rows(const Call& call) : call_(call), plan_(call.plan) {
   count = plan_.rows / span_.cells;
   length = plan_.run * span_.cells;
 
-  const int64_t most = plan_.tuning == Tuning::kMiniature ? 12 : kBlockRows;
+  const bool is_miniature = plan_.tuning == Tuning::kMiniature;
+  const int64_t most = is_miniature ? 12 : kBlockRows;
   int64_t inner = 1;
   for (cut_ = rank - 1; cut_ > 0 && inner * plan_.extent[cut_] <= most; --cut_) {
     inner *= plan_.extent[cut_];
@@ -67,9 +68,22 @@ Rows::Rows(const Call& call) : call_(call), plan_(call.plan) {
 
   int slot_rank = rank;
   while (slot_rank - 1 > cut_ && !selects(slot_rank - 1)) repeat_ *= plan_.extent[--slot_rank];
-  for (int t = 0; repeat_ > 1 && t < tile_rows_; ++t) slot_of_.push_back(t / repeat_);
 
-  table_ = walk_of(plan_.table, rank);
+  tiles_share_indices_ = !plan_.has_weights;
+  for (int loop = 0; loop <= cut_; ++loop) tiles_share_indices_ &= !selects(loop);
+
+  const int64_t tile_reach = reach(plan_, cut_ + 1) + (cut_steps_ - 1) * plan_.table.of[cut_];
+  bool moves = false;
+  for (int loop = cut_ + (cut_steps_ == 1); loop < rank; ++loop) moves |= plan_.table.of[loop] != 0;
+  is_narrow_ = tile_reach <= (is_miniature ? 50 : INT32_MAX);
+  for (int c = 0; c < plan_.component_count; ++c) {
+    is_narrow_ &= is_narrow(plan_, plan_.components[c]) && plan_.components[c].stride <= INT32_MAX;
+  }
+  if (moves || repeat_ > 1) {
+    if (is_narrow_) std::get<0>(table_) = pattern_of<int32_t>(plan_.table, rank);
+    if (!is_narrow_) std::get<1>(table_) = pattern_of<int64_t>(plan_.table, rank);
+  }
+
   if (plan_.has_weights) weight_ = walk_of(plan_.weight, rank);
   if (plan_.has_mask) mask_ = walk_of(plan_.mask, slot_rank);
   for (int c = 0; c < plan_.component_count; ++c) {
@@ -90,32 +104,35 @@ bool Rows::selects(int loop) const {
   return moves;
 }
 
+template <class Int>
+std::vector<Int> Rows::pattern_of(const Strides& strides, int rank) const {
+  std::vector<Int> pattern(tile_rows_ + kSlack);
+  for (int loop = rank - 1, inner = 1; loop >= cut_; --loop) {
+    const int size = inner * (loop == cut_ ? cut_steps_ : plan_.extent[loop]);
+    for (int t = inner; t < size; ++t) pattern[t] = pattern[t - inner] + strides.of[loop];
+    inner = size;
+  }
+  return pattern;
+}
+
 Rows::Walk Rows::walk_of(const Strides& strides, int rank) const {
   bool linear = true;
-  for (int loop = cut_; loop + 1 < rank; ++loop) {
+  for (int loop = cut_ + (cut_steps_ == 1); loop + 1 < rank; ++loop) {
     linear &= strides.of[loop] == strides.of[loop + 1] * plan_.extent[loop + 1];
   }
   if (linear) return {strides.of[rank - 1], {}};
-  std::vector<int64_t> pattern{0};
-  pattern.reserve(tile_rows_);
-  for (int loop = rank - 1; loop >= cut_; --loop) {
-    const size_t inner = pattern.size();
-    pattern.resize(inner * (loop == cut_ ? cut_steps_ : plan_.extent[loop]));
-    for (size_t t = inner; t < pattern.size(); ++t) {
-      pattern[t] = pattern[t - inner] + strides.of[loop];
-    }
-  }
-  return {0, std::move(pattern)};
+  return {0, pattern_of<int64_t>(strides, rank)};
 }
 
 template <class Int>
-void Rows::load_coordinates(int c, const Slots& slots, int count, Int* __restrict values) const {
+void Rows::load_coordinates(int c, const Slots<Int>& slots, int count) const {
+  Int* __restrict values = slots.terms.coordinates;
   const Component& component = plan_.components[c];
   const int64_t origin = slots.position.offset(component.steps);
   with_index_type(component.type, [&](auto* type) {
     const auto* indices = static_cast<decltype(type)>(component.data) + origin;
     Axis<Int> axis(plan_, component);
-    const auto load = [&]() __attribute__((always_inline)) {
+    const auto load = [&]() JG_INLINED {
       indices_[c].for_each(slots.first, count,
                            [&](int t, int64_t at) { values[t] = axis.start(indices[at]); });
     };
@@ -131,36 +148,39 @@ void Rows::load_coordinates(int c, const Slots& slots, int count, Int* __restric
 }
 
 template <class Int>
-void Rows::apply_component(int c, Slots& slots, Int* __restrict values) const {
+void Rows::apply_component(int c, Slots<Int>& slots) const {
   const Component& component = plan_.components[c];
   const Axis<Int> axis(plan_, component);
   const bool is_span = c == span_.component;
   const int64_t last = is_span ? component.size - span_.cells : component.last;
   const int n = slots.count;
+  Int* __restrict values = slots.terms.coordinates;
+  if (slots.places == values) slots.add_places();
 
   if (indices_[c].is_constant() && shifts_[c].is_constant() && !is_span) {
-    Int coordinate;
-    load_coordinates(c, slots, 1, &coordinate);
-    const Int place = axis.place(coordinate);
+    load_coordinates(c, slots, 1);
+    const Int place = axis.place(values[0]);
     if (place != kOutside) slots.base += place * component.stride;
     if (place == kOutside) std::fill_n(slots.states(), n, kOutside);
     return;
   }
 
-  slots.add_picks();
-  if (component.type == Type::kS32 && indices_[c].step == 1 && component.window_loop < 0) {
-    const int32_t* indices = static_cast<const int32_t*>(component.data) +
-                             slots.position.offset(component.steps) + slots.first;
-    if (all_within(indices, n, lesser<int64_t>(last, INT32_MAX))) {
-      slots.picks = indices, slots.scale = component.stride;
-      return;
+  slots.add_places();
+  slots.stride = static_cast<Int>(component.stride);
+  constexpr Type kOwnType = sizeof(Int) == 4 ? Type::kS32 : Type::kS64;
+  if (component.type == kOwnType && component.window_loop < 0) {
+    const Int* indices = static_cast<const Int*>(component.data) + slots.position.offset(component.steps);
+    slots.places = indices_[c].step == 1 ? indices + slots.first : values;
+    if (slots.places == values) {
+      indices_[c].for_each(slots.first, n, [&](int t, int64_t at) { values[t] = indices[at]; });
     }
+    if (all_within(slots.places, n, last)) return;
   }
 
-  load_coordinates(c, slots, n, values);
-  if (all_within(values, n, last)) {
-    // Nothing to bound.
-  } else if (is_span) {
+  slots.places = values;
+  load_coordinates(c, slots, n);
+  if (all_within(values, n, last)) return;
+  if (is_span) {
     std::int8_t* states = slots.states();
     for (int t = 0; t < n; ++t) {
       if (values[t] >= 0 && values[t] <= last) continue;
@@ -168,31 +188,34 @@ void Rows::apply_component(int c, Slots& slots, Int* __restrict values) const {
       values[t] = 0;
       if (!states[t]) states[t] = kSplit;
     }
-  } else {
-    std::int8_t* __restrict states = axis.bounds == Bounds::kDrop ? slots.states() : nullptr;
-    axis.with_rule([&](const Axis<Int> ruled) __attribute__((always_inline)) {
-      for (int t = 0; t < n; ++t) {
-        const Int place = ruled.place(values[t]);
-        if (ruled.bounds == Bounds::kDrop) states[t] = place < 0 ? kOutside : states[t];
-        values[t] = greater(place, Int{0});
-      }
-    });
+    return;
   }
-  if constexpr (sizeof(Int) == 4) {
-    slots.picks = values, slots.scale = component.stride;
-  } else {
-    slots.add(values, component.stride);
-  }
+  std::int8_t* __restrict states = axis.bounds == Bounds::kDrop ? slots.states() : nullptr;
+  axis.with_rule([&](const Axis<Int> ruled) JG_INLINED {
+    for (int t = 0; t < n; ++t) {
+      const Int place = ruled.place(values[t]);
+      if (ruled.bounds == Bounds::kDrop) states[t] = place < 0 ? kOutside : states[t];
+      values[t] = greater(place, Int{0});
+    }
+  });
 }
 
+template <class Int>
 Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const {
   const int64_t line = first / line_rows_, within = first % line_rows_;
   const int64_t tile = within / tile_rows_;
   const int skip = static_cast<int>(within % tile_rows_);
   const int n = std::min({int64_t{tile_rows_ - skip}, line_rows_ - within, last - first});
   const Position position(plan_, line * plan_.extent[cut_] + tile * cut_steps_, cut_ + 1);
+  const int64_t origin = position.offset(plan_.table);
 
-  Block block{first, n, false, buffers.offsets, nullptr, 0, 0, buffers.starts, nullptr};
+  if (buffers.shared.picks && skip == 0) {
+    Block block = buffers.shared;
+    block.first = first, block.count = n, block.base += origin;
+    return block;
+  }
+
+  Block block{first, n, false, buffers.offsets, nullptr, 0, 1, buffers.starts, nullptr};
   if (plan_.has_weights) {
     const int64_t origin = position.offset(plan_.weight);
     weight_.for_each(skip, n, [&](int t, int64_t at) { buffers.weights[t] = origin + at; });
@@ -205,11 +228,11 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
 
   const int first_slot = skip / repeat_;
   const int slot_count = (skip + n + repeat_ - 1) / repeat_ - first_slot;
-  Slots slots{buffers, position, first_slot, slot_count, position.offset(plan_.table)};
-  for (int c = 0; c < plan_.component_count; ++c) {
-    is_narrow(plan_, plan_.components[c]) ? apply_component(c, slots, buffers.narrow)
-                                          : apply_component(c, slots, buffers.wide);
-  }
+  const std::vector<Int>& table = std::get<std::vector<Int>>(table_);
+  const Int* pattern = table.empty() ? nullptr : table.data() + first_slot * repeat_;
+  Terms<Int>& terms = buffers.terms(Int{});
+  Slots<Int> slots{buffers, terms, position, first_slot, slot_count, repeat_ == 1 ? pattern : nullptr};
+  for (int c = 0; c < plan_.component_count; ++c) apply_component(c, slots);
   if (plan_.has_mask) {
     const uint8_t* mask = call_.mask + position.offset(plan_.mask);
     std::int8_t* __restrict states = slots.states();
@@ -217,7 +240,7 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
                    [&](int t, int64_t at) { states[t] = mask[at] ? states[t] : kMasked; });
   }
 
-  if (plan_.component_count) {
+  if (plan_.component_count && !tiles_share_indices_) {
     const int c = plan_.component_count - 1, bytes = size_of(plan_.components[c].type);
     const int64_t step = lesser<int64_t>(indices_[c].step, 4);
     const int64_t next =
@@ -225,53 +248,73 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
     block.upcoming = reinterpret_cast<std::uintptr_t>(plan_.components[c].data) + next * bytes;
     block.upcoming_bytes = slot_count * step * bytes;
   }
+
+  const bool is_one_term = slots.places && !slots.offsets && repeat_ == 1;
+  const Int* __restrict picks = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
+  const int64_t base = origin + slots.base, scale = is_one_term ? slots.stride : 1;
   block.clean = slots.clean;
-  if (allow_picks && slots.picks && slots.clean && !slots.has_offsets && repeat_ == 1 &&
-      table_.is_constant()) {
-    block.offsets = nullptr;
-    block.picks = slots.picks, block.base = slots.base, block.scale = slots.scale;
-    return block;
+  if constexpr (sizeof(Int) == 4) {
+    if (allow_picks && slots.clean) {
+      block.offsets = nullptr;
+      block.picks = picks, block.base = base, block.scale = scale;
+      if (tiles_share_indices_ && n == tile_rows_) (buffers.shared = block).base = slots.base;
+      return block;
+    }
   }
-  spread(slots, skip, n);
+  // Nothing here is negative, and unsigned factors are what vectors multiply at once.
+  using Unsigned = std::make_unsigned_t<Int>;
+  for (int t = 0; t < n; ++t) {
+    buffers.offsets[t] = base + uint64_t{Unsigned(picks[t])} * Unsigned(scale);
+  }
+  if (!slots.clean) mark_unread(slots, skip % repeat_, n);
   return block;
 }
 
-// From the slots' offsets and states to those of the block's rows.
-void Rows::spread(Slots& slots, int skip, int n) const {
-  Buffers& buffers = slots.buffers;
-  slots.add_picks();
-  if (!slots.has_offsets) std::fill_n(buffers.slot_offsets, slots.count, 0);
-  int64_t* __restrict offsets = buffers.offsets;
-  const int64_t* __restrict slot_offsets = buffers.slot_offsets;
-  const int64_t base = slots.base;
-  const int first = slots.first;
-  const auto finish = [&](auto slot) __attribute__((always_inline)) {
-    table_.for_each(skip, n,
-                    [&](int t, int64_t at) { offsets[t] = base + at + slot_offsets[slot(t)]; });
-    if (slots.clean) return;
-    for (int t = 0; span_.component >= 0 && t < n; ++t) {
-      if (buffers.states[slot(t)] == kSplit) buffers.starts[t] = buffers.slot_starts[slot(t)];
+// From the slots' offsets to those of all their rows.
+template <class Int>
+const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
+  slots.add_places();
+  if (!slots.offsets) slots.offsets = std::fill_n(slots.terms.of_slot, slots.count, 0) - slots.count;
+  if (repeat_ == 1) return slots.offsets;
+  const Int* starts = slots.offsets;
+  Int* rows = slots.terms.of_row;
+  const int64_t count = slots.count, repeat = repeat_;
+  if (repeat == 2) {
+    for (int64_t s = 0; s < count; ++s) {
+      for (int r = 0; r < 2; ++r) rows[2 * s + r] = pattern[2 * s + r] + starts[s];
     }
-    for (int t = 0; t < n; ++t) {
-      const int64_t state = buffers.states[slot(t)];
-      offsets[t] = state == 0 ? offsets[t] : state == kSplit ? kSplit - offsets[t] : state;
-    }
-  };
-  if (slots.clean && repeat_ > 1 && skip % repeat_ == 0 && n % repeat_ == 0 &&
-      !table_.pattern.empty()) {
-    const int64_t* __restrict pattern = table_.pattern.data() + skip;
-    const auto by_slot = [&](auto repeat) __attribute__((always_inline)) {
-      for (int64_t s = 0, count = slots.count; s < count; ++s) {
-        const int64_t start = base + slot_offsets[s];
-        for (int64_t r = 0; r < repeat; ++r)
-          offsets[s * repeat + r] = start + pattern[s * repeat + r];
-      }
-    };
-    if (repeat_ == 2) return by_slot(std::integral_constant<int, 2>());
-    if (repeat_ >= 8) return by_slot(repeat_);
+    return rows;
   }
-  if (repeat_ == 1) return finish([](int t) { return t; });
-  finish([slot_of = slot_of_.data() + skip, first](int t) { return slot_of[t] - first; });
+  // What a slot writes past its rows, the next one replaces.
+  for (int64_t s = 0, at = 0; s < count; ++s, at += repeat) {
+    const Int start = starts[s];
+    int64_t r = 0;
+    do {
+      store(rows + at + r, load<Vector<Int>>(pattern + at + r) + start);
+    } while ((r += kLanes<Int>) < repeat);
+  }
+  return rows;
 }
+
+// Puts the slots' states into the offsets of `n` rows, from row `skip` of the first slot.
+template <class Int>
+void Rows::mark_unread(const Slots<Int>& slots, int skip, int n) const {
+  int64_t* __restrict offsets = slots.buffers.offsets;
+  const std::int8_t* __restrict states = slots.buffers.states;
+  if (repeat_ == 1 && span_.component < 0) {
+    for (int t = 0; t < n; ++t) offsets[t] = states[t] ? states[t] : offsets[t];
+    return;
+  }
+  for (int s = 0; s < slots.count; ++s) {
+    if (!states[s]) continue;
+    for (int t = greater(s * repeat_ - skip, 0); t < lesser((s + 1) * repeat_ - skip, n); ++t) {
+      offsets[t] = states[s] == kSplit ? kSplit - offsets[t] : states[s];
+      if (states[s] == kSplit) slots.buffers.starts[t] = slots.buffers.slot_starts[s];
+    }
+  }
+}
+
+template Block Rows::resolve<int32_t>(int64_t, int64_t, bool, Buffers&) const;
+template Block Rows::resolve<int64_t>(int64_t, int64_t, bool, Buffers&) const;
 
 }  // namespace jaxgather::cpu::JG_LEVEL

@@ -2,10 +2,12 @@
 //
 // Kernels get blocks of table offsets and never see an index type, a mask or a bounds rule. A
 // block lies within one *tile*: the innermost loops, and as many steps of the next as fit. The way
-// each array is walked within a tile is worked out once for the whole call.
+// each array is walked within a tile is worked out once for the whole call, and the arithmetic has
+// 32 bits whenever a tile's offsets fit them.
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include "kernels/resolve.h"
@@ -58,7 +60,8 @@ class Rows {
   void for_each_block(int64_t first, int64_t last, F f) const {
     Buffers buffers;
     while (first < last) {
-      const Block block = resolve(first, last, kPicks, buffers);
+      const Block block = is_narrow_ ? resolve<int32_t>(first, last, kPicks, buffers)
+                                     : resolve<int64_t>(first, last, kPicks, buffers);
       f(block);
       first += block.count;
     }
@@ -104,43 +107,68 @@ class Rows {
         for (int t = 0; t < count; ++t) f(t, start + t);
       } else if (by == 2) {
         for (int t = 0; t < count; ++t) f(t, start + 2 * int64_t{t});
+      } else if (by == 3) {
+        for (int t = 0; t < count; ++t) f(t, start + 3 * int64_t{t});
       } else {
         for (int t = 0; t < count; ++t) f(t, start + t * by);
       }
     }
   };
 
+  // Loops that run over whole vectors may pass the end of an array by this much.
+  static constexpr int kSlack = 16;
+
   // A *slot* is `repeat_` consecutive rows that share their indices and their mask.
-  struct Buffers {
-    alignas(64) int64_t offsets[kBlockRows], slot_offsets[kBlockRows];
-    alignas(64) int64_t starts[kBlockRows], slot_starts[kBlockRows], weights[kBlockRows];
-    alignas(64) int64_t wide[kBlockRows];
-    alignas(64) int32_t narrow[kBlockRows];
-    alignas(64) std::int8_t states[kBlockRows];  // 0, kOutside, kMasked or kSplit
+  template <class Int>
+  struct Terms {
+    alignas(64) Int coordinates[kBlockRows], of_slot[kBlockRows], of_row[kBlockRows + kSlack];
   };
 
+  struct Buffers {
+    alignas(64) int64_t offsets[kBlockRows], weights[kBlockRows];
+    alignas(64) int64_t starts[kBlockRows], slot_starts[kBlockRows];
+    alignas(64) std::int8_t states[kBlockRows];  // 0, kOutside, kMasked or kSplit
+    union {
+      Terms<int32_t> narrow;
+      Terms<int64_t> wide;
+    };
+    Block shared{};  // a whole tile's picks, from base 0, if every tile has the same
+
+    Terms<int32_t>& terms(int32_t) { return narrow; }
+    Terms<int64_t>& terms(int64_t) { return wide; }
+  };
+
+  template <class Int>
   struct Slots;
 
   bool selects(int loop) const;
+  template <class Int>
+  std::vector<Int> pattern_of(const Strides& strides, int rank) const;
   Walk walk_of(const Strides& strides, int rank) const;
   template <class Int>
-  void load_coordinates(int c, const Slots& slots, int count, Int* values) const;
+  void load_coordinates(int c, const Slots<Int>& slots, int count) const;
   template <class Int>
-  void apply_component(int c, Slots& slots, Int* values) const;
+  void apply_component(int c, Slots<Int>& slots) const;
+  template <class Int>
   Block resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const;
-  void spread(Slots& slots, int skip, int n) const;
+  template <class Int>
+  const Int* spread(Slots<Int>& slots, const Int* pattern) const;
+  template <class Int>
+  void mark_unread(const Slots<Int>& slots, int skip, int n) const;
 
   const Call& call_;
   const Plan& plan_;
-  bool general_;
+  bool general_, is_narrow_;
   Span span_;
   int cut_;            // the outermost loop of a tile
   int64_t cut_steps_;  // how many of its steps a tile has
   int tile_rows_;
   int64_t line_rows_;  // rows in one whole run of that loop
   int repeat_ = 1;
-  std::vector<int32_t> slot_of_;
-  Walk table_, mask_, weight_, indices_[kMaxComponents], shifts_[kMaxComponents];
+  bool tiles_share_indices_;
+  // The table's offsets within a tile, in one of the two widths. Empty if they are all zero.
+  std::tuple<std::vector<int32_t>, std::vector<int64_t>> table_;
+  Walk mask_, weight_, indices_[kMaxComponents], shifts_[kMaxComponents];
 };
 
 }  // namespace jaxgather::cpu::JG_LEVEL

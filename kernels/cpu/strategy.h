@@ -2,6 +2,8 @@
 // in which a scatter adds.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cpu/memory.h"
 #include "kernels/views.h"
 
@@ -45,13 +47,22 @@ inline const char* name_of(GatherStrategy strategy) {
   return names[static_cast<int>(strategy)];
 }
 
+// Of a row's sums, with a padded window's span taken into the row.
+inline int64_t row_bytes_of(const Plan& plan) {
+  return plan.run * span_of(plan).cells * size_of(plan.sum_type);
+}
+
 // Into how many shares, each with its own copy of the sums, the rows of one segment are split. The
-// copies take no more memory than the dense array.
+// copies take no more memory than the dense array, and beyond two no more than a quarter of it.
 inline int64_t shares_per_segment(const Plan& plan, const Segments& segments) {
-  const int64_t updates = segments.rows * plan.run;
-  const int64_t bytes = updates * size_of(plan.sum_type);
-  const int64_t most = lesser(lesser(updates / plan.bag / segments.size, 64 / segments.count),
-                              bytes / thresholds_of(plan).share_bytes);
+  const Thresholds limits = thresholds_of(plan);
+  const int64_t sum_bytes = size_of(plan.sum_type), updates = segments.rows * plan.run;
+  // Otherwise ranges are better: they need no copies, and picking out their rows is cheap.
+  const int64_t largest = (row_bytes_of(plan) <= 16 ? 64 : 1) * limits.cached_bytes;
+  if (segments.size * sum_bytes > largest) return 1;
+  const int64_t density = updates / plan.bag / segments.size;
+  const int64_t most = std::min({greater(lesser<int64_t>(density, 2), density / 4),
+                                 64 / segments.count, updates * sum_bytes / limits.share_bytes});
   int64_t shares = 1;
   while (2 * shares <= most) shares *= 2;
   return shares;
@@ -72,11 +83,12 @@ inline ScatterStrategy scatter_strategy(const Plan& plan) {
   const bool is_small_job = plan.has_base && !widened && updates * sum_bytes <= limits.task_bytes;
   const bool is_cached = segments.size * sum_bytes <= limits.cached_bytes;
   if (is_small_job || is_cached) return ScatterStrategy::kSegments;
-  // Bucketing a short row costs more than adding it in place, while the segment fits an L3 cache.
-  const bool is_short = plan.run * sum_bytes <= 16 && updates * 16 >= plan.table_size;
-  const int64_t most_bytes = (widened ? 8 : 64) * limits.cached_bytes;
-  return is_short && segments.size * sum_bytes <= most_bytes ? ScatterStrategy::kSegments
-                                                             : ScatterStrategy::kBuckets;
+  // Buckets read each row from a random place, which for a short row costs what adding it to one
+  // does. Beyond the L3 cache they still win for lone values, and they need no wider copy.
+  const bool fits = segments.size * sum_bytes <= 64 * limits.cached_bytes;
+  const int64_t row_bytes = row_bytes_of(plan);
+  const bool is_direct = row_bytes <= 128 && (fits || (row_bytes > sum_bytes && !widened));
+  return is_direct ? ScatterStrategy::kSegments : ScatterStrategy::kBuckets;
 }
 
 inline const char* name_of(ScatterStrategy strategy) {

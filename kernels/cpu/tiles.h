@@ -18,7 +18,7 @@ namespace jaxgather::cpu::JG_LEVEL {
 struct Tile {
   int64_t begin, size, first, last;
   int64_t shares;
-  bool sparse;  // most elements get no update
+  bool sparse = false;  // most elements get no update
 };
 
 template <class Sum>
@@ -31,11 +31,11 @@ class TileSums {
     // Adds the tile's items to `sums`, which stand for the tile's elements.
     std::function<void(const Tile&, Sum* sums)> add;
     // For a sparse tile: visits each range (offset in the tile, count) that `add` changes.
-    std::function<void(const Tile&, const std::function<void(int64_t, int64_t)>&)> touched;
+    std::function<void(const Tile&, const std::function<void(int64_t, int64_t)>&)> touched = {};
   };
 
-  TileSums(const Call& call, const Work& work)
-      : call_(call), plan_(call.plan), work_(work), limits_(thresholds_of(plan_)) {}
+  TileSums(const Call& call, Work work)
+      : call_(call), plan_(call.plan), work_(std::move(work)), limits_(thresholds_of(plan_)) {}
 
   void run(const Pool& pool) const {
     struct Share {
@@ -119,8 +119,10 @@ class TileSums {
   }
 
   void open(int64_t begin, int64_t count, Sum* sums) const {
-    if (!plan_.has_base)
-      return zero_bytes(reinterpret_cast<char*>(sums), count * sizeof(Sum), false);
+    const int64_t bytes = count * sizeof(Sum);
+    if (!plan_.has_base) {
+      return zero_bytes(reinterpret_cast<char*>(sums), bytes, bytes >= limits_.stream_bytes);
+    }
     if (!in_place()) widen(plan_.table_type, call_.table, begin, sums, count);
   }
 
@@ -151,7 +153,7 @@ class TileSums {
 
   const Call& call_;
   const Plan& plan_;
-  const Work& work_;
+  const Work work_;
   const Thresholds limits_;
 };
 

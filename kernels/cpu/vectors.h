@@ -1,6 +1,7 @@
 // The widest vectors of the instruction set being compiled, and moves and conversions with them.
 #pragma once
 
+#include <array>
 #include <cstring>
 
 #ifdef __SSE2__
@@ -126,29 +127,83 @@ inline void zero_bytes(char* to, int64_t bytes, bool streaming) {
   std::memset(to + lines.end, 0, bytes - lines.end);
 }
 
-// Elements [i, i + lanes) of `numbers`, in their sum type.
-template <class Stored, class Sum>
-JG_INLINE Vector<Sum> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
-  if constexpr (std::is_same_v<Stored, Sum>) return load<Vector<Sum>>(numbers.typed() + i);
-#if defined(__AVX512F__)
-  if constexpr (std::is_same_v<Stored, BFloat16>) {
-    return (Vector<Sum>)((Vector<uint32_t>)_mm512_maskz_cvtepu16_epi32(
-                             0xffff, load<__m256i>(numbers.typed() + i))
-                         << 16);
-  } else if constexpr (std::is_same_v<Stored, Float16>) {
-    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(numbers.typed() + i));
+// For each set of eight lanes, its members in order, a byte each.
+inline constexpr std::array<uint64_t, 256> kMembers = [] {
+  std::array<uint64_t, 256> members{};
+  for (int set = 0; set < 256; ++set) {
+    for (int lane = 7; lane >= 0; --lane) {
+      if (set >> lane & 1) members[set] = members[set] << 8 | lane;
+    }
   }
-#elif defined(__AVX2__)
-  if constexpr (std::is_same_v<Stored, BFloat16>) {
-    return (Vector<Sum>)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(numbers.typed() + i)),
-                                          16);
-  } else if constexpr (std::is_same_v<Stored, Float16>) {
-    return _mm256_cvtph_ps(load<__m128i>(numbers.typed() + i));
+  return members;
+}();
+
+// Lists the positions of the values in [low, end) and returns their number. None may be negative.
+inline int find_within(const int32_t* values, int count, int64_t low, int64_t end, int32_t* found) {
+  if (low > INT32_MAX || end <= low) return 0;
+  const int32_t first = low, last = lesser<int64_t>(end - 1, INT32_MAX);
+  int64_t t = 0, total = 0;
+#ifdef __AVX2__
+  using Eight = Vector<int32_t, 8>;
+  for (; t + 8 <= count; t += 8) {
+    const Eight eight = load<Eight>(values + t);
+    const int set = _mm256_movemask_ps((__m256)((eight - first) | (last - eight))) ^ 255;
+    const Eight lanes = (Eight)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kMembers[set]));
+    store(found + total, lanes + static_cast<int32_t>(t));
+    total += __builtin_popcount(set);
   }
 #endif
-  Vector<Sum> sums{};
-  for (int lane = 0; lane < kLanes<Sum>; ++lane) sums[lane] = numbers[i + lane];
+  for (; t < count; ++t) {
+    found[total] = t;
+    total += (values[t] >= first) & (values[t] <= last);
+  }
+  return total;
+}
+
+// Elements [i, i + kCount) of `numbers`, in their sum type.
+template <int kCount, class Stored, class Sum>
+JG_INLINE Vector<Sum, kCount> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
+  using Sums = Vector<Sum, kCount>;
+  if constexpr (std::is_same_v<Stored, Sum>) return load<Sums>(numbers.typed() + i);
+#ifdef __AVX2__
+  constexpr bool kIsHalf = std::is_same_v<Stored, Float16>;
+  if constexpr ((kIsHalf || std::is_same_v<Stored, BFloat16>) && kCount > 1) {
+    const Stored* from = numbers.typed() + i;
+    if constexpr (kCount <= 4) {
+      const __m128i bits = _mm_cvtsi64_si128(kCount == 4 ? load<int64_t>(from) : load<uint32_t>(from));
+      const __m128 sums = kIsHalf ? _mm_cvtph_ps(bits) : (__m128)_mm_unpacklo_epi16(__m128i{}, bits);
+      return load<Sums>(&sums);
+    } else if constexpr (kCount == 8) {
+      const __m128i bits = load<__m128i>(from);
+      return kIsHalf ? _mm256_cvtph_ps(bits) : (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
+    } else {
+      const __m256i bits = load<__m256i>(from);
+      return kIsHalf ? _mm512_maskz_cvtph_ps(0xffff, bits)
+                     : (__m512)((Vector<uint32_t, 16>)_mm512_maskz_cvtepu16_epi32(0xffff, bits) << 16);
+    }
+  }
+#endif
+  Sums sums{};
+  for (int lane = 0; lane < kCount; ++lane) sums[lane] = numbers[i + lane];
   return sums;
+}
+
+template <class Stored, class Sum>
+JG_INLINE Vector<Sum> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
+  return load_sums<kLanes<Sum>>(numbers, i);
+}
+
+// Calls `f(at, width)` over [0, count) in whole vectors, and then in ever shorter ones.
+template <int kWidth, bool kWidest = true, class F>
+JG_INLINE void for_each_vector(int64_t count, F f, int64_t at = 0) {
+  constexpr std::integral_constant<int, kWidth> width;
+  if constexpr (kWidest) {
+    for (; at + kWidth <= count; at += kWidth) f(at, width);
+    if (at == count) return;
+  } else if (count & kWidth) {
+    f(at, width), at += kWidth;
+  }
+  if constexpr (kWidth > 1) for_each_vector<kWidth / 2, false>(count, f, at);
 }
 
 // Two vectors of running sums. For bfloat16 they alternate every four elements, which is how one

@@ -178,24 +178,39 @@ class RowCopier {
     return {reinterpret_cast<std::uintptr_t>(table_) + begin, length, block};
   }
 
+  // Short rows are copied as if all were read, and the others are then filled: no branch to guess.
   template <class Move>
-  void copy_mixed(const Block& block, Move move) const {
-    const int n = block.count, lead = scattered_ ? ahead_ : 0;
-    const int64_t* offsets = block.offsets;
+  void copy_then_fill(const Block& block, Move move) const {
+    int32_t rows[kBlockRows];
+    Block all = block;
+    for (int t = 0; t < all.count; ++t) rows[t] = greater(block.picks[t], 0);
+    all.picks = rows;
+    copy_clean(all, move);
     char* to = dense_ + block.first * move.bytes();
     const char* fills[] = {masked_.data(), outside_.data()};
-    const auto source = [&](int t) {
-      return offsets[t] >= 0 ? table_ + (offsets[t] << item_shift_) : fills[offsets[t] & 1];
+    const int32_t* picks = block.picks;
+    const int unread = find_within(picks, block.count, kMasked, 0, rows);
+    for (int i = 0; i < unread; ++i) move(to + rows[i] * move.bytes(), fills[picks[rows[i]] & 1]);
+  }
+
+  template <class Move>
+  void copy_mixed(const Block& block, Move move) const {
+    if (block.picks && move.bytes() <= kCacheLine) return copy_then_fill(block, move);
+    char* to = dense_ + block.first * move.bytes();
+    const char* fills[] = {masked_.data(), outside_.data()};
+    const auto source = [&](int64_t offset) JG_INLINED {
+      return offset >= 0 ? table_ + (offset << item_shift_) : fills[offset & 1];
     };
-    for (int t = 0; t < lesser(lead, n); ++t) prefetch_row(source(t), move);
-    for (int t = 0; t < n; ++t, to += move.bytes()) {
-      if (lead && t + lead < n) prefetch_row(source(t + lead), move);
-      if (offsets[t] <= kSplit || (move.bytes() > Fill::kBytes && offsets[t] < 0)) {
-        copy_part(block, t, 0, move.bytes());
-      } else {
-        move(to, source(t));
-      }
-    }
+    for_each_fetched(
+        block.count, scattered_ ? ahead_ : 0,
+        [&](int64_t t) JG_INLINED { prefetch_row(source(block.offset(t)), move); },
+        [&](int64_t t) JG_INLINED {
+          const int64_t offset = block.offset(t);
+          if (offset <= kSplit || (move.bytes() > Fill::kBytes && offset < 0)) {
+            return copy_part(block, t, 0, move.bytes());
+          }
+          move(to + t * move.bytes(), source(offset));
+        });
   }
 
   // Bytes [begin, end) of any row.
@@ -211,8 +226,8 @@ class RowCopier {
       if (streaming_ && bytes >= 4 * kCacheLine) return stream_bytes(row + from, source, bytes);
       copy_bytes(row + from, source, bytes);
     };
-    if (block.offsets[t] <= kSplit) return rows_.for_each_piece(block, t, piece);
-    piece(0, block.offsets[t], rows_.length);
+    if (block.offset(t) <= kSplit) return rows_.for_each_piece(block, t, piece);
+    piece(0, block.offset(t), rows_.length);
   }
 
   // Rows so long that each makes several tasks.

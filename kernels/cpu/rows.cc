@@ -29,10 +29,10 @@ struct Rows::Slots {
   const Int* places = nullptr;  // a term not yet added to the offsets
   Int stride = 0;
 
-  std::int8_t* states() {
-    if (clean) std::fill_n(buffers.states, count, 0);
+  Int* states() {
+    if (clean) std::fill_n(terms.states, count, 0);
     clean = false;
-    return buffers.states;
+    return terms.states;
   }
 
   void add_places() {
@@ -181,7 +181,7 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   load_coordinates(c, slots, n);
   if (all_within(values, n, last)) return;
   if (is_span) {
-    std::int8_t* states = slots.states();
+    Int* states = slots.states();
     for (int t = 0; t < n; ++t) {
       if (values[t] >= 0 && values[t] <= last) continue;
       slots.buffers.slot_starts[t] = values[t];
@@ -190,14 +190,27 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
     }
     return;
   }
-  std::int8_t* __restrict states = axis.bounds == Bounds::kDrop ? slots.states() : nullptr;
+  Int* __restrict states = axis.bounds == Bounds::kDrop ? slots.states() : nullptr;
   axis.with_rule([&](const Axis<Int> ruled) JG_INLINED {
     for (int t = 0; t < n; ++t) {
       const Int place = ruled.place(values[t]);
-      if (ruled.bounds == Bounds::kDrop) states[t] = place < 0 ? kOutside : states[t];
+      if (ruled.bounds == Bounds::kDrop) states[t] |= lesser(place, Int{0});  // kOutside is all ones
       values[t] = greater(place, Int{0});
     }
   });
+}
+
+const void* Rows::weights_of(const Position& position, int skip, int n, char* room) const {
+  const int bytes = size_of(plan_.sum_type);
+  const char* all = static_cast<const char*>(call_.weights) + position.offset(plan_.weight) * bytes;
+  if (weight_.step == 1) return all + skip * bytes;
+  const auto collect = [&](auto word) {
+    weight_.for_each(skip, n, [&](int t, int64_t at) {
+      store(room + t * sizeof(word), load<decltype(word)>(all + at * sizeof(word)));
+    });
+  };
+  bytes == 4 ? collect(uint32_t{}) : collect(uint64_t{});
+  return room;
 }
 
 template <class Int>
@@ -216,11 +229,7 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   }
 
   Block block{first, n, false, buffers.offsets, nullptr, 0, 1, buffers.starts, nullptr};
-  if (plan_.has_weights) {
-    const int64_t origin = position.offset(plan_.weight);
-    weight_.for_each(skip, n, [&](int t, int64_t at) { buffers.weights[t] = origin + at; });
-    block.weight_offsets = buffers.weights;
-  }
+  if (plan_.has_weights) block.weights = weights_of(position, skip, n, buffers.weights);
   if (general_) {
     for (int t = 0; t < n; ++t) buffers.offsets[t] = locate(call_, first + t);
     return block;
@@ -235,9 +244,9 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   for (int c = 0; c < plan_.component_count; ++c) apply_component(c, slots);
   if (plan_.has_mask) {
     const uint8_t* mask = call_.mask + position.offset(plan_.mask);
-    std::int8_t* __restrict states = slots.states();
+    Int* __restrict states = slots.states();
     mask_.for_each(first_slot, slot_count,
-                   [&](int t, int64_t at) { states[t] = mask[at] ? states[t] : kMasked; });
+                   [&](int t, int64_t at) { const Int state = states[t]; states[t] = mask[at] ? state : kMasked; });
   }
 
   if (plan_.component_count && !tiles_share_indices_) {
@@ -250,11 +259,16 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   }
 
   const bool is_one_term = slots.places && !slots.offsets && repeat_ == 1;
-  const Int* __restrict picks = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
+  const Int* picks = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
   const int64_t base = origin + slots.base, scale = is_one_term ? slots.stride : 1;
   block.clean = slots.clean;
   if constexpr (sizeof(Int) == 4) {
-    if (allow_picks && slots.clean) {
+    if (allow_picks && (slots.clean || span_.component < 0)) {
+      if (!slots.clean) {
+        Int* marked = terms.of_row + skip % repeat_;
+        mark_unread(slots, skip % repeat_, n, picks, marked);
+        picks = marked;
+      }
       block.offsets = nullptr;
       block.picks = picks, block.base = base, block.scale = scale;
       if (tiles_share_indices_ && n == tile_rows_) (buffers.shared = block).base = slots.base;
@@ -266,7 +280,7 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   for (int t = 0; t < n; ++t) {
     buffers.offsets[t] = base + uint64_t{Unsigned(picks[t])} * Unsigned(scale);
   }
-  if (!slots.clean) mark_unread(slots, skip % repeat_, n);
+  if (!slots.clean) mark_unread(slots, skip % repeat_, n, buffers.offsets, buffers.offsets);
   return block;
 }
 
@@ -296,19 +310,22 @@ const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
   return rows;
 }
 
-// Puts the slots' states into the offsets of `n` rows, from row `skip` of the first slot.
-template <class Int>
-void Rows::mark_unread(const Slots<Int>& slots, int skip, int n) const {
-  int64_t* __restrict offsets = slots.buffers.offsets;
-  const std::int8_t* __restrict states = slots.buffers.states;
+// Puts the slots' states into the offsets of `n` rows, from row `skip` of the first slot. `to` is
+// `from`, unless each slot is one row.
+template <class Int, class Offset>
+void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from, Offset* to) const {
+  const Int* __restrict states = slots.terms.states;
   if (repeat_ == 1 && span_.component < 0) {
-    for (int t = 0; t < n; ++t) offsets[t] = states[t] ? states[t] : offsets[t];
+    for (int t = 0; t < n; ++t) {
+      const Offset state = states[t], offset = from[t];
+      to[t] = state ? state : offset;
+    }
     return;
   }
   for (int s = 0; s < slots.count; ++s) {
     if (!states[s]) continue;
     for (int t = greater(s * repeat_ - skip, 0); t < lesser((s + 1) * repeat_ - skip, n); ++t) {
-      offsets[t] = states[s] == kSplit ? kSplit - offsets[t] : states[s];
+      to[t] = states[s] == kSplit ? kSplit - from[t] : states[s];
       if (states[s] == kSplit) slots.buffers.starts[t] = slots.buffers.slot_starts[s];
     }
   }

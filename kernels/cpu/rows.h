@@ -26,19 +26,24 @@ struct Block {
   int count;
   bool clean;              // no offset is negative
   const int64_t* offsets;  // or null, and then they are `base + picks[t] * scale`
-  const int32_t* picks;
+  const int32_t* picks;    // kOutside and kMasked stand for themselves here too
   int64_t base, scale;
   const int64_t* starts;          // along the span, for split rows
-  const int64_t* weight_offsets;  // null without weights
+  const void* weights;  // one for each row, in the sum type; or null
   // Where the next block's indices are likely to be, for a kernel to fetch as it works.
   std::uintptr_t upcoming = 0;
   int upcoming_bytes = 0;
 
-  // Calls `f` with a function from a row of the block to its offset.
+  JG_INLINE int64_t offset(int64_t t) const {
+    if (offsets) return offsets[t];
+    const int64_t pick = picks[t], unread = pick >> 63;  // a branch would be hard to predict
+    return (pick & unread) | ((base + pick * scale) & ~unread);
+  }
+
+  // Calls `f` with `offset`, or a quicker function that does the same for this block.
   template <class F>
   JG_INLINE void with_offsets(F f) const {
-    if (offsets) return f([offsets = offsets](int64_t t) { return offsets[t]; });
-    if (scale == 1) return f([picks = picks, base = base](int64_t t) { return base + picks[t]; });
+    if (offsets || !clean) return f([block = *this](int64_t t) { return block.offset(t); });
     f([picks = picks, base = base, scale = scale](int64_t t) { return base + picks[t] * scale; });
   }
 };
@@ -122,12 +127,13 @@ class Rows {
   template <class Int>
   struct Terms {
     alignas(64) Int coordinates[kBlockRows], of_slot[kBlockRows], of_row[kBlockRows + kSlack];
+    alignas(64) Int states[kBlockRows];  // of slots: 0, kOutside, kMasked or kSplit
   };
 
   struct Buffers {
-    alignas(64) int64_t offsets[kBlockRows], weights[kBlockRows];
+    alignas(64) int64_t offsets[kBlockRows];
+    alignas(64) char weights[kBlockRows * 8];
     alignas(64) int64_t starts[kBlockRows], slot_starts[kBlockRows];
-    alignas(64) std::int8_t states[kBlockRows];  // 0, kOutside, kMasked or kSplit
     union {
       Terms<int32_t> narrow;
       Terms<int64_t> wide;
@@ -149,12 +155,13 @@ class Rows {
   void load_coordinates(int c, const Slots<Int>& slots, int count) const;
   template <class Int>
   void apply_component(int c, Slots<Int>& slots) const;
+  const void* weights_of(const Position& position, int skip, int n, char* room) const;
   template <class Int>
   Block resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const;
   template <class Int>
   const Int* spread(Slots<Int>& slots, const Int* pattern) const;
-  template <class Int>
-  void mark_unread(const Slots<Int>& slots, int skip, int n) const;
+  template <class Int, class Offset>
+  void mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from, Offset* to) const;
 
   const Call& call_;
   const Plan& plan_;

@@ -63,7 +63,7 @@ class BucketScatter {
                          });
         }
       };
-      for_each_update<Sum>(call_, rows_, block, row);
+      for_each_update<Sum>(plan_, rows_, block, row);
     });
   }
 

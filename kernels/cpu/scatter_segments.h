@@ -79,7 +79,7 @@ class SegmentScatter {
       add_run(sums + at, updates, t * length, length, Sum{1});
     };
 
-    if (range_ < segments_.size) {
+    if (range_ < segments_.size || !block.clean) {
       int32_t own[kBlockRows];
       const int64_t low = base + length > 0 ? 0 : -(base + length) / scale + 1;
       const int64_t end = tile.size > base ? ceil_div(tile.size - base, scale) : 0;
@@ -117,7 +117,7 @@ class SegmentScatter {
     const int64_t length = rows_.length, end = tile.begin + tile.size;
     const int64_t low = greater<int64_t>(tile.begin - length + 1, 0);
     int64_t count = 0;
-    for_each_update<Sum>(call_, rows_, block,
+    for_each_update<Sum>(plan_, rows_, block,
                          [&](int t, int64_t offset, int64_t source, Sum weight) JG_INLINED {
                            own[count] = {offset, source, weight, t};
                            count += ((offset >= low) & (offset < end)) | (offset <= kSplit);

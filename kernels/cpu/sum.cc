@@ -10,14 +10,14 @@ JG_DECLARE_LEVEL(JG_LEVEL)
 namespace jaxgather::cpu::JG_LEVEL {
 namespace {
 
-// Whole bags, as `f(first row, last row, room for one run of sums)`.
+// Whole bags, as `f(first row, last row, scratch memory for `room` sums)`.
 template <class Sum, class F>
-void for_each_task(const Plan& plan, const Pool& pool, F f) {
+void for_each_task(const Plan& plan, const Pool& pool, int64_t room, F f) {
   const int64_t cost = plan.bag * greater<int64_t>(plan.run * plan.item_bytes, 16);
   const int64_t rows = ceil_div(4 * thresholds_of(plan).task_bytes, cost) * plan.bag;
   const int64_t tasks = ceil_div(plan.rows, rows);
   std::vector<Scratch> scratch(worker_count(pool, tasks));
-  for (Scratch& own : scratch) own = Scratch(plan.run * sizeof(Sum));
+  for (Scratch& own : scratch) own = Scratch(room * sizeof(Sum));
   parallel_for(pool, tasks, [&](int64_t task, int worker) {
     f(task * rows, lesser((task + 1) * rows, plan.rows), scratch[worker].template as<Sum>());
   });
@@ -31,25 +31,23 @@ struct Terms {
   Sum weights[kBlockRows];
   int before[kBlockRows + 1];  // how many terms come before each row of the block
 
-  Terms(const Call& call, const Block& block) {
-    const Sum* all = static_cast<const Sum*>(call.weights);
+  explicit Terms(const Block& block) {
     const int n = block.count;
     int count = 0;
-    // Weights step by at most one, so these two offsets tell whether they are contiguous.
-    if (block.clean && (!all || block.weight_offsets[n - 1] - block.weight_offsets[0] == n - 1)) {
+    block.weights ? (void)std::memcpy(weights, block.weights, n * sizeof(Sum))
+                  : (void)std::fill_n(weights, n, Sum{1});
+    if (block.clean) {
       std::copy_n(block.offsets, count = n, offsets);
-      all ? std::copy_n(all + block.weight_offsets[0], n, weights)
-          : std::fill_n(weights, n, Sum{1});
       for (int t = 0; t < n; ++t) before[t] = t;
     } else {
       for (int t = 0; t < n; ++t) {
         before[t] = count;
         offsets[count] = block.offsets[t];
-        weights[count] = all ? all[block.weight_offsets[t]] : Sum{1};
+        weights[count] = weights[t];
         count += block.offsets[t] >= 0;
       }
     }
-    before[block.count] = count;
+    before[n] = count;
     std::fill_n(offsets + count, kMostAhead, count ? offsets[count - 1] : 0);
   }
 };
@@ -65,84 +63,147 @@ JG_INLINE void for_each_bag(const Plan& plan, const Block& block, F f) {
   }
 }
 
+// Running sums of `kWidth` consecutive columns.
+template <class Table, int kColumns>
+struct Pack {
+  using Sum = typename Table::Sum;
+  static constexpr int kWidth = kColumns, kRegisters = 1;
+  static constexpr bool kRounds = false;
+  Vector<Sum, kWidth> sums;
+
+  JG_INLINE void add(Table table, int64_t at, Sum weight) {
+    sums += load_sums<kWidth>(table, at) * weight;
+  }
+  JG_INLINE void write(Sum* to) const { store(to, sums); }
+};
+
+// A vector of bfloat16 is two of floats, after one shift and one mask.
+struct BFloat16Pack {
+  using Words = Vector<uint32_t>;
+  static constexpr int kWidth = 2 * kLanes<float>, kRegisters = 2;
+  static constexpr bool kRounds = true;
+  Vector<float> even, odd;
+
+  JG_INLINE void add(Numbers<BFloat16, float> table, int64_t at, float weight) {
+    const Words pairs = load<Words>(table.typed() + at);
+    even += (Vector<float>)(pairs << 16) * weight;
+    odd += (Vector<float>)(pairs & 0xffff0000) * weight;
+  }
+  JG_INLINE void write(float* to) const {
+    for (int i = 0; i < kLanes<float>; ++i) to[2 * i] = even[i], to[2 * i + 1] = odd[i];
+  }
+  JG_INLINE void write(BFloat16* to) const {
+    store(to, round_to_bfloat16(even) >> 16 | (round_to_bfloat16(odd) & 0xffff0000));
+  }
+};
+
+// A bag is summed in passes over as many columns as the registers hold. The last pass, or the last
+// pack of a short row, moves back to end with the row, so there is no loop over a remainder.
 template <class Table>
 class BagSums {
   using Sum = typename Table::Sum;
-  static constexpr int kWidest = Table::kTyped ? 4 : 1;  // pairs of vectors in registers
+  static constexpr int kRegisters = Table::kTyped ? 12 : 2;
 
  public:
-  BagSums(const Call& call, Table table) : call_(call), plan_(call.plan), table_(table) {}
+  BagSums(const Call& call, Table table) : call_(call), plan_(call.plan), table_(table) {
+    if constexpr (std::is_same_v<typename Table::Stored, BFloat16>) {
+      if (plan_.run >= BFloat16Pack::kWidth) {
+        use<BFloat16Pack>();
+        return;
+      }
+    }
+    use_widest<kLanes<Sum>>();
+  }
 
   void run(const Pool& pool) const {
     const Rows rows(call_);
-    const bool in_place = dense_bytes_ == sizeof(Sum);
-    for_each_task<Sum>(plan_, pool, [&](int64_t first, int64_t last, Sum* scratch) {
+    const int64_t room = passes_ * kRegisters * kLanes<Sum> + plan_.run;
+    for_each_task<Sum>(plan_, pool, room, [&](int64_t first, int64_t last, Sum* scratch) {
       rows.for_each_block(first, last, [&](const Block& block) {
-        const Terms<Sum> terms(call_, block);
+        const Terms<Sum> terms(block);
+        for (int t = 0; t < ahead_; ++t) prefetch(table_.address(terms.offsets[t]), lesser<int64_t>(row_bytes_, 4 * kCacheLine));
         prefetch(reinterpret_cast<const void*>(block.upcoming), block.upcoming_bytes);
-        for_each_bag(plan_, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) {
-          Sum* sums = in_place ? static_cast<Sum*>(call_.dense) + bag * plan_.run : scratch;
-          const char* next =
-              static_cast<const char*>(call_.dense) + (bag + 1) * plan_.run * dense_bytes_;
-          add_columns<kWidest>(terms, terms.before[begin], terms.before[end], 0, begins, sums,
-                               next);
-          if (ends && !in_place)
-            narrow(sums, plan_.dense_type, call_.dense, bag * plan_.run, plan_.run);
-        });
+        (this->*add_block_)(block, terms, scratch);
       });
     });
   }
 
  private:
-  template <int kPairs>
-  JG_INLINE void add_columns(const Terms<Sum>& terms, int begin, int end, int64_t column,
-                             bool fresh, Sum* sums, const char* next_result) const {
-    const Table table = table_;
-    const int64_t* ahead = terms.offsets + ahead_;
-    if constexpr (kPairs == 0) {
-      for (; column + 4 <= plan_.run; column += 4)
-        add_few<4>(terms, begin, end, column, fresh, sums);
-      if (column + 2 <= plan_.run) add_few<2>(terms, begin, end, column, fresh, sums), column += 2;
-      if (column < plan_.run) add_few<1>(terms, begin, end, column, fresh, sums);
-    } else {
-      constexpr int kPair = SumPair<Table>::kCount, kWidth = kPairs * kPair;
-      constexpr int kPerLine = kCacheLine / sizeof(typename Table::Stored);
-      for (; column + kWidth <= plan_.run; column += kWidth) {
-        SumPair<Table> totals[kPairs];
-        for (int64_t t = begin; t < end; ++t) {
-          for (int i = 0; i < kWidth; i += kPerLine)
-            __builtin_prefetch(table.address(ahead[t] + column + i));
-          const int64_t at = terms.offsets[t] + column;
-#pragma GCC unroll 4
-          for (int p = 0; p < kPairs; ++p) totals[p].add(table, at + p * kPair, terms.weights[t]);
-        }
-#pragma GCC unroll 4
-        for (int p = 0; p < kPairs; ++p) totals[p].write(sums + column + p * kPair, fresh);
-        prefetch(next_result + column * dense_bytes_, kWidth * dense_bytes_);
-      }
-      add_columns<kPairs / 2>(terms, begin, end, column, fresh, sums, next_result);
+  template <int kWidth>
+  void use_widest() {
+    if constexpr (kWidth > 1) {
+      if (plan_.run < kWidth) return use_widest<kWidth / 2>();
     }
+    use<Pack<Table, kWidth>, kWidth < kLanes<Sum> ? 2 : kRegisters>();
   }
 
-  template <int kColumns>
-  JG_INLINE void add_few(const Terms<Sum>& terms, int begin, int end, int64_t column, bool fresh,
-                         Sum* sums) const {
-    Sum totals[kColumns] = {};
-    for (int t = begin; t < end; ++t) {
-      __builtin_prefetch(table_.address(terms.offsets[t + ahead_] + column));
-      for (int i = 0; i < kColumns; ++i)
-        totals[i] += table_[terms.offsets[t] + column + i] * terms.weights[t];
+  template <class Sums, int kMost = kRegisters / Sums::kRegisters>
+  void use() {
+    const int64_t packs = ceil_div(plan_.run, Sums::kWidth);
+    passes_ = ceil_div(packs, kMost);
+    add_block_ = kernel<Sums, kMost>(ceil_div(packs, passes_));
+  }
+
+  template <class Sums, int kPacks>
+  static auto kernel(int packs) {
+    if constexpr (kPacks > 1) {
+      if (packs < kPacks) return kernel<Sums, kPacks - 1>(packs);
     }
-    for (int i = 0; i < kColumns; ++i)
-      sums[column + i] = fresh ? totals[i] : sums[column + i] + totals[i];
+    return &BagSums::add_block<Sums, kPacks>;
+  }
+
+  // `scratch` holds the registers of a bag that goes on in the next block, and then a row of sums.
+  template <class Sums, int kPacks>
+  void add_block(const Block& block, const Terms<Sum>& terms, Sum* scratch) const {
+    constexpr int kWidth = Sums::kWidth, kPass = kPacks * kWidth;
+    constexpr int kPerLine = kCacheLine / sizeof(typename Table::Stored);
+    const Table table = table_;
+    const int64_t run = plan_.run, last = lesser<int64_t>(kPass, run) - kWidth;
+    const int64_t dense_bytes = size_of(plan_.dense_type), passes = passes_;
+    const bool in_place = dense_bytes == sizeof(Sum);
+    const bool rounds = Sums::kRounds && plan_.dense_type == Type::kBF16;
+    const bool straddles = kCacheLine % row_bytes_ && row_bytes_ % kCacheLine;
+    const int64_t* ahead = terms.offsets + ahead_;
+    for_each_bag(plan_, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) JG_INLINED {
+      char* result = static_cast<char*>(call_.dense) + bag * run * dense_bytes;
+      Sum* row = in_place ? reinterpret_cast<Sum*>(result) : scratch + passes * kPass;
+      for (int64_t pass = 0; pass < passes; ++pass) {
+        const int64_t column = lesser(pass * kPass, run - kWidth - last);
+        Sums sums[kPacks];
+        const auto for_each_pack = [&](auto f) JG_INLINED {
+#pragma GCC unroll 12
+          for (int p = 0; p < kPacks; ++p) f(sums[p], p + 1 < kPacks ? p * kWidth : last, scratch + pass * kPass + p * kWidth);
+        };
+        if (begins) for_each_pack([](Sums& own, int64_t, Sum*) { own = Sums{}; });
+        else for_each_pack([](Sums& own, int64_t, Sum* kept) { own = load<Sums>(kept); });
+        const Table part = table.from(column);
+        for (int64_t t = terms.before[begin], stop = terms.before[end]; t < stop; ++t) {
+          for (int i = 0; i < kPass; i += kPerLine) __builtin_prefetch(part.address(ahead[t] + i));
+          if (straddles) __builtin_prefetch(part.address(ahead[t] + last + kWidth - 1));
+          const Table from = part.from(terms.offsets[t]);
+          const Sum weight = terms.weights[t];
+          for_each_pack([&](Sums& own, int64_t at, Sum*) { own.add(from, at, weight); });
+        }
+        if (!ends) {
+          for_each_pack([](Sums& own, int64_t, Sum* kept) { store(kept, own); });
+        } else if (!rounds) {
+          for_each_pack([&](Sums& own, int64_t at, Sum*) { own.write(row + column + at); });
+        } else if constexpr (Sums::kRounds) {
+          BFloat16* to = reinterpret_cast<BFloat16*>(result) + column;
+          for_each_pack([&](Sums& own, int64_t at, Sum*) { own.write(to + at); });
+        }
+      }
+      if (ends && !in_place && !rounds) narrow(row, plan_.dense_type, result, 0, run);
+    });
   }
 
   const Call& call_;
   const Plan& plan_;
   const Table table_;
-  const int dense_bytes_ = size_of(plan_.dense_type);
-  const int ahead_ = std::clamp<int64_t>(4096 / (plan_.run * plan_.item_bytes), 8,
-                                         Terms<Sum>::kMostAhead);  // rows
+  const int64_t row_bytes_ = plan_.run * plan_.item_bytes;
+  const int ahead_ = std::clamp<int64_t>(4096 / row_bytes_, 8, Terms<Sum>::kMostAhead);  // rows
+  int64_t passes_;
+  void (BagSums::*add_block_)(const Block&, const Terms<Sum>&, Sum*) const;
 };
 
 template <class Table, class Sum = typename Table::Sum>
@@ -168,7 +229,7 @@ void dot_rows(const Call& call, const Pool& pool, Table table) {
   const Plan& plan = call.plan;
   const Rows rows(call);
   const int lead = greater<int64_t>(32 / ceil_div(plan.run * plan.item_bytes, kCacheLine), 2);
-  for_each_task<Sum>(plan, pool, [&](int64_t first, int64_t last, Sum* dense) {
+  for_each_task<Sum>(plan, pool, plan.run, [&](int64_t first, int64_t last, Sum* dense) {
     rows.for_each_block(first, last, [&](const Block& block) {
       Sum* products = static_cast<Sum*>(call.products) + block.first;
       for_each_bag(plan, block, [&](int64_t bag, int begin, int end, bool begins, bool) {

@@ -22,9 +22,9 @@ JG_INLINE void add_run(Sum* __restrict sums, Updates updates, int64_t source, in
 
 // Calls `f(t, table offset, dense offset, weight)` for each row of a block, read or not.
 template <class Sum, class F>
-JG_INLINE void for_each_update(const Call& call, const Rows& rows, const Block& block, F f) {
-  const int64_t length = rows.length, bag = call.plan.bag;
-  const Sum* weights = static_cast<const Sum*>(call.weights);
+JG_INLINE void for_each_update(const Plan& plan, const Rows& rows, const Block& block, F f) {
+  const int64_t length = rows.length, bag = plan.bag;
+  const Sum* weights = static_cast<const Sum*>(block.weights);
   const int n = block.count;
   block.with_offsets([&](auto offset) JG_INLINED {
     int64_t source = block.first / bag * length, left = bag - block.first % bag;
@@ -33,7 +33,7 @@ JG_INLINE void for_each_update(const Call& call, const Rows& rows, const Block& 
       return;
     }
     for (int t = 0; t < n; ++t) {
-      f(t, offset(t), source, weights ? weights[block.weight_offsets[t]] : Sum{1});
+      f(t, offset(t), source, weights ? load<Sum>(weights + t) : Sum{1});
       if (--left == 0) left = bag, source += length;
     }
   });

@@ -138,7 +138,7 @@ inline constexpr std::array<uint64_t, 256> kMembers = [] {
   return members;
 }();
 
-// Lists the positions of the values in [low, end) and returns their number. None may be negative.
+// Lists the positions of the values in [low, end) and returns their number.
 inline int find_within(const int32_t* values, int count, int64_t low, int64_t end, int32_t* found) {
   if (low > INT32_MAX || end <= low) return 0;
   const int32_t first = low, last = lesser<int64_t>(end - 1, INT32_MAX);
@@ -147,7 +147,7 @@ inline int find_within(const int32_t* values, int count, int64_t low, int64_t en
   using Eight = Vector<int32_t, 8>;
   for (; t + 8 <= count; t += 8) {
     const Eight eight = load<Eight>(values + t);
-    const int set = _mm256_movemask_ps((__m256)((eight - first) | (last - eight))) ^ 255;
+    const int set = _mm256_movemask_ps((__m256)((eight < first) | (eight > last))) ^ 255;
     const Eight lanes = (Eight)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kMembers[set]));
     store(found + total, lanes + static_cast<int32_t>(t));
     total += __builtin_popcount(set);
@@ -206,53 +206,12 @@ JG_INLINE void for_each_vector(int64_t count, F f, int64_t at = 0) {
   if constexpr (kWidth > 1) for_each_vector<kWidth / 2, false>(count, f, at);
 }
 
-// Two vectors of running sums. For bfloat16 they alternate every four elements, which is how one
-// load and two unpacks deliver them.
-template <class Array>
-struct SumPair {
-  using Sum = typename Array::Sum;
-  static constexpr int kCount = 2 * kLanes<Sum>;
-#ifdef __SSE2__
-  static constexpr bool kAlternates = std::is_same_v<typename Array::Stored, BFloat16>;
-#else
-  static constexpr bool kAlternates = false;
-#endif
-  Vector<Sum> halves[2] = {};
-
-  JG_INLINE void add(Array array, int64_t i, Sum weight) {
-    if constexpr (kAlternates) {
-#if defined(__AVX512F__)
-      const __m512i both = load<__m512i>(array.typed() + i), zero{};
-      halves[0] += (Vector<Sum>)_mm512_unpacklo_epi16(zero, both) * weight;
-      halves[1] += (Vector<Sum>)_mm512_unpackhi_epi16(zero, both) * weight;
-#elif defined(__AVX2__)
-      const __m256i both = load<__m256i>(array.typed() + i), zero{};
-      halves[0] += (Vector<Sum>)_mm256_unpacklo_epi16(zero, both) * weight;
-      halves[1] += (Vector<Sum>)_mm256_unpackhi_epi16(zero, both) * weight;
-#elif defined(__SSE2__)
-      const __m128i both = load<__m128i>(array.typed() + i), zero{};
-      halves[0] += (Vector<Sum>)_mm_unpacklo_epi16(zero, both) * weight;
-      halves[1] += (Vector<Sum>)_mm_unpackhi_epi16(zero, both) * weight;
-#endif
-    } else {
-      halves[0] += load_sums(array, i) * weight;
-      halves[1] += load_sums(array, i + kLanes<Sum>) * weight;
-    }
-  }
-
-  // Stores the sums in order, or adds them to what is there.
-  JG_INLINE void write(Sum* to, bool fresh) const {
-    constexpr int kStep = kAlternates ? 4 : kLanes<Sum>;
-    for (int half = 0; half < 2; ++half) {
-      const Vector<Sum> sums = halves[half];
-      for (int i = 0; i < kLanes<Sum>; i += kStep) {
-        Sum* at = to + 2 * i + half * kStep;
-        const auto part = load<Vector<Sum, kStep>>(reinterpret_cast<const Sum*>(&sums) + i);
-        store(at, fresh ? part : part + load<Vector<Sum, kStep>>(at));
-      }
-    }
-  }
-};
+// Each float rounded to bfloat16, in the upper half of its lane.
+template <class Floats>
+JG_INLINE auto round_to_bfloat16(Floats value) {
+  const auto bits = (Vector<uint32_t, sizeof(Floats) / 4>)value;
+  return value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+}
 
 template <class Stored, class Sum>
 void widen(Numbers<Stored, Sum> from, int64_t first, Sum* __restrict to, int64_t count) {
@@ -267,9 +226,7 @@ void narrow(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, 
 #ifdef __AVX2__
   for (; std::is_same_v<Stored, BFloat16> && i + 16 <= count; i += 16) {
     const auto rounded = [](const Sum* at) {
-      const auto value = load<Vector<float, 8>>(at);
-      const auto bits = (Vector<uint32_t, 8>)value;
-      return (__m256i)((value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+      return (__m256i)(round_to_bfloat16(load<Vector<float, 8>>(at)) >> 16);
     };
     const __m256i packed = _mm256_packus_epi32(rounded(from + i), rounded(from + i + 8));
     store(to.typed() + first + i, _mm256_permute4x64_epi64(packed, 0b11011000));

@@ -65,20 +65,38 @@ def test_ampere_and_hopper_have_machine_code_and_later_gpus_have_ptx():
     assert "sm_90" in dump("-lptx")
 
 
+def resources(*options):
+    pattern = r"Function (\S+_kernel\S+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)"
+    return [
+        (name, *map(int, sizes))
+        for name, *sizes in re.findall(pattern, dump("-res-usage", *options))
+    ]
+
+
 @pytest.mark.toolchain
 def test_nothing_spills():
-    usage = re.findall(
-        r"Function (\S+_kernel\S+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", dump("-res-usage")
-    )
-    assert len(usage) > 80
-    assert [name for name, _, stack, local in usage if int(stack) or int(local)] == []
-    # Copies need many resident threads to keep memory busy.
-    copies = [
-        int(count)
-        for name, count, *_ in usage
-        if re.search("runs_|units_kernel.*jEE|staged_", name)
-    ]
-    assert max(copies) <= 64
+    assert len(resources()) > 80
+    assert [name for name, _, stack, local in resources() if stack or local] == []
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("kernel", "most"),
+    [
+        ("runs_kernel", 48),
+        ("units_kernel.*jEE", 48),
+        ("staged_kernel", 64),
+        ("keys_kernelIj", 48),
+        ("lines_kernel.*(Iff|Float16)", 64),
+        ("sorted_kernel", 104),
+        ("sum_kernel.*ELi[248]EjEE", 104),
+        ("dot_kernel", 80),
+    ],
+)
+def test_registers_leave_room_for_resident_threads(kernel, most):
+    """Memory is kept busy by many threads, and a multiprocessor has 65536 registers for them."""
+    used = [count for name, count, *_ in resources("-arch", "sm_90") if re.search(kernel, name)]
+    assert 0 < max(used) <= most
 
 
 @pytest.mark.toolchain
@@ -117,7 +135,7 @@ def test_every_benchmark_workload_compiles_for_an_h100(group):
     (device,) = topologies.get_topology_desc(
         platform="cuda", target_config=description, topology="1x1x1"
     ).devices
-    there = jax.sharding.SingleDeviceSharding(device)
+    there = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
     for work in workloads.groups(16)[group]:
         args = jax.eval_shape(work.inputs)
         args = (jax.eval_shape(work.plain[0], *args), *args) if work.gradient_by else args

@@ -56,7 +56,7 @@ FRAMES = functools.partial(jg.gather_windows, window_shape=(400,))
         (ROWS, (300, 256), (200,), 300, (0.95, 0.99), (0.75, 0.95)),
         (FRAMES, (9000,), (100, 1), 8000, (0.9, 0.99), (0.35, 0.9)),
         (ALONG, (264, 128), (264, 128), 128, (0.9, 0.99), (0.8, 0.99)),
-        (ALONG, (33, 64, 96), (33, 64, 96), 64, (0.95, 0.99), (0.12, 0.99)),
+        (ALONG, (33, 64, 96), (33, 64, 96), 64, (0.95, 0.99), (0.95, 0.99)),
         (ROWS, (5000,), (4000,), 5000, (0.2, 0.99), (0.12, 0.2)),
         (jg.gather_sum, (300, 256), (40, 8), 300, (0.9, 0.99), (0.75, 0.95)),
     ],
@@ -72,3 +72,13 @@ def test_sector_use(call, shape, index_shape, bound, forward, backward):
         result.block_until_ready()
         shares = [emulator.load().sector_use(run) for run in runs]
     assert (np.array(shares) >= [forward, backward]).all(), shares
+
+
+def test_sector_use_of_dot_products():
+    table, weights = np.ones((300, 256), np.float32), np.ones((40, 8), np.float32)
+    picks = np.random.default_rng(0).integers(0, 300, weights.shape, np.int32)
+    with engines.using("emulator"):
+        total = functools.partial(jg.gather_sum, table, picks, implementation="ffi")
+        result, gradient = jax.block_until_ready(jax.vjp(total, weights))
+        loads, _ = emulator.load().sector_use(lambda: gradient(result))
+    assert loads >= 0.9

@@ -8,7 +8,7 @@
 namespace jaxgather::cuda {
 namespace {
 
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 8;  // even, for `hand_to_warps`
 
 template <class Updates>
 struct LinesParams {
@@ -46,31 +46,44 @@ __device__ __forceinline__ void add_in_order(Sum* sums, int32_t place, Sum value
   __syncwarp();
 }
 
-template <class Updates>
-__global__ void __launch_bounds__(kThreads)
+// Thread `pick * warps + line` gives the update that lane `pick` of warp `line` takes. Turns
+// alternate between two buffers, so one barrier is enough.
+template <class Sum>
+__device__ __forceinline__ void hand_to_warps(Sum* buffers, int turn, int32_t& place, Sum& value) {
+  const uint32_t warps = blockDim.x / kWarp, slots = exchange_slots(warps), pitch = slots / warps;
+  Sum* values = buffers + turn % 2 * slots;
+  int32_t* places = reinterpret_cast<int32_t*>(buffers + 2 * slots) + turn % 2 * slots;
+  const uint32_t given = threadIdx.x % warps * pitch + threadIdx.x / warps;
+  const uint32_t taken = threadIdx.x / kWarp * pitch + threadIdx.x % kWarp;
+  places[given] = place, values[given] = value;
+  __syncthreads();
+  place = places[taken], value = values[taken];
+}
+
+// A block's lines are groups of `outer` along the last axis, and neighbouring columns otherwise.
+template <class Updates, bool kColumns>
+__global__ void __launch_bounds__(kThreads, sizeof(typename Updates::Sum) == 4 && !kColumns ? 4 : 3)
     lines_kernel(const __grid_constant__ LinesParams<Updates> p) {
   using Sum = typename Updates::Sum;
-  const uint32_t warps = blockDim.x / kWarp;
-  // A block's lines are groups of `outer` along the last axis, and neighbouring columns otherwise.
-  const auto origin_of = [&](uint32_t line) {
-    if (p.inner == 1) return Pick{(blockIdx.x * warps + line) * p.group, 0, 0};
-    return Pick{blockIdx.x / p.strips, 0, blockIdx.x % p.strips * warps + line};
-  };
-  const auto groups_of = [&](Pick origin) {
-    return origin.outer < p.outer && origin.inner < p.inner
-               ? lesser(p.group, p.outer - origin.outer)
-               : 0;
-  };
-  // Neighbouring threads take neighbouring elements of the table.
+  const uint32_t warps = blockDim.x / kWarp, inner = kColumns ? p.inner : 1;
+  // Either way, neighbouring threads read and write neighbouring elements.
+  const uint32_t line = kColumns ? threadIdx.x % warps : threadIdx.x / kWarp;
+  const uint32_t lane = kColumns ? threadIdx.x / warps : threadIdx.x % kWarp;
+  Pick origin = kColumns ? Pick{blockIdx.x / p.strips, 0, blockIdx.x % p.strips * warps + line}
+                         : Pick{(blockIdx.x * warps + line) * p.group, 0, 0};
+  const uint32_t groups = kColumns                 ? 1
+                          : origin.outer < p.outer ? lesser(p.group, p.outer - origin.outer)
+                                                   : 0;
+  // A thread past the last column still takes part in the barriers.
+  const bool has_line = origin.inner < inner;
+  origin.inner = lesser(origin.inner, inner - 1);
+
   const auto for_each_sum = [&](auto f) {
-    const uint32_t line = p.inner == 1 ? threadIdx.x / kWarp : threadIdx.x % warps;
-    const Pick origin = origin_of(line);
-    const int64_t first = int64_t{origin.outer} * p.axis * p.inner + origin.inner;
-    const uint32_t count = groups_of(origin) * p.axis;
+    const int64_t first = int64_t{origin.outer} * p.axis * inner + origin.inner;
+    const uint32_t count = has_line ? groups * p.axis : 0;
 #pragma unroll 4
-    for (uint32_t at = p.inner == 1 ? threadIdx.x % kWarp : threadIdx.x / warps; at < count;
-         at += kWarp) {
-      f(shared_memory<Sum>()[line * p.pitch + at], first + int64_t{at} * p.inner);
+    for (uint32_t at = lane; at < count; at += kWarp) {
+      f(shared_memory<Sum>()[line * p.pitch + at], first + int64_t{at} * inner);
     }
   };
 
@@ -81,9 +94,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
 
-  const Pick origin = origin_of(threadIdx.x / kWarp);
-  const uint32_t count = groups_of(origin) * p.picks;
-  const int64_t updates = int64_t{origin.outer} * p.picks * p.inner + origin.inner;
+  const uint32_t count = groups * p.picks;
+  const int64_t updates = int64_t{origin.outer} * p.picks * inner + origin.inner;
   Sum* sums = shared_memory<Sum>() + threadIdx.x / kWarp * p.pitch;
   for (uint32_t first = 0; first < count; first += kInFlight * kWarp) {
     Pick picks[kInFlight];
@@ -91,19 +103,21 @@ __global__ void __launch_bounds__(kThreads)
     int32_t places[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
-      const uint32_t at = lesser(first + u * kWarp + threadIdx.x % kWarp, count - 1),
-                     outer = p.by_picks(at);
+      const uint32_t at = lesser(first + u * kWarp + lane, count - 1),
+                     outer = kColumns ? 0 : p.by_picks(at);
       picks[u] = {origin.outer + outer, at - outer * p.picks, origin.inner};
-      values[u].load(p.updates, updates + int64_t{at} * p.inner);
+      values[u].load(p.updates, updates + int64_t{at} * inner);
     }
     p.picker.place(picks, places);
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       if (first + u * kWarp >= count) break;
-      const bool adds = places[u] >= 0 && first + u * kWarp + threadIdx.x % kWarp < count;
-      const int32_t place =
+      const bool adds = has_line && places[u] >= 0 && first + u * kWarp + lane < count;
+      int32_t place =
           adds ? places[u] + int32_t((picks[u].outer - origin.outer) * p.axis) : kOutside;
-      add_in_order(sums, place, values[u][0], p.place_bits);
+      Sum value = values[u][0];
+      if (kColumns) hand_to_warps(shared_memory<Sum>() + warps * p.pitch, u, place, value);
+      add_in_order(sums, place, value, p.place_bits);
     }
   }
   __syncthreads();
@@ -119,14 +133,14 @@ void scatter_lines(const Call& call, const LineTile& tile, Stream stream) {
   const int64_t strips = ceil_div(along.inner, tile.warps);
   const int64_t blocks =
       along.inner == 1 ? ceil_div(along.outer, tile.group * tile.warps) : along.outer * strips;
-  const Grid grid{blocks, tile.warps * kWarp, tile.warps * tile.pitch * size_of(plan.sum_type),
-                  kPortableSharedBytes};
+  const Grid grid{blocks, tile.warps * kWarp, tile.shared_bytes, kPortableSharedBytes};
   int bits = 0;
   while (tile.group * along.axis > 1 << bits) ++bits;
   const auto word = [](int64_t value) { return static_cast<uint32_t>(value); };
   with_numbers(plan.sum_type, plan.dense_type, call.dense, [&](auto updates) {
     using Updates = decltype(updates);
-    launch(lines_kernel<Updates>, grid, stream,
+    launch(along.inner > 1 ? lines_kernel<Updates, true> : lines_kernel<Updates, false>, grid,
+           stream,
            LinesParams<Updates>{updates,
                                 {call.table, plan.table_type, plan.dense_type},
                                 plan.has_base,

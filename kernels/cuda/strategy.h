@@ -100,11 +100,16 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
                     static_cast<int>(picks), device.shared_bytes};
 }
 
+// Neighbouring columns are read a sector at a time, and handed to their warps through two buffers
+// of places and values. This is the size of one, with padding that spreads it over the banks.
+JG_INLINE constexpr int exchange_slots(int warps) { return warps * kWarp + kWarp; }
+
 // A warp sums one *line*, table[group of outer, whole axis, one column], in shared memory.
 struct LineTile {
   AlongAxis along;
   int group, warps;
   int pitch;  // sums from one line to the next; odd, to spread a column over the banks
+  int shared_bytes;
 };
 
 // An exported program has fixed this choice: a plan that gets a tile must always get one.
@@ -125,8 +130,12 @@ inline std::optional<LineTile> line_tile(const Plan& plan) {
   }
   const int pitch = static_cast<int>(group * along->axis) | 1;
   int warps = along->inner == 1 ? 4 : 8;
-  while (warps * pitch * sum_bytes > kPortableSharedBytes) warps /= 2;
-  return LineTile{*along, static_cast<int>(group), warps, pitch};
+  const auto bytes = [&] {
+    const int slots = along->inner == 1 ? 0 : 2 * exchange_slots(warps);
+    return warps * pitch * sum_bytes + slots * (sum_bytes + 4);
+  };
+  while (bytes() > kPortableSharedBytes) warps /= 2;
+  return LineTile{*along, static_cast<int>(group), warps, pitch, bytes()};
 }
 
 }  // namespace jaxgather::cuda

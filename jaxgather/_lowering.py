@@ -58,19 +58,20 @@ def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
     explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
     platforms = ctx.platforms or module.platforms
     is_sparse = values.operand is not None and is_static(job) and job.access.density < 1
+    in_loop = _producers.is_in_loop()
     setting = Setting(
         platforms[0],
         exporting=module.lowering_parameters.for_export,
         auto_sharded=_free_devices(module.axis_context) > explicit,
-        producer=_producers.fusible_producer(values.operand, module) if is_sparse else None,
-        in_loop=_producers.is_in_loop(),
+        producer=_producers.fusible_producer(values.operand, module, in_loop)
+        if is_sparse
+        else None,
+        in_loop=in_loop,
     )
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:
-        arrays, there = (
-            with_roles(values.roles, flat),
-            dataclasses.replace(setting, platform=platform),
-        )
+        arrays = with_roles(values.roles, flat)
+        there = dataclasses.replace(setting, platform=platform)
         if mesh is None:
             return _run(job, arrays, there)
         with jax.sharding.use_abstract_mesh(mesh):

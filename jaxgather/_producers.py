@@ -59,12 +59,12 @@ def _is_relabelling_broadcast(operation: Any) -> bool:
     return before == after
 
 
-def fusible_producer(value: Any, module: Any) -> str | None:
+def fusible_producer(value: Any, module: Any, in_loop: bool) -> str | None:
     """The name of an operation that XLA could fuse with a gather from `value`, UNSEEN, or None."""
     operation, value = _producer(value, module.symbol_table)
     if _name(operation) != "func":
         return None if _name(operation) in _STORED else _name(operation)
-    if operation.attributes["sym_name"].value == "main" or is_in_loop():
+    if operation.attributes["sym_name"].value == "main" or in_loop:
         return None
     # The body of a nested `jit`, `remat` or `cond` is lowered before its call, but after whatever
     # is passed to it. So its argument is one of the values of this type emitted so far.

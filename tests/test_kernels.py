@@ -25,154 +25,46 @@ def windows(shape, mode):
 
 
 STAGED, LINES, SORTED = "staged in shared memory", "by line", "sorted rows"
+COPIES, STRIPS, SEGMENTS, BUCKETS = "row copies", "column strip", "by segment", "bucketed"
+ALIGNED, SHIFTED, DIRECT, BAGS = "aligned runs", "shifted runs", "direct loads", "bag sums"
+F32, BF16, F16, F8 = "float32", "bfloat16", "float16", "float8_e5m2"
 
 # The call, its operand, its indices and their bound; then the kernels on CPU and on CUDA.
+# fmt: off
 PLANS = {
-    "rows": (
-        rows(),
-        "bfloat16",
-        (3001, 136),
-        (1203,),
-        3001,
-        ("row copies", "bucketed"),
-        ("aligned runs", SORTED),
-    ),
-    "odd rows": (
-        rows(),
-        "float16",
-        (2001, 77),
-        (1500,),
-        2001,
-        ("row copies", "bucketed"),
-        ("shifted runs", SORTED),
-    ),
-    "tiny rows": (
-        rows(),
-        "float32",
-        (5000, 3),
-        (40001,),
-        5000,
-        ("row copies", "by segment"),
-        ("direct loads", SORTED),
-    ),
-    "scalars": (
-        rows(),
-        "float32",
-        (200_003,),
-        (10001,),
-        200_003,
-        ("row copies", "bucketed"),
-        ("direct loads", SORTED),
-    ),
-    "long rows": (
-        rows(),
-        "float32",
-        (3, 140_001),
-        (2,),
-        3,
-        ("row copies", "bucketed"),
-        ("shifted runs", SORTED),
-    ),
-    "columns": (
-        rows(1),
-        "float32",
-        (301, 520),
-        (264,),
-        520,
-        ("row copies", "by segment"),
-        (STAGED, LINES),
-    ),
-    "last axis": (
-        along(1),
-        "bfloat16",
-        (700, 132),
-        (700, 140),
-        132,
-        ("row copies", "by segment"),
-        (STAGED, LINES),
-    ),
-    "odd last axis": (
-        along(1),
-        "float32",
-        (701, 131),
-        (701, 97),
-        131,
-        ("row copies", "by segment"),
-        (STAGED, LINES),
-    ),
-    "first axis": (
-        along(0),
-        "float32",
-        (130, 2124),
-        (70, 2124),
-        130,
-        ("column strips", "column strip"),
-        (STAGED, LINES),
-    ),
+    "rows": (rows(), BF16, (3001, 136), (1203,), 3001, (COPIES, BUCKETS), (ALIGNED, SORTED)),
+    "odd rows": (rows(), F16, (2001, 77), (1500,), 2001, (COPIES, BUCKETS), (SHIFTED, SORTED)),
+    "short rows": (rows(), F32, (9001, 23), (12001,), 9001, (COPIES, SEGMENTS), (DIRECT, SORTED)),
+    "tiny rows": (rows(), F32, (5000, 3), (40001,), 5000, (COPIES, SEGMENTS), (DIRECT, SORTED)),
+    "scalars": (rows(), F32, (200_003,), (10001,), 200_003, (COPIES, SEGMENTS), (DIRECT, SORTED)),
+    "few scalars": (rows(), F16, (200_003,), (9001,), 200_003, (COPIES, BUCKETS), (DIRECT, SORTED)),
+    "long rows": (rows(), F32, (3, 140_001), (2,), 3, (COPIES, BUCKETS), (SHIFTED, SORTED)),
+    "columns": (rows(1), F32, (301, 520), (264,), 520, (COPIES, SEGMENTS), (STAGED, LINES)),
+    "few columns": (rows(1), F32, (3001, 10), (7,), 10, (COPIES, SEGMENTS), (STAGED, LINES)),
+    "last axis": (along(1), BF16, (700, 132), (700, 140), 132, (COPIES, SEGMENTS), (STAGED, LINES)),
+    "odd axis": (along(1), F32, (701, 131), (701, 97), 131, (COPIES, SEGMENTS), (STAGED, LINES)),
+    "first axis": (along(0), F32, (130, 2124), (70, 2124), 130, (STRIPS, STRIPS), (STAGED, LINES)),
     "tall tile": (
-        along(1),
-        "float32",
-        (9, 1700, 70),
-        (9, 430, 70),
-        1700,
-        ("row copies", "by segment"),
-        (None, LINES),
-    ),
+        along(1), F32, (9, 1700, 70), (9, 430, 70), 1700, (COPIES, SEGMENTS), (None, LINES)),
     "crops": (
-        windows((9, 16, 3), "clip"),
-        "float8_e5m2",
-        (90, 91, 3),
-        (700, 2),
-        80,
-        ("row copies", "by segment"),
-        ("shifted runs", SORTED),
-    ),
+        windows((9, 16, 3), "clip"), F8, (90, 91, 3), (700, 2), 80,
+        (COPIES, SEGMENTS), (SHIFTED, SORTED)),
+    "stencils": (
+        windows((3, 5), "fill"), F32, (401, 403), (18001, 2), 396,
+        (COPIES, SEGMENTS), (DIRECT, SORTED)),
     "frames": (
-        windows((400,), "fill"),
-        "float32",
-        (150_000,),
-        (300, 1),
-        150_000,
-        ("row copies", "bucketed"),
-        ("shifted runs", SORTED),
-    ),
+        windows((400,), "fill"), F32, (150_000,), (300, 1), 150_000,
+        (COPIES, BUCKETS), (SHIFTED, SORTED)),
     "padded": (
-        windows((12, 40), "pad"),
-        "float32",
-        (60, 70),
-        (200, 2),
-        60,
-        ("row copies", "by segment"),
-        ("shifted runs", SORTED),
-    ),
+        windows((12, 40), "pad"), F32, (60, 70), (200, 2), 60,
+        (COPIES, SEGMENTS), (SHIFTED, SORTED)),
     "ring": (
-        windows((50, 3), "wrap"),
-        "float16",
-        (40, 3),
-        (500, 1),
-        40,
-        ("row copies", "by segment"),
-        ("shifted runs", SORTED),
-    ),
-    "bags": (
-        jg.gather_sum,
-        "bfloat16",
-        (900, 200),
-        (130, 21),
-        900,
-        ("bag sums", "bucketed"),
-        ("bag sums", SORTED),
-    ),
-    "long bags": (
-        jg.gather_sum,
-        "float32",
-        (900, 71),
-        (3, 1301),
-        900,
-        ("bag sums", "by segment"),
-        ("bag sums", SORTED),
-    ),
+        windows((50, 3), "wrap"), F16, (40, 3), (500, 1), 40,
+        (COPIES, SEGMENTS), (SHIFTED, SORTED)),
+    "bags": (jg.gather_sum, BF16, (900, 200), (130, 21), 900, (BAGS, BUCKETS), (BAGS, SORTED)),
+    "long bags": (jg.gather_sum, F32, (900, 71), (3, 1301), 900, (BAGS, SEGMENTS), (BAGS, SORTED)),
 }
+# fmt: on
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -217,3 +109,25 @@ def test_results_that_bypass_the_cache(cpu, width):
     np.testing.assert_array_equal(
         result, np.pad(table, ((0, 3), (0, 0)), constant_values=-1)[picks]
     )
+
+
+@pytest.mark.parametrize("level", engines.CPU.levels())
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(F32, F32), (BF16, BF16), (BF16, F32)])
+def test_bag_sums_of_every_number_of_registers(level, dtype, weight_dtype):
+    """Bags of 37 do not divide a block's rows, and bags of 600 span blocks."""
+    rng = np.random.default_rng(0)
+    widths = [*range(1, 18), *range(23, 200, 8), 256, 389]
+    tables = [cases.small_numbers(rng, (50, width), jnp.dtype(dtype)) for width in widths]
+    for shape in [(30, 37), (2, 600)]:
+        picks = rng.integers(0, 52, shape, np.int32)
+        weights = cases.small_numbers(rng, shape, jnp.dtype(weight_dtype))
+
+        def sums(tables, picks, weights):
+            return [jg.gather_sum(t, picks, weights, implementation="ffi") for t in tables]
+
+        with engines.using(f"cpu/default/{level}") as engine:
+            results = engine.run(sums, tables, picks, weights)
+        for table, result in zip(tables, results, strict=True):
+            rows = np.pad(table.astype(float), ((0, 2), (0, 0)))[picks]
+            expected = np.einsum("bk,bkd->bd", weights.astype(float), rows)
+            np.testing.assert_array_equal(result, expected.astype(result.dtype))

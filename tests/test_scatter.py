@@ -66,6 +66,8 @@ def test_every_small_float_rounds_as_numpy_does(native, dtype):
         (900, 3, 700_000, "float32"),
         (9_000_000, 1, 1_200_000, "float32"),
         (9000, 130, 9000, "bfloat16"),
+        (50_001, 7, 80_000, "float32"),
+        (150_001, 2, 1_100_000, "float16"),
     ],
 )
 def test_any_thread_count_gives_the_same_bits(cpu, spread, size, width, count, dtype):
@@ -79,6 +81,26 @@ def test_any_thread_count_gives_the_same_bits(cpu, spread, size, width, count, d
     exact = base.astype(np.float64)
     np.add.at(exact, picks[:, 0], updates.astype(np.float64))
     np.testing.assert_allclose(np.float64(results[0]), exact, rtol=5e-3, atol=2e-2)
+
+
+@pytest.mark.parametrize("width", [3, 7, 23])
+def test_weighted_rows_that_ranges_cut_keep_their_bits(cpu, width):
+    rng, size = np.random.default_rng(3), 150_000 // width
+    picks = rng.integers(0, size, (40_000, 9), np.int32)
+    weights, dense = (rng.normal(size=(40_000, n)).astype(np.float32) for n in (9, width))
+
+    def gradient(picks, weights, dense):
+        total = functools.partial(jg.gather_sum, indices=picks, weights=weights)
+        return jax.linear_transpose(total, jnp.zeros((size, width)))(dense)[0]
+
+    compiled, results = cpu.compile(gradient, picks, weights, dense), []
+    for threads in (1, 5, 16):
+        with engines.threads(threads):
+            results.append(np.asarray(compiled(picks, weights, dense)))
+        reference.assert_same_bits(results[-1], results[0])
+    exact = np.zeros((size, width))
+    np.add.at(exact, picks, weights[..., None] * dense[:, None])
+    np.testing.assert_allclose(results[0], exact, atol=1e-4)
 
 
 def test_untouched_elements_keep_their_bits(native):

@@ -63,8 +63,9 @@ void with_move(int64_t bytes, bool streaming, F f) {
 // A fill value, repeated far enough to be the source of a short row.
 class Fill {
  public:
-  explicit Fill(const Pattern& pattern) {
-    for (int at = 0; at < kBytes; at += sizeof(Pattern)) store(bytes_ + at, pattern);
+  Fill(const Pattern& pattern, int64_t row_bytes) {
+    const int64_t needed = lesser<int64_t>(row_bytes, kBytes);
+    for (int at = 0; at < needed; at += sizeof(Pattern)) store(bytes_ + at, pattern);
   }
 
   static constexpr int kBytes = 1024;
@@ -91,8 +92,8 @@ class RowCopier {
         row_bytes_(rows_.length << item_shift_),
         limits_(thresholds_of(plan_)),
         segments_(segments_of(plan_)),
-        outside_(plan_.outside_fill),
-        masked_(plan_.masked_fill) {
+        outside_(plan_.outside_fill, plan_.bounds == Bounds::kDrop ? row_bytes_ : 0),
+        masked_(plan_.masked_fill, plan_.has_mask ? row_bytes_ : 0) {
     // Streaming parts of cache lines is slow, so rows must be whole lines, or long.
     const bool whole_lines =
         (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0;
@@ -116,19 +117,23 @@ class RowCopier {
     const int64_t cost = greater<int64_t>(row_bytes_, 8);
     if (row_bytes_ > 4 * limits_.task_bytes) return run_long_rows(pool);
     const int64_t per_task = rows_.whole_tiles(ceil_div(limits_.task_bytes, cost));
-    const int64_t tasks = greater<int64_t>(rows_.count / per_task, 1);
-    parallel_for(pool, tasks < 4 ? 1 : tasks, [&](int64_t task, int) {
-      const int64_t last = tasks < 4 || task + 1 == tasks ? rows_.count : (task + 1) * per_task;
-      with_move(row_bytes_, streaming_, [&](auto move) {
-        rows_.for_each_block<true>(task * per_task, last, [&](const Block& block) {
-          block.clean ? copy_clean(block, move) : copy_mixed(block, move);
-        });
-      });
-      finish_streaming();
+    const int64_t tasks = rows_.count / per_task;
+    if (tasks < 4) return copy_rows(0, rows_.count);
+    parallel_for(pool, tasks, [&](int64_t task, int) {
+      copy_rows(task * per_task, task + 1 == tasks ? rows_.count : (task + 1) * per_task);
     });
   }
 
  private:
+  void copy_rows(int64_t first, int64_t last) const {
+    with_move(row_bytes_, streaming_, [&](auto move) {
+      rows_.for_each_block<true>(first, last, [&](const Block& block) {
+        block.clean ? copy_clean(block, move) : copy_mixed(block, move);
+      });
+    });
+    if (streaming_) finish_streaming();
+  }
+
   template <class Move>
   JG_INLINE void prefetch_row(const char* from, Move move) const {
     if (move.bytes() <= 8) return __builtin_prefetch(from);
@@ -141,9 +146,7 @@ class RowCopier {
     const int64_t item = plan_.item_bytes;
     char* __restrict to = dense_ + block.first * move.bytes();
     const auto copy = [&](auto source) JG_INLINED {
-      const auto row = [&](int64_t t) JG_INLINED {
-        move(to + t * move.bytes(), source(t));
-      };
+      const auto row = [&](int64_t t) JG_INLINED { move(to + t * move.bytes(), source(t)); };
       if constexpr (Move::kShort) {
         if (!scattered_) {
           const Lookahead results(reinterpret_cast<std::uintptr_t>(to) + n * move.bytes(),
@@ -153,7 +156,8 @@ class RowCopier {
         }
       }
       for_each_fetched(
-          n, scattered_ ? ahead_ : 0, [&](int64_t t) JG_INLINED { prefetch_row(source(t), move); }, row);
+          n, scattered_ ? ahead_ : 0, [&](int64_t t) JG_INLINED { prefetch_row(source(t), move); },
+          row);
     };
     const char* base = table_ + block.base * item;
     const int32_t* picks = block.picks;

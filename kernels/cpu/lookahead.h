@@ -37,7 +37,8 @@ JG_INLINE void for_each_row(int count, Row row, Streams... streams) {
   for (; t < count; ++t) row(t);
 }
 
-// Calls `row(t)` for each of `count` rows, and `fetch(t)` that many rows earlier unless `lead` is 0.
+// Calls `row(t)` for each of `count` rows, and `fetch(t)` that many rows earlier unless `lead` is
+// 0.
 template <class Fetch, class Row>
 JG_INLINE void for_each_fetched(int64_t count, int64_t lead, Fetch fetch, Row row) {
   lead = lesser(lead, count);

@@ -5,16 +5,6 @@
 #include "kernels/cpu/vectors.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
-namespace {
-
-template <class Int>
-bool all_within(const Int* values, int count, int64_t last) {
-  std::make_unsigned_t<Int> largest = 0;
-  for (int t = 0; t < count; ++t) largest = greater<decltype(largest)>(largest, values[t]);
-  return last >= 0 && largest <= static_cast<uint64_t>(last);
-}
-
-}  // namespace
 
 // The slots of a block, as the components are applied to them one by one.
 template <class Int>
@@ -169,7 +159,8 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   slots.stride = static_cast<Int>(component.stride);
   constexpr Type kOwnType = sizeof(Int) == 4 ? Type::kS32 : Type::kS64;
   if (component.type == kOwnType && component.window_loop < 0) {
-    const Int* indices = static_cast<const Int*>(component.data) + slots.position.offset(component.steps);
+    const Int* indices =
+        static_cast<const Int*>(component.data) + slots.position.offset(component.steps);
     slots.places = indices_[c].step == 1 ? indices + slots.first : values;
     if (slots.places == values) {
       indices_[c].for_each(slots.first, n, [&](int t, int64_t at) { values[t] = indices[at]; });
@@ -194,7 +185,8 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   axis.with_rule([&](const Axis<Int> ruled) JG_INLINED {
     for (int t = 0; t < n; ++t) {
       const Int place = ruled.place(values[t]);
-      if (ruled.bounds == Bounds::kDrop) states[t] |= lesser(place, Int{0});  // kOutside is all ones
+      if (ruled.bounds == Bounds::kDrop)
+        states[t] |= lesser(place, Int{0});  // kOutside is all ones
       values[t] = greater(place, Int{0});
     }
   });
@@ -240,13 +232,16 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   const std::vector<Int>& table = std::get<std::vector<Int>>(table_);
   const Int* pattern = table.empty() ? nullptr : table.data() + first_slot * repeat_;
   Terms<Int>& terms = buffers.terms(Int{});
-  Slots<Int> slots{buffers, terms, position, first_slot, slot_count, repeat_ == 1 ? pattern : nullptr};
+  Slots<Int> slots{buffers,    terms,      position,
+                   first_slot, slot_count, repeat_ == 1 ? pattern : nullptr};
   for (int c = 0; c < plan_.component_count; ++c) apply_component(c, slots);
   if (plan_.has_mask) {
     const uint8_t* mask = call_.mask + position.offset(plan_.mask);
     Int* __restrict states = slots.states();
-    mask_.for_each(first_slot, slot_count,
-                   [&](int t, int64_t at) { const Int state = states[t]; states[t] = mask[at] ? state : kMasked; });
+    mask_.for_each(first_slot, slot_count, [&](int t, int64_t at) {
+      const Int state = states[t];
+      states[t] = mask[at] ? state : kMasked;
+    });
   }
 
   if (plan_.component_count && !tiles_share_indices_) {
@@ -288,7 +283,8 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
 template <class Int>
 const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
   slots.add_places();
-  if (!slots.offsets) slots.offsets = std::fill_n(slots.terms.of_slot, slots.count, 0) - slots.count;
+  if (!slots.offsets)
+    slots.offsets = std::fill_n(slots.terms.of_slot, slots.count, 0) - slots.count;
   if (repeat_ == 1) return slots.offsets;
   const Int* starts = slots.offsets;
   Int* rows = slots.terms.of_row;
@@ -313,7 +309,8 @@ const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
 // Puts the slots' states into the offsets of `n` rows, from row `skip` of the first slot. `to` is
 // `from`, unless each slot is one row.
 template <class Int, class Offset>
-void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from, Offset* to) const {
+void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from,
+                       Offset* to) const {
   const Int* __restrict states = slots.terms.states;
   if (repeat_ == 1 && span_.component < 0) {
     for (int t = 0; t < n; ++t) {

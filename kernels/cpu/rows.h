@@ -28,8 +28,8 @@ struct Block {
   const int64_t* offsets;  // or null, and then they are `base + picks[t] * scale`
   const int32_t* picks;    // kOutside and kMasked stand for themselves here too
   int64_t base, scale;
-  const int64_t* starts;          // along the span, for split rows
-  const void* weights;  // one for each row, in the sum type; or null
+  const int64_t* starts;  // along the span, for split rows
+  const void* weights;    // one for each row, in the sum type; or null
   // Where the next block's indices are likely to be, for a kernel to fetch as it works.
   std::uintptr_t upcoming = 0;
   int upcoming_bytes = 0;

@@ -49,7 +49,8 @@ class BucketScatter {
     const int shift = tile_shift_;
     const int64_t size = int64_t{1} << shift;
     rows_.for_each_block<true>(first, last, [&](const Block& block) {
-      const auto row = [&, f, shift, size](int t, int64_t offset, int64_t source, Sum weight) JG_INLINED {
+      const auto row = [&, f, shift, size](int t, int64_t offset, int64_t source,
+                                           Sum weight) JG_INLINED {
         if constexpr (std::is_same_v<Record, Value>) {
           if (offset >= 0) f(offset >> shift, offset & (size - 1), 1, source, weight);
         } else {

@@ -28,7 +28,7 @@ class SegmentScatter {
     const int64_t wanted = is_cached && rows_.length <= 4 ? 1 : pool.threads;
     const int64_t tasks = lesser(wanted, update_bytes<Sum>(rows_) / (4 * limits_.task_bytes));
     const int64_t cuts = greater<int64_t>(tasks / (segments_.count * shares_), 1);
-    const int64_t grain = limits_.tile_bytes < 4 * kCacheLine ? 1 : kCacheLine;
+    const int64_t grain = plan_.tuning == Tuning::kMiniature ? 1 : kCacheLine;
     range_ = lesser(ceil_div(segments_.size, cuts * grain) * grain, segments_.size);
   }
 
@@ -75,9 +75,8 @@ class SegmentScatter {
     const int32_t* picks = block.picks;
     const int64_t base = block.base - tile.begin, scale = block.scale;
     const auto place = [=](int64_t t) JG_INLINED { return base + picks[t] * scale; };
-    const auto add = [=](int64_t t, int64_t at) JG_INLINED {
-      add_run(sums + at, updates, t * length, length, Sum{1});
-    };
+    const auto add = [=](int64_t t, int64_t at)
+                         JG_INLINED { add_run(sums + at, updates, t * length, length, Sum{1}); };
 
     if (range_ < segments_.size || !block.clean) {
       int32_t own[kBlockRows];
@@ -124,9 +123,8 @@ class SegmentScatter {
                          });
     for_each_fetched(
         count, ahead_,
-        [&](int64_t i) JG_INLINED {
-          fetch(sums + greater<int64_t>(own[i].offset - tile.begin, 0), length);
-        },
+        [&](int64_t i)
+            JG_INLINED { fetch(sums + greater<int64_t>(own[i].offset - tile.begin, 0), length); },
         [&, updates = updates_, begin = tile.begin](int64_t i) JG_INLINED {
           const auto [offset, source, weight, t] = own[i];
           if (offset >= begin && offset + length <= end) {

@@ -13,13 +13,15 @@ struct Thresholds {
   int64_t task_bytes;    // less work than this is not worth waking a thread for
   int64_t tile_bytes;    // of sums that stay in a core's L2 cache
   int64_t cached_bytes;  // a table up to this size takes random access well
+  int64_t level3_bytes;  // and up to this size it may still fit the L3 cache
   int64_t stream_bytes;  // a result this large would only flush the caches
   int64_t share_bytes;   // of updates to one tile, above which several threads take them
+  int64_t short_bytes;   // a row up to this size is not worth sorting
 };
 
 inline Thresholds thresholds_of(const Plan& plan) {
-  if (plan.tuning == Tuning::kMiniature) return {32, 64, 128, 256, 64};
-  return {128 << 10, 128 << 10, 512 << 10, 16 << 20, 2 << 20};
+  if (plan.tuning == Tuning::kMiniature) return {32, 64, 128, 512, 256, 64, 12};
+  return {128 << 10, 128 << 10, 512 << 10, 32 << 20, 16 << 20, 2 << 20, 128};
 }
 
 // Along an axis that is not the last, every element is on a cache line of its own. A strip of
@@ -28,10 +30,14 @@ inline int64_t strip_width(const Plan& plan, int item_bytes) {
   const auto along = along_axis_of(plan);
   if (!along || along->index.inner != 1 || plan.has_mask || item_bytes > 8) return 0;
   if (plan.tuning != Tuning::kDefault) return plan.tuning == Tuning::kMiniature ? 3 : 0;
-  const int64_t cached = thresholds_of(plan).cached_bytes, line = kCacheLine / item_bytes;
+  const Thresholds limits = thresholds_of(plan);
+  const int64_t cached = limits.cached_bytes, line = kCacheLine / item_bytes;
   if (along->axis * along->inner * item_bytes <= cached || along->picks * 4 < along->axis) return 0;
   if (along->inner < 2 * line || along->axis * kCacheLine > 4 * cached) return 0;
-  const int64_t lines = greater<int64_t>(cached / (along->axis * kCacheLine), 1);
+  // Four lines amortise a row's page walk. A short axis takes more, up to a tile.
+  const int64_t column = along->axis * kCacheLine;
+  const int64_t lines =
+      greater(std::clamp<int64_t>(cached / column, 1, 4), limits.tile_bytes / column);
   return lesser(lines, along->inner / (2 * line)) * line;
 }
 
@@ -58,7 +64,7 @@ inline int64_t shares_per_segment(const Plan& plan, const Segments& segments) {
   const Thresholds limits = thresholds_of(plan);
   const int64_t sum_bytes = size_of(plan.sum_type), updates = segments.rows * plan.run;
   // Otherwise ranges are better: they need no copies, and picking out their rows is cheap.
-  const int64_t largest = (row_bytes_of(plan) <= 16 ? 64 : 1) * limits.cached_bytes;
+  const int64_t largest = row_bytes_of(plan) <= 16 ? limits.level3_bytes : limits.cached_bytes;
   if (segments.size * sum_bytes > largest) return 1;
   const int64_t density = updates / plan.bag / segments.size;
   const int64_t most = std::min({greater(lesser<int64_t>(density, 2), density / 4),
@@ -85,9 +91,10 @@ inline ScatterStrategy scatter_strategy(const Plan& plan) {
   if (is_small_job || is_cached) return ScatterStrategy::kSegments;
   // Buckets read each row from a random place, which for a short row costs what adding it to one
   // does. Beyond the L3 cache they still win for lone values, and they need no wider copy.
-  const bool fits = segments.size * sum_bytes <= 64 * limits.cached_bytes;
+  const bool fits = segments.size * sum_bytes <= limits.level3_bytes;
   const int64_t row_bytes = row_bytes_of(plan);
-  const bool is_direct = row_bytes <= 128 && (fits || (row_bytes > sum_bytes && !widened));
+  const bool is_direct =
+      row_bytes <= limits.short_bytes && (fits || (row_bytes > sum_bytes && !widened));
   return is_direct ? ScatterStrategy::kSegments : ScatterStrategy::kBuckets;
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstring>
+#include <limits>
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -127,6 +128,14 @@ inline void zero_bytes(char* to, int64_t bytes, bool streaming) {
   std::memset(to + lines.end, 0, bytes - lines.end);
 }
 
+// Whether every value is in [0, last].
+template <class Int>
+JG_INLINE bool all_within(const Int* values, int count, int64_t last) {
+  std::make_unsigned_t<Int> largest = 0;
+  for (int t = 0; t < count; ++t) largest = greater<decltype(largest)>(largest, values[t]);
+  return last >= 0 && largest <= lesser<uint64_t>(last, std::numeric_limits<Int>::max());
+}
+
 // For each set of eight lanes, its members in order, a byte each.
 inline constexpr std::array<uint64_t, 256> kMembers = [] {
   std::array<uint64_t, 256> members{};
@@ -170,16 +179,20 @@ JG_INLINE Vector<Sum, kCount> load_sums(Numbers<Stored, Sum> numbers, int64_t i)
   if constexpr ((kIsHalf || std::is_same_v<Stored, BFloat16>) && kCount > 1) {
     const Stored* from = numbers.typed() + i;
     if constexpr (kCount <= 4) {
-      const __m128i bits = _mm_cvtsi64_si128(kCount == 4 ? load<int64_t>(from) : load<uint32_t>(from));
-      const __m128 sums = kIsHalf ? _mm_cvtph_ps(bits) : (__m128)_mm_unpacklo_epi16(__m128i{}, bits);
+      const __m128i bits =
+          _mm_cvtsi64_si128(kCount == 4 ? load<int64_t>(from) : load<uint32_t>(from));
+      const __m128 sums =
+          kIsHalf ? _mm_cvtph_ps(bits) : (__m128)_mm_unpacklo_epi16(__m128i{}, bits);
       return load<Sums>(&sums);
     } else if constexpr (kCount == 8) {
       const __m128i bits = load<__m128i>(from);
-      return kIsHalf ? _mm256_cvtph_ps(bits) : (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
+      return kIsHalf ? _mm256_cvtph_ps(bits)
+                     : (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
     } else {
       const __m256i bits = load<__m256i>(from);
-      return kIsHalf ? _mm512_maskz_cvtph_ps(0xffff, bits)
-                     : (__m512)((Vector<uint32_t, 16>)_mm512_maskz_cvtepu16_epi32(0xffff, bits) << 16);
+      return kIsHalf
+                 ? _mm512_maskz_cvtph_ps(0xffff, bits)
+                 : (__m512)((Vector<uint32_t, 16>)_mm512_maskz_cvtepu16_epi32(0xffff, bits) << 16);
     }
   }
 #endif

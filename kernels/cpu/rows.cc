@@ -56,24 +56,15 @@ Rows::Rows(const Call& call) : call_(call), plan_(call.plan) {
   tile_rows_ = static_cast<int>(cut_steps_ * inner);
   line_rows_ = plan_.extent[cut_] * inner;
 
-  int slot_rank = rank;
-  while (slot_rank - 1 > cut_ && !selects(slot_rank - 1)) repeat_ *= plan_.extent[--slot_rank];
-
-  tiles_share_indices_ = !plan_.has_weights;
-  for (int loop = 0; loop <= cut_; ++loop) tiles_share_indices_ &= !selects(loop);
-
   const int64_t tile_reach = reach(plan_, cut_ + 1) + (cut_steps_ - 1) * plan_.table.of[cut_];
-  bool moves = false;
-  for (int loop = cut_ + (cut_steps_ == 1); loop < rank; ++loop) moves |= plan_.table.of[loop] != 0;
   is_narrow_ = tile_reach <= (is_miniature ? 50 : INT32_MAX);
   for (int c = 0; c < plan_.component_count; ++c) {
     is_narrow_ &= is_narrow(plan_, plan_.components[c]) && plan_.components[c].stride <= INT32_MAX;
   }
-  if (moves || repeat_ > 1) {
-    if (is_narrow_) std::get<0>(table_) = pattern_of<int32_t>(plan_.table, rank);
-    if (!is_narrow_) std::get<1>(table_) = pattern_of<int64_t>(plan_.table, rank);
-  }
+  is_narrow_ ? make_table_pattern<int32_t>(rank) : make_table_pattern<int64_t>(rank);
 
+  int slot_rank = rank;
+  while (slot_rank - 1 > cut_ && !selects(slot_rank - 1)) repeat_ *= plan_.extent[--slot_rank];
   if (plan_.has_weights) weight_ = walk_of(plan_.weight, rank);
   if (plan_.has_mask) mask_ = walk_of(plan_.mask, slot_rank);
   for (int c = 0; c < plan_.component_count; ++c) {
@@ -89,6 +80,7 @@ Rows::Rows(const Call& call) : call_(call), plan_(call.plan) {
 bool Rows::selects(int loop) const {
   bool moves = plan_.mask.of[loop] != 0;
   for (int c = 0; c < plan_.component_count; ++c) {
+    if (folded_[c]) continue;
     moves |= plan_.components[c].steps.of[loop] != 0 || plan_.components[c].window_loop == loop;
   }
   return moves;
@@ -103,6 +95,28 @@ std::vector<Int> Rows::pattern_of(const Strides& strides, int rank) const {
     inner = size;
   }
   return pattern;
+}
+
+// A component that only the inner loops move is the same for every tile. If it drops no row, it is
+// resolved here, once.
+template <class Int>
+void Rows::make_table_pattern(int rank) {
+  if (cut_ == rank - 1 && !plan_.table.of[cut_]) return;
+  std::vector<Int> table = pattern_of<Int>(plan_.table, rank);
+  for (int c = 0; c < plan_.component_count; ++c) {
+    const Component& component = plan_.components[c];
+    const int64_t* steps = component.steps.of;
+    if (component.window_loop >= 0 || *std::max_element(steps, steps + cut_ + 1)) continue;
+    const Axis<int64_t> axis(plan_, component);
+    std::vector<int64_t> places = pattern_of<int64_t>(component.steps, rank);
+    with_index_type(component.type, [&](auto* type) {
+      const auto* indices = static_cast<decltype(type)>(component.data);
+      for (int64_t& at : places) at = axis.place(axis.start(indices[at]));
+    });
+    folded_[c] = !std::count(places.begin(), places.end(), kOutside);
+    for (int t = 0; folded_[c] && t < tile_rows_; ++t) table[t] += places[t] * component.stride;
+  }
+  std::get<std::vector<Int>>(table_) = std::move(table);
 }
 
 Rows::Walk Rows::walk_of(const Strides& strides, int rank) const {
@@ -212,13 +226,6 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   const int skip = static_cast<int>(within % tile_rows_);
   const int n = std::min({int64_t{tile_rows_ - skip}, line_rows_ - within, last - first});
   const Position position(plan_, line * plan_.extent[cut_] + tile * cut_steps_, cut_ + 1);
-  const int64_t origin = position.offset(plan_.table);
-
-  if (buffers.shared.picks && skip == 0) {
-    Block block = buffers.shared;
-    block.first = first, block.count = n, block.base += origin;
-    return block;
-  }
 
   Block block{first, n, false, buffers.offsets, nullptr, 0, 1, buffers.starts, nullptr};
   if (plan_.has_weights) block.weights = weights_of(position, skip, n, buffers.weights);
@@ -234,7 +241,9 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   Terms<Int>& terms = buffers.terms(Int{});
   Slots<Int> slots{buffers,    terms,      position,
                    first_slot, slot_count, repeat_ == 1 ? pattern : nullptr};
-  for (int c = 0; c < plan_.component_count; ++c) apply_component(c, slots);
+  for (int c = 0; c < plan_.component_count; ++c) {
+    if (!folded_[c]) apply_component(c, slots);
+  }
   if (plan_.has_mask) {
     const uint8_t* mask = call_.mask + position.offset(plan_.mask);
     Int* __restrict states = slots.states();
@@ -244,8 +253,8 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
     });
   }
 
-  if (plan_.component_count && !tiles_share_indices_) {
-    const int c = plan_.component_count - 1, bytes = size_of(plan_.components[c].type);
+  if (const int c = plan_.component_count - 1; c >= 0 && !folded_[c]) {
+    const int bytes = size_of(plan_.components[c].type);
     const int64_t step = lesser<int64_t>(indices_[c].step, 4);
     const int64_t next =
         position.offset(plan_.components[c].steps) + (first_slot + slot_count) * step;
@@ -255,7 +264,8 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
 
   const bool is_one_term = slots.places && !slots.offsets && repeat_ == 1;
   const Int* picks = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
-  const int64_t base = origin + slots.base, scale = is_one_term ? slots.stride : 1;
+  const int64_t base = position.offset(plan_.table) + slots.base,
+                scale = is_one_term ? slots.stride : 1;
   block.clean = slots.clean;
   if constexpr (sizeof(Int) == 4) {
     if (allow_picks && (slots.clean || span_.component < 0)) {
@@ -266,7 +276,6 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
       }
       block.offsets = nullptr;
       block.picks = picks, block.base = base, block.scale = scale;
-      if (tiles_share_indices_ && n == tile_rows_) (buffers.shared = block).base = slots.base;
       return block;
     }
   }
@@ -283,6 +292,7 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
 template <class Int>
 const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
   slots.add_places();
+  if (!slots.offsets && slots.clean && pattern) return pattern;
   if (!slots.offsets)
     slots.offsets = std::fill_n(slots.terms.of_slot, slots.count, 0) - slots.count;
   if (repeat_ == 1) return slots.offsets;

@@ -138,7 +138,6 @@ class Rows {
       Terms<int32_t> narrow;
       Terms<int64_t> wide;
     };
-    Block shared{};  // a whole tile's picks, from base 0, if every tile has the same
 
     Terms<int32_t>& terms(int32_t) { return narrow; }
     Terms<int64_t>& terms(int64_t) { return wide; }
@@ -150,6 +149,8 @@ class Rows {
   bool selects(int loop) const;
   template <class Int>
   std::vector<Int> pattern_of(const Strides& strides, int rank) const;
+  template <class Int>
+  void make_table_pattern(int rank);
   Walk walk_of(const Strides& strides, int rank) const;
   template <class Int>
   void load_coordinates(int c, const Slots<Int>& slots, int count) const;
@@ -172,8 +173,8 @@ class Rows {
   int tile_rows_;
   int64_t line_rows_;  // rows in one whole run of that loop
   int repeat_ = 1;
-  bool tiles_share_indices_;
-  // The table's offsets within a tile, in one of the two widths. Empty if they are all zero.
+  bool folded_[kMaxComponents] = {};  // into `table_`
+  // The table's offsets within a tile, in one of the two widths. Empty for a plain list of rows.
   std::tuple<std::vector<int32_t>, std::vector<int64_t>> table_;
   Walk mask_, weight_, indices_[kMaxComponents], shifts_[kMaxComponents];
 };

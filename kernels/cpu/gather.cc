@@ -149,10 +149,8 @@ class RowCopier {
       const auto row = [&](int64_t t) JG_INLINED { move(to + t * move.bytes(), source(t)); };
       if constexpr (Move::kShort) {
         if (!scattered_) {
-          const Lookahead results(reinterpret_cast<std::uintptr_t>(to) + n * move.bytes(),
-                                  n * move.bytes(), block);
           return for_each_row(n, row, Lookahead(block.upcoming, block.upcoming_bytes, block),
-                              sweep(block), results);
+                              sweep(block));
         }
       }
       for_each_fetched(

@@ -199,8 +199,8 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   axis.with_rule([&](const Axis<Int> ruled) JG_INLINED {
     for (int t = 0; t < n; ++t) {
       const Int place = ruled.place(values[t]);
-      if (ruled.bounds == Bounds::kDrop)
-        states[t] |= lesser(place, Int{0});  // kOutside is all ones
+      static_assert(kOutside == ~0);
+      if (ruled.bounds == Bounds::kDrop) states[t] |= lesser(place, Int{0});
       values[t] = greater(place, Int{0});
     }
   });
@@ -264,8 +264,8 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
 
   const bool is_one_term = slots.places && !slots.offsets && repeat_ == 1;
   const Int* picks = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
-  const int64_t base = position.offset(plan_.table) + slots.base,
-                scale = is_one_term ? slots.stride : 1;
+  const int64_t base = position.offset(plan_.table) + slots.base;
+  const int64_t scale = is_one_term ? slots.stride : 1;
   block.clean = slots.clean;
   if constexpr (sizeof(Int) == 4) {
     if (allow_picks && (slots.clean || span_.component < 0)) {
@@ -293,8 +293,10 @@ template <class Int>
 const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
   slots.add_places();
   if (!slots.offsets && slots.clean && pattern) return pattern;
-  if (!slots.offsets)
-    slots.offsets = std::fill_n(slots.terms.of_slot, slots.count, 0) - slots.count;
+  if (!slots.offsets) {
+    std::fill_n(slots.terms.of_slot, slots.count, 0);
+    slots.offsets = slots.terms.of_slot;
+  }
   if (repeat_ == 1) return slots.offsets;
   const Int* starts = slots.offsets;
   Int* rows = slots.terms.of_row;

@@ -46,8 +46,10 @@ struct Span {
 inline Span span_of(const Plan& plan) {
   for (int c = 0; c < plan.component_count; ++c) {
     const Component& component = plan.components[c];
-    if (component.window_loop == plan.rank - 1 && plan.rank > 1 && component.stride == plan.run) {
-      return {c, plan.extent[plan.rank - 1]};
+    const int loop = component.window_loop;
+    if (loop == plan.rank - 1 && loop > 0 && plan.extent[loop] > 1 &&
+        component.stride == plan.run) {
+      return {c, plan.extent[loop]};
     }
   }
   return {};

@@ -68,6 +68,7 @@ Rows::Rows(const Call& call) : call_(call), plan_(call.plan) {
   if (plan_.has_weights) weight_ = walk_of(plan_.weight, rank);
   if (plan_.has_mask) mask_ = walk_of(plan_.mask, slot_rank);
   for (int c = 0; c < plan_.component_count; ++c) {
+    if (folded_[c]) continue;
     const Component& component = plan_.components[c];
     indices_[c] = walk_of(component.steps, slot_rank);
     if (component.window_loop < cut_ || c == span_.component) continue;
@@ -158,7 +159,7 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   const bool is_span = c == span_.component;
   const int64_t last = is_span ? component.size - span_.cells : component.last;
   const int n = slots.count;
-  Int* __restrict values = slots.terms.coordinates;
+  Int* values = slots.terms.coordinates;
   if (slots.places == values) slots.add_places();
 
   if (indices_[c].is_constant() && shifts_[c].is_constant() && !is_span) {

@@ -3,7 +3,7 @@
 // Kernels get blocks of table offsets and never see an index type, a mask or a bounds rule. A
 // block lies within one *tile*: the innermost loops, and as many steps of the next as fit. The way
 // each array is walked within a tile is worked out once for the whole call, and the arithmetic has
-// 32 bits whenever a tile's offsets fit them.
+// 32 bits if a tile's offsets and the coordinates fit them.
 #pragma once
 
 #include <algorithm>

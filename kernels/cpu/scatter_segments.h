@@ -1,9 +1,9 @@
 // A scatter that adds the rows as they come, because leading loops already divide them by
 // destination, or because sorting them would cost more than the cache misses it saves.
 //
-// With fewer segments than threads, each segment is cut into *ranges*, and each range looks through
-// all the segment's rows for its own. An element gets its updates in the same order however the
-// ranges are cut.
+// With threads to spare, each segment is cut into equal *ranges*, and each range looks through all
+// the segment's rows for its own. An element gets its updates in the same order however the ranges
+// are cut.
 #pragma once
 
 #include "kernels/cpu/lookahead.h"
@@ -18,6 +18,8 @@ class SegmentScatter {
   template <int kValue>
   using Constant = std::integral_constant<int, kValue>;
 
+  static constexpr int kMostRanges = 16;  // beyond this, looking through the rows is all the work
+
  public:
   SegmentScatter(const Call& call, const Pool& pool, Updates updates)
       : call_(call), plan_(call.plan), pool_(pool), updates_(updates), rows_(call) {
@@ -25,8 +27,10 @@ class SegmentScatter {
     const int64_t lines = ceil_div(rows_.length * sizeof(Sum), kCacheLine);
     ahead_ = is_cached ? 0 : greater<int64_t>(24 / lines, 2);
     // Picking out the shortest rows costs as much as adding them, unless they miss the cache.
-    const int64_t wanted = is_cached && rows_.length <= 4 ? 1 : pool.threads;
-    const int64_t tasks = lesser(wanted, update_bytes<Sum>(rows_) / (4 * limits_.task_bytes));
+    const int64_t wanted = is_cached && rows_.length <= 4 ? 1 : lesser(pool.threads, kMostRanges);
+    const int64_t zeroed = plan_.has_base ? 0 : plan_.table_size * plan_.item_bytes;
+    const int64_t tasks =
+        lesser(wanted, (update_bytes<Sum>(rows_) + zeroed) / (4 * limits_.task_bytes));
     const int64_t cuts = greater<int64_t>(tasks / (segments_.count * shares_), 1);
     const int64_t grain = plan_.tuning == Tuning::kMiniature ? 1 : kCacheLine;
     range_ = lesser(ceil_div(segments_.size, cuts * grain) * grain, segments_.size);

@@ -2,8 +2,7 @@
 //
 // A tile is zeroed, or widened to the sum type, just before its updates are added, and rounded once
 // after. A tile with very many updates is split into shares with sums of their own, which are then
-// added in order. Tiles and shares follow from the inputs alone, so any thread count gives the same
-// bits.
+// added in order. Shares follow from the inputs alone, so any thread count gives the same bits.
 #pragma once
 
 #include <algorithm>

@@ -100,7 +100,7 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
                     static_cast<int>(picks), device.shared_bytes};
 }
 
-// Neighbouring columns are read a sector at a time, and handed to their warps through two buffers
+// Neighbouring columns are read together, and handed to their warps through two buffers
 // of places and values. This is the size of one, with padding that spreads it over the banks.
 JG_INLINE constexpr int exchange_slots(int warps) { return warps * kWarp + kWarp; }
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from jaxgather._rewrite import rewritten
+from jaxgather._split import Split
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,7 +31,7 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
-        call = _Split((args, kwargs))
+        call = Split((args, kwargs))
         key = _key_of(call)
         traced = traces.pop(key, None) or _Traced(fn, call)
         if key is not None and traced.is_reusable:
@@ -42,26 +43,7 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     return accelerated
 
 
-class _Split:
-    """A pytree as its arrays and everything else."""
-
-    def __init__(self, tree: Any) -> None:
-        leaves, self.structure = jax.tree.flatten(tree)
-        self.arrays = [leaf for leaf in leaves if _is_array(leaf)]
-        self.others = [None if _is_array(leaf) else leaf for leaf in leaves]
-
-    def merge(self, arrays: Any) -> Any:
-        given = iter(arrays)
-        return jax.tree.unflatten(
-            self.structure, [next(given) if x is None else x for x in self.others]
-        )
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
-
-
-def _key_of(call: _Split) -> Any:
+def _key_of(call: Split) -> Any:
     """What a trace depends on, or None if that cannot be hashed."""
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     others = tuple(
@@ -77,11 +59,11 @@ def _key_of(call: _Split) -> Any:
 
 
 class _Traced:
-    def __init__(self, fn: Callable[..., Any], call: _Split) -> None:
+    def __init__(self, fn: Callable[..., Any], call: Split) -> None:
         def flat(*arrays: Any) -> list[Any]:
             args, kwargs = call.merge(arrays)
-            self.result = _Split(fn(*args, **kwargs))
-            after = _Split((args, kwargs)).arrays
+            self.result = Split(fn(*args, **kwargs))
+            after = Split((args, kwargs)).arrays
             if len(after) != len(arrays) or any(
                 a is not b for a, b in zip(after, arrays, strict=True)
             ):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -48,12 +48,13 @@ def as_array(name: str, value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
-def as_indices(name: str, value: Any, mode: str) -> jax.Array:
+def as_indices(name: str, value: Any, periods: Callable[[Shape], Shape] | None = None) -> jax.Array:
+    """In mode "wrap", `periods` gives the sizes of the indexed axes from the indices' shape."""
     if isinstance(value, list | tuple | range):
         traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
         value = jnp.asarray(value) if traced else np.asarray(value, None if np.size(value) else int)
-    if isinstance(value, np.ndarray | np.generic | int) and mode != "wrap":
-        value = _saturated(np.asarray(value))
+    if isinstance(value, np.ndarray | np.generic | int):
+        value = _narrowed(np.asarray(value), periods)
     array = as_array(name, value)
     if array.dtype in _INDEX_TYPES:
         return array
@@ -68,14 +69,18 @@ class IndexTypeError(TypeError, ValueError):
     """JAX raises one or the other for this, depending on the function."""
 
 
-def _saturated(indices: np.ndarray) -> np.ndarray:
+def _narrowed(indices: np.ndarray, periods: Callable[[Shape], Shape] | None) -> np.ndarray:
     """Without x64, JAX would keep the low 32 bits, and so make a wild index a valid one."""
     if indices.dtype.kind not in "iu":
         return indices
     narrow = jax.dtypes.canonicalize_dtype(indices.dtype)
     if narrow == indices.dtype:
         return indices
-    return np.clip(indices, np.iinfo(narrow).min, np.iinfo(narrow).max).astype(narrow)
+    saturated = np.clip(indices, np.iinfo(narrow).min, np.iinfo(narrow).max)
+    if periods is None or np.array_equal(saturated, indices):
+        return saturated.astype(narrow)
+    sizes = np.maximum(periods(indices.shape), 1).astype(indices.dtype)
+    return (indices % sizes).reshape(indices.shape).astype(narrow)
 
 
 def as_mask(value: Any) -> jax.Array | None:

@@ -85,6 +85,10 @@ BACKENDS = {"cpu": load("cpu", "cpu"), "cuda": load("cuda", "CUDA")}
 if _cpu := BACKENDS["cpu"].module:
     _cpu.set_huge_pages(os.environ.get("JAXGATHER_HUGE_PAGES") != "0")
     if _level := os.environ.get("JAXGATHER_CPU_LEVEL"):
+        if _level not in _cpu.levels():
+            raise ValueError(
+                f"JAXGATHER_CPU_LEVEL is {_level!r}; unset it, or choose from {_cpu.levels()}"
+            )
         _cpu.set_level(_level)
 else:
     warnings.warn(f"jaxgather has no CPU kernels: {BACKENDS['cpu'].problem}", RuntimeWarning, 1)

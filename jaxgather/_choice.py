@@ -51,7 +51,10 @@ def choose(job: Job, arrays: Arrays[Any], setting: Setting) -> Choice:
     if plan is not None and obstacle is None:
         words = _encoding.encode(job, arrays, plan)
         if (sizes := _native.sorted_sizes(job, backend, words)) == []:
-            obstacle = "the CUDA scatter sorts at most 2**31 rows, into at most 2**32 places"
+            obstacle = (
+                "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of "
+                "under 2**30 elements each, into under 2**32 places"
+            )
         else:
             kernel = backend.module.describe(_encoding.target_of(job), words)
             loss = _known_loss(job, arrays, plan, setting, bool(sizes)) if wanted is None else None

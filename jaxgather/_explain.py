@@ -10,6 +10,7 @@ from jaxgather import _lowering
 from jaxgather._access import Arrays, Job
 from jaxgather._choice import Choice
 from jaxgather._plan import Loop, Plan
+from jaxgather._split import Split
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -19,6 +20,11 @@ class Report(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+class _Described(Split):
+    def is_array(self, leaf: Any) -> bool:
+        return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> str:
@@ -32,21 +38,11 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     if platform is not None and platform not in _PLATFORMS:
         raise ValueError(f"platform must be one of {_PLATFORMS} or None, got {platform!r}")
     calls: list[str] = []
+    call = _Described(args)
     token = _lowering.observer.set(lambda *seen: calls.append(_describe(*seen)))
-    leaves, tree = jax.tree.flatten(args)
-    is_array = [hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves]
-
-    # A new function each time, since a cached lowering would make no choices.
-    def with_arrays(*arrays: Any) -> Any:
-        given = iter(arrays)
-        merged = [
-            next(given) if swap else leaf for leaf, swap in zip(leaves, is_array, strict=True)
-        ]
-        return fn(*jax.tree.unflatten(tree, merged))
-
     try:
-        arrays = [leaf for leaf, keep in zip(leaves, is_array, strict=True) if keep]
-        traced = jax.jit(with_arrays).trace(*arrays)
+        # A new function each time, since a cached lowering would make no choices.
+        traced = jax.jit(lambda *arrays: fn(*call.merge(arrays))).trace(*call.arrays)
         traced.lower(lowering_platforms=None if platform is None else (platform,))
     finally:
         _lowering.observer.reset(token)

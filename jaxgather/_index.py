@@ -48,7 +48,7 @@ def index(
         args.as_fill(fill_value, a.dtype, mode),
         bool(wrap_negative_indices),
     )
-    parsed, arrays = _parse(key if isinstance(key, tuple) else (key,), a.shape, mode)
+    parsed, arrays = _parse(key if isinstance(key, tuple) else (key,), a.shape)
     return _index(options, parsed, a, arrays, args.as_mask(mask))
 
 
@@ -56,13 +56,13 @@ def _is_basic(item: Any) -> bool:
     return item is None or item is Ellipsis or isinstance(item, slice)
 
 
-def _as_item(item: Any, mode: str) -> Any:
+def _as_item(item: Any) -> Any:
     """A basic item as it is, a boolean one as a NumPy array, and any other as indices."""
     if _is_basic(item):
         return item
     leaves = jax.tree.leaves(item)
     if not leaves or any(np.dtype(getattr(x, "dtype", type(x))) != np.bool_ for x in leaves):
-        return args.as_indices("key", item, mode)
+        return args.as_indices("key", item)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise TracedBooleanError(
             "key holds a traced boolean array, whose number of true entries is not known; use "
@@ -81,8 +81,8 @@ def _axes_used(item: Any) -> int:
     )
 
 
-def _parse(key: tuple[Any, ...], shape: Shape, mode: str) -> tuple[_Key, list[jax.Array]]:
-    items = [_as_item(item, mode) for item in key]
+def _parse(key: tuple[Any, ...], shape: Shape) -> tuple[_Key, list[jax.Array]]:
+    items = [_as_item(item) for item in key]
     spare, ellipses = len(shape) - sum(map(_axes_used, items)), sum(i is Ellipsis for i in items)
     if spare < 0 or ellipses > 1:
         raise IndexError(

@@ -63,7 +63,7 @@ def gather(
         _as_numbers(dimension_numbers, lax.GatherDimensionNumbers),
         args.as_shape("slice_sizes", slice_sizes),
     )
-    indices = args.as_indices("start_indices", start_indices, mode)
+    indices = args.as_indices("start_indices", start_indices)
     return _gather(options, static, operand, indices, args.as_mask(mask))
 
 
@@ -99,7 +99,7 @@ def scatter_add(
         options,
         _as_numbers(dimension_numbers, lax.ScatterDimensionNumbers),
         args.as_array("operand", operand),
-        args.as_indices("scatter_indices", scatter_indices, mode),
+        args.as_indices("scatter_indices", scatter_indices),
         args.as_array("updates", updates),
         args.as_mask(mask),
     )

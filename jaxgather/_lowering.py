@@ -33,6 +33,10 @@ def _run(job: Job, arrays: Arrays[Any], setting: Setting) -> jax.Array:
     if notify := observer.get():
         notify(job, arrays, choice)
     if choice.backend is None:
+        if setting.platform == "cuda" and job.access.implementation is None:
+            # The hints may be false, and would make XLA's scatter drop its atomics.
+            access = job.access.replace(unique_indices=False, indices_are_sorted=False)
+            job = dataclasses.replace(job, access=access)
         return _xla.run(job, arrays)
     return _native.run(job, arrays, choice.backend, choice.words)
 

@@ -43,7 +43,7 @@ def gather_sum(
         options,
         None,
         args.as_array("table", table),
-        args.as_indices("indices", indices, mode),
+        args.as_indices("indices", indices),
         None if weights is None else args.as_array("weights", weights),
         args.as_mask(mask),
     )

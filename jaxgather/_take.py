@@ -48,9 +48,13 @@ def take(
         args.as_sharding(out_sharding),
     )
     axis = None if axis is None else args.as_axis(axis, a.ndim)
+    if isinstance(indices, bool | np.bool_):
+        indices = int(indices)
     if isinstance(indices, jax.Array | np.ndarray) and indices.dtype == np.bool_:
         indices = indices.astype(np.int8)  # as jnp.take reads them
-    return _take(options, axis, a, args.as_indices("indices", indices, mode), args.as_mask(mask))
+    size = a.size if axis is None else a.shape[axis]
+    indices = args.as_indices("indices", indices, (lambda _: (size,)) if mode == "wrap" else None)
+    return _take(options, axis, a, indices, args.as_mask(mask))
 
 
 def take_along_axis(
@@ -83,7 +87,7 @@ def take_along_axis(
         out_sharding=args.as_sharding(out_sharding),
     )
     axis = None if axis is None else args.as_axis(axis, arr.ndim)
-    indices = args.as_indices("indices", indices, mode)
+    indices = args.as_indices("indices", indices)
     return _take_along_axis(options, axis, arr, indices, args.as_mask(mask))
 
 
@@ -112,7 +116,7 @@ def gather_elements(
         args.as_fill(fill_value, a.dtype, mode),
         bool(wrap_negative_indices),
     )
-    indices = args.as_indices("indices", indices, mode)
+    indices = args.as_indices("indices", indices)
     return _gather_elements(options, args.as_axis(axis, a.ndim), a, indices, args.as_mask(mask))
 
 

@@ -50,7 +50,14 @@ def gather_windows(
     """
     operand = args.as_array("operand", operand)
     mode = args.as_mode(mode, "clip", (*args.LAX_MODES, *PADDED_MODES))
-    starts, mask = args.as_indices("starts", starts, mode), args.as_mask(mask)
+
+    def periods(shape: Shape) -> Shape:
+        return tuple(
+            operand.shape[a] for a in _as_dimension_map(dimension_map, shape, operand.ndim)
+        )
+
+    starts = args.as_indices("starts", starts, periods if mode == "wrap" else None)
+    mask = args.as_mask(mask)
     if combine is not None and init is None:
         raise ValueError("combine needs init, its second argument; pass init, or drop combine")
     if combine is not None and not callable(combine):

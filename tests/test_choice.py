@@ -175,3 +175,20 @@ def test_the_default_gradient_on_cuda(dtype, expected):
     along = jax.grad(lambda x, i: jg.take_along_axis(x, i).sum())
     args = jax.ShapeDtypeStruct((4000, 512), dtype), jax.ShapeDtypeStruct((4000, 512), np.int32)
     assert "native: sums by line" in jg.explain(along, *args, platform="cuda")
+
+
+@pytest.mark.skipif(not _backends.BACKENDS["cuda"].module, reason="needs the CUDA extension")
+def test_the_limits_of_the_cuda_kernels_are_reported():
+    def like(*shape, dtype=np.int32):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    gradient = jax.grad(lambda x, i: jg.take(x, i, axis=0).sum())
+    too_many = like(10**6, dtype=jnp.bfloat16), like(2**16, 2**15)
+    assert "XLA:    the CUDA scatter sorts" in jg.explain(gradient, *too_many, platform="cuda")
+    long_bags = like(500, 64, dtype=np.float32), like(4, 2000)
+    assert "XLA:    a few very long bags" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
+
+
+def test_explain_takes_a_type_as_a_static_argument():
+    report = jg.explain(lambda x, i, dtype: rows(x, i).astype(dtype), TABLE, FEW, np.float16)
+    assert report.startswith("1 jaxgather call")

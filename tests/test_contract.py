@@ -178,6 +178,30 @@ def test_false_hints_are_harmless(native):
     assert_array_equal(result, [11, 20, 30, 42])
 
 
+@pytest.mark.parametrize(("implementation", "trusted"), [(None, "false"), ("xla", "true")])
+def test_the_default_keeps_hints_from_the_atomics_of_xla(implementation, trusted):
+    def total(x, i):
+        return jg.take(x, i, 0, unique_indices=True, implementation=implementation).sum()
+
+    traced = jax.jit(jax.grad(total)).trace(np.ones((400, 512), np.float32), np.ones(900, np.int32))
+    assert f"unique_indices = {trusted}" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_wide_numpy_indices_wrap_by_their_whole_value(take):
+    far, x = np.array([2**32 + 1, -(2**40), 1]), np.float32([10, 20, 30])
+    assert_array_equal(take(x, far, mode="wrap"), np.take(x, far % 3))
+    assert take(x, 2**32 + 1, mode="wrap") == 30
+    table = np.arange(15).reshape(3, 5)
+    window = jg.gather_windows(table, far[:2], (1, 1), dimension_map=(1, 0), mode="wrap")
+    assert window == table[far[1] % 3, far[0] % 5]
+
+
+def test_what_jax_also_accepts(take):
+    assert take(X, True) == take(X, np.True_) == 20
+    picks = np.int32([1, -1, 9])
+    assert_array_equal(jg.take_along_axis(X, picks, mode="one_hot"), [20, 40, 0])
+
+
 def test_inputs_as_users_write_them(take):
     table = np.arange(24, dtype=np.float32).reshape(4, 6)
     for view in (np.asfortranarray(table), table[::-1, ::2]):

@@ -1,4 +1,4 @@
-"""The examples run, and the sessions shown in the documentation give what they show."""
+"""The examples run, and those in the documentation give what they show."""
 
 import doctest
 import importlib.util

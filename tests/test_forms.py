@@ -1,5 +1,7 @@
 """What the random programs leave out of `gather_windows`, `index` and `gather_sum`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,3 +131,24 @@ def test_limits_lead_to_xla_or_a_clear_refusal(cpu):
     assert_array_equal(jg.take_along_axis(table, picks), np.take_along_axis(table, picks, -1))
     with pytest.raises(NotImplementedError, match="18 loops"):
         jg.take_along_axis(table, picks, implementation="ffi")
+
+
+def test_the_kernels_run_at_the_limits(native):
+    def with_gradient(call, table):
+        result, backward = jax.vjp(call, table)
+        return result, *backward(result)
+
+    table = np.arange(2.0**8, dtype=np.float32).reshape((2,) * 8)
+    key = tuple(np.int32([a % 2, 1]) for a in range(8))
+    by_key = functools.partial(jg.index, key=key, implementation="ffi")
+    result, gradient = native.run(functools.partial(with_gradient, by_key), table)
+    assert_array_equal(result, table[key])
+    assert_array_equal(gradient, np.where(np.isin(table, table[key]), table, 0))
+
+    table = np.arange(2.0**9, dtype=np.float32).reshape((2, 1) * 8 + (2,))
+    picks = np.random.default_rng(0).integers(0, 2, (1, 2) * 8 + (1,), np.int32)
+    along = functools.partial(jg.take_along_axis, indices=picks, implementation="ffi")
+    assert jg.explain(along, table).count(" x ") == 16
+    result, gradient = native.run(functools.partial(with_gradient, along), table)
+    assert_array_equal(result, np.take_along_axis(table, picks, -1))
+    assert_array_equal(gradient, table * np.bincount(picks.ravel()))

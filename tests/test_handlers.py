@@ -46,6 +46,8 @@ def test_malformed_calls_are_errors(native):
         smaller = [jax.ShapeDtypeStruct((1,), r.dtype) for r in results]
         for message, call in [
             ("cut short", (words[:-1], results, args, in_place)),
+            ("cut short", ([], results, args, in_place)),
+            ("component count is 9", (changed(18, 9), results, args, in_place)),
             ("left over", ([*words, 0], results, args, in_place)),
             ("bounds rule is 9", (changed(1, 9), results, args, in_place)),
             ("reaches", (changed(15, 10**6), results, args, in_place)),
@@ -59,6 +61,14 @@ def test_malformed_calls_are_errors(native):
         ]:
             with pytest.raises(jax.errors.JaxRuntimeError, match=f"{target}: .*({message})"):
                 send(target, *call)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"plan": np.zeros(40, np.float32)}, {"plan": "rows"}])
+def test_a_plan_that_is_missing_or_of_another_type_is_an_error(cpu, attributes):
+    for target, (_, results, args, _) in calls_of_every_target().items():
+        call = jax.ffi.ffi_call(target, results)
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)attribute|operand"):
+            jax.block_until_ready(call(*args, **attributes))
 
 
 def test_an_operand_that_xla_did_not_alias_is_copied(native):
@@ -97,15 +107,20 @@ def test_no_corrupt_plan_takes_a_cuda_kernel_outside_its_buffers(kernels):
 
 def hammer():
     table = np.arange(4096 * 64, dtype=np.float32).reshape(4096, 64) % 5
-    take = functools.partial(jg.take, axis=0, implementation="ffi")
-    both = jax.jit(lambda x, i: (take(x, i), jax.grad(lambda x: take(x, i).sum())(x)))
+
+    @jax.jit
+    def every_kernel(table, picks):
+        rows, backward = jax.vjp(lambda x: jg.take(x, picks, 0, implementation="ffi"), table)
+        total = functools.partial(jg.gather_sum, table, picks, implementation="ffi")
+        sums, by_weights = jax.vjp(total, np.ones(picks.shape, np.float32))
+        return rows, *backward(rows * 0 + 1), sums, *by_weights(sums * 0 + 1)
 
     def check(seed):
-        picks = np.random.default_rng(seed).integers(0, 4096, 20000)
-        rows, gradient = jax.device_get(both(table, picks))
-        return (rows == table[picks]).all() and (
-            np.bincount(picks, minlength=4096) == gradient.T
-        ).all()
+        picks = np.random.default_rng(seed).integers(0, 4096, (2000, 10))
+        rows, counts = table[picks], np.bincount(picks.ravel(), minlength=4096)
+        expected = rows, counts[:, None], rows.sum(1), rows.sum(2)
+        results = jax.device_get(every_kernel(table, picks))
+        return all((got == want).all() for got, want in zip(results, expected, strict=True))
 
     with ThreadPoolExecutor(12) as pool:
         return all(pool.map(check, range(48)))

@@ -1,23 +1,25 @@
-# Each target sets up its own virtual environment. JAXGATHER_CUDA=OFF skips the CUDA extension.
+# Each target sets up its own virtual environment. JAXGATHER_CUDA=OFF skips the CUDA extension,
+# and EXTRAS=cuda13 installs JAX's GPU support.
 PYTHON ?= python3
 VENV ?= .venv
-RUN = $(VENV)/bin/python
+RUN = PYTHONPATH=$(CURDIR) $(VENV)/bin/python
+READY = $(VENV)/installed $(EXTRAS:%=$(VENV)/with-%)
 PIP = $(VENV)/bin/python -m pip install --quiet
 SOURCES = pyproject.toml CMakeLists.txt $(shell find ffi kernels -type f)
 NATIVE = $(shell find ffi kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format benchmark fuzz dist clean
 
-demo: $(VENV)/installed
+demo: $(READY)
 	$(RUN) examples/compare_with_lax.py
 
-test: $(VENV)/installed $(VENV)/with-test
+test: $(READY) $(VENV)/with-test
 	$(RUN) -m pytest -q -n auto $(ARGS)
 
-fuzz: $(VENV)/installed $(VENV)/with-test
+fuzz: $(READY) $(VENV)/with-test
 	$(RUN) -m tests.fuzz $(ARGS)
 
-benchmark: $(VENV)/installed $(VENV)/with-benchmark
+benchmark: $(READY) $(VENV)/with-benchmark
 	$(RUN) -m benchmarks $(ARGS)
 
 lint: $(VENV)/installed $(VENV)/with-lint

@@ -1,10 +1,15 @@
 """Times one workload: every contender on the same inputs, taking turns."""
 
+import ctypes
 import functools
+import os
+import platform
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -111,6 +116,26 @@ def least_bytes(work: Workload, inputs: Any) -> int:
     )
 
 
+def _scratch_bytes(call: Call) -> int | None:
+    """How far the process's memory peaks above the result. Needs the CPU, Linux and glibc."""
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+        return None
+
+    def resident(field: str) -> int:
+        return 1024 * int(
+            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        )
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again unseen
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    except OSError:
+        return None
+    before = resident("VmRSS")
+    results = jax.tree.leaves(jax.block_until_ready(call()))
+    return max(resident("VmHWM") - before - sum(result.nbytes for result in results), 0)
+
+
 def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool) -> dict[str, Any]:
     """`seconds` are for each contender. `deterministic` adds XLA's repeatable GPU scatter."""
     args = inputs = work.inputs()
@@ -143,4 +168,7 @@ def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool
 
     times = race(contenders, seconds)
     times["jax"] = min(times.pop(f"jax{k}") for k in range(len(work.plain)))
-    return {"name": work.name, "native": native, "bytes": moved, "seconds": times}
+    row = {"name": work.name, "native": native, "bytes": moved, "seconds": times}
+    # Returning memory to the system would spoil a warm run.
+    is_warm = "MALLOC_TRIM_THRESHOLD_" in os.environ
+    return row | {"scratch_bytes": None if is_warm else _scratch_bytes(contenders["ours"])}

@@ -1,12 +1,18 @@
-"""Results as Markdown tables and as a chart."""
+"""Results as Markdown tables and as a chart.
 
+python -m benchmarks.report CHART.png RUN.json ... charts the main groups of several runs.
+"""
+
+import json
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
 Results = dict[str, list[Row]]
 
+MAIN_GROUPS = ("forward", "gradient", "forms", "sum", "model")
 PEERS = {"jax": "JAX", "torch": "PyTorch", "copy": "copy", "deterministic": "repeatable XLA"}
 
 
@@ -84,3 +90,11 @@ def chart(runs: dict[str, Results], path: Path) -> None:
         panel.set_xlabel("speed over plain JAX")
         panel.spines[["top", "right", "left"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    saved = [json.loads(Path(name).read_text()) for name in sys.argv[2:]]
+    runs = {run["title"]: {group: run["results"][group] for group in MAIN_GROUPS} for run in saved}
+    chart(runs, Path(sys.argv[1]))

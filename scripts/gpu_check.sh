@@ -3,9 +3,9 @@
 #
 #   scripts/gpu_check.sh [FOLDER [STEP ...]]     steps: build tests sanitizer benchmark
 #
-# The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist
-# and hypothesis; PyTorch is timed if it is there. With no GPU this is a rehearsal on the emulator.
-# Without the build step, the jaxgather that is importable already is checked.
+# The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist,
+# hypothesis and flatbuffers; PyTorch is timed if it is there. With no GPU this is a rehearsal on
+# the emulator. Without the build step, the jaxgather that is importable is checked.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=$(realpath -m "${1:-results/gpu}")

@@ -46,6 +46,9 @@ PLANS = {
     "first axis": (along(0), F32, (130, 2124), (70, 2124), 130, (STRIPS, STRIPS), (STAGED, LINES)),
     "tall tile": (
         along(1), F32, (9, 1700, 70), (9, 430, 70), 1700, (COPIES, SEGMENTS), (None, LINES)),
+    "row, then columns": (
+        lambda x, i, **k: jg.index(x, (i[:, :1], i), **k), F32, (700, 700), (90, 600), 700,
+        (COPIES, SEGMENTS), (DIRECT, SORTED)),
     "crops": (
         windows((9, 16, 3), "clip"), F8, (90, 91, 3), (700, 2), 80,
         (COPIES, SEGMENTS), (SHIFTED, SORTED)),

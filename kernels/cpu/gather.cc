@@ -1,7 +1,7 @@
 // Gather: copies rows to the dense result. It sees byte widths, never dtypes.
 #include "kernels/cpu/level.h"
-#include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/strips.h"
+#include "kernels/cpu/sweep.h"
 
 JG_DECLARE_LEVEL(JG_LEVEL)
 
@@ -91,7 +91,7 @@ class RowCopier {
         item_shift_(__builtin_ctz(plan_.item_bytes)),
         row_bytes_(rows_.length << item_shift_),
         limits_(thresholds_of(plan_)),
-        segments_(segments_of(plan_)),
+        sweep_(call, rows_),
         outside_(plan_.outside_fill, plan_.bounds == Bounds::kDrop ? row_bytes_ : 0),
         masked_(plan_.masked_fill, plan_.has_mask ? row_bytes_ : 0) {
     // Streaming parts of cache lines is slow, so rows must be whole lines, or long.
@@ -100,14 +100,9 @@ class RowCopier {
     streaming_ = rows_.count * row_bytes_ >= limits_.stream_bytes &&
                  (whole_lines || row_bytes_ >= lesser<int64_t>(limits_.task_bytes, 1024));
 
-    const int64_t table_bytes = plan_.table_size << item_shift_;
-    const bool is_cached = segments_.size << item_shift_ <= limits_.cached_bytes / 2;
-    const bool is_dense = rows_.count * kCacheLine >= table_bytes;
-    const bool is_short = row_bytes_ <= 16, sweeps = is_cached && is_dense && is_short;
-    if (sweeps && segments_.count > 1)
-      swept_per_row_ = static_cast<double>(table_bytes) / rows_.count;
     // The core overlaps the misses of short rows by itself, as long as they hit the L3 cache.
-    scattered_ = !sweeps && table_bytes > (is_short ? 16 : 1) * limits_.cached_bytes;
+    const int64_t near_bytes = (row_bytes_ <= 16 ? 16 : 1) * limits_.cached_bytes;
+    scattered_ = !sweep_ && plan_.table_size << item_shift_ > near_bytes;
     // Enough rows ahead to keep a few dozen cache lines on their way.
     ahead_ = greater<int64_t>(64 / ceil_div(row_bytes_, kCacheLine), 2);
   }
@@ -150,7 +145,7 @@ class RowCopier {
       if constexpr (Move::kShort) {
         if (!scattered_) {
           return for_each_row(n, row, Lookahead(block.upcoming, block.upcoming_bytes, block),
-                              sweep(block));
+                              sweep_.beside(block));
         }
       }
       for_each_fetched(
@@ -167,17 +162,6 @@ class RowCopier {
     } else {
       copy([=](int64_t t) { return base + picks[t] * scale; });
     }
-  }
-
-  // Picks that jump about in a short segment defeat the hardware's prefetcher. Most of the segment
-  // will be read, so fetch the table in order, in step with the rows and a segment ahead of them.
-  JG_INLINE Lookahead sweep(const Block& block) const {
-    if (!swept_per_row_) return {};
-    const int64_t length = swept_per_row_ * block.count;
-    const int64_t begin =
-        swept_per_row_ * block.first +
-        greater<int64_t>(segments_.size << item_shift_, lesser<int64_t>(length, 2048));
-    return {reinterpret_cast<std::uintptr_t>(table_) + begin, length, block};
   }
 
   // Short rows are copied as if all were read, and the others are then filled: no branch to guess.
@@ -197,7 +181,8 @@ class RowCopier {
 
   template <class Move>
   void copy_mixed(const Block& block, Move move) const {
-    if (block.picks && move.bytes() <= kCacheLine) return copy_then_fill(block, move);
+    if (block.picks && move.bytes() <= kCacheLine && !streaming_)
+      return copy_then_fill(block, move);
     char* to = dense_ + block.first * move.bytes();
     const char* fills[] = {masked_.data(), outside_.data()};
     const auto source = [&](int64_t offset) JG_INLINED {
@@ -251,10 +236,9 @@ class RowCopier {
   const int item_shift_;
   const int64_t row_bytes_;
   const Thresholds limits_;
-  const Segments segments_;
+  const Sweep sweep_;
   const Fill outside_, masked_;
   bool streaming_, scattered_;
-  double swept_per_row_ = 0;  // bytes of the table
   int ahead_;
 };
 

@@ -89,13 +89,16 @@ def race(contenders: dict[str, Call], seconds: float) -> dict[str, float]:
 def _check(work: Workload, args: Any, results: list[Any]) -> None:
     """Against plain JAX in float32, which does not round 16-bit sums early."""
 
+    def plain(values: jax.Array) -> jax.Array:
+        return jnp.nan_to_num(values.astype(F32), nan=2)  # the fill value, outside the data's range
+
     @jax.jit
     def errors(args: Any, results: list[Any]) -> list[jax.Array]:
         expected = staged(work, work.plain[0])(
             *(a.astype(F32) if a.dtype == BF16 else a for a in args)
         )
         return [
-            jnp.abs(got.astype(F32) - want).max() / jnp.abs(want.astype(F32)).max()
+            jnp.abs(plain(got) - plain(want)).max() / jnp.abs(plain(want)).max()
             for result in results
             for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
         ]

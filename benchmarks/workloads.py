@@ -59,6 +59,8 @@ def _ids(key: jax.Array, bound: int, shape: Shape, spread: str) -> jax.Array:
     if spread == "skewed":  # close to Zipf's law with exponent 1.2; the far tail wraps around
         rank = jax.random.uniform(jax.random.fold_in(key, 1), shape) ** -5.0 - 1
         return jnp.where(rank < bound, rank.astype(jnp.int32), uniform)
+    if spread == "a third outside":
+        return uniform + bound // 3
     return {"uniform": uniform, "sorted": jnp.sort(uniform), "equal": uniform * 0 + 7}[spread]
 
 
@@ -76,7 +78,7 @@ def take(
         lambda: (values(shape, dtype), ids(shape[axis], (count,), spread)),
         functools.partial(jg.take, axis=axis),
         (functools.partial(jnp.take, axis=axis), *[_rows_as_words] * narrow_rows),
-        lambda x, i: torch.index_select(x, axis, i),
+        None if "outside" in spread else lambda x, i: torch.index_select(x, axis, i),
     )
 
 
@@ -273,6 +275,11 @@ def groups(s: int) -> dict[str, list[Workload]]:
             take("small lookup u8", (251,), 4_000_037 * s, U8),
             take("rows of 77 bf16", (100_003 * t, 77), 50_021 * s, BF16),
             windows("crops 31x31 u8", (2001 * t, 2001 * t, 3), (31, 31, 3), 4001 * s, 2, U8),
+            take("3 of 10 columns", (500_001 * s, 10), 3, axis=1),
+            windows("stencils 3x3", (1001 * t, 1001 * t), (3, 3), 200_001 * s, 2),
+            take("scalars, a third filled", (50_021,), 2_000_003 * s, spread="a third outside"),
+            gradient(take("rows of 5, gradient", (100_003 * s, 5), 700_001 * s)),
+            gradient(windows("5x5, gradient", (701 * t, 701 * t), (5, 5), 100_001 * s, 2)),
         ],
         "small": [
             take("8 rows", (100, 64), 8),

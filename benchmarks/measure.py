@@ -89,8 +89,10 @@ def race(contenders: dict[str, Call], seconds: float) -> dict[str, float]:
 def _check(work: Workload, args: Any, results: list[Any]) -> None:
     """Against plain JAX in float32, which does not round 16-bit sums early."""
 
-    def plain(values: jax.Array) -> jax.Array:
-        return jnp.nan_to_num(values.astype(F32), nan=2)  # the fill value, outside the data's range
+    def error(got: jax.Array, want: jax.Array) -> jax.Array:
+        got, want = got.astype(F32), want.astype(F32)
+        apart = jnp.where(jnp.isnan(got) & jnp.isnan(want), 0, jnp.abs(got - want))
+        return jnp.nan_to_num(apart, nan=jnp.inf).max() / jnp.nanmax(jnp.abs(want))
 
     @jax.jit
     def errors(args: Any, results: list[Any]) -> list[jax.Array]:
@@ -98,13 +100,13 @@ def _check(work: Workload, args: Any, results: list[Any]) -> None:
             *(a.astype(F32) if a.dtype == BF16 else a for a in args)
         )
         return [
-            jnp.abs(plain(got) - plain(want)).max() / jnp.abs(plain(want)).max()
+            error(got, want)
             for result in results
             for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
         ]
 
     tolerance = 1e-2 if jax.tree.leaves(results)[0].dtype == BF16 else 1e-3
-    if not all(error <= tolerance for error in errors(args, results)):
+    if not all(each <= tolerance for each in errors(args, results)):
         raise SystemExit(f"{work.name}: wrong result")
 
 
@@ -125,9 +127,8 @@ def _scratch_bytes(call: Call) -> int | None:
         return None
 
     def resident(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
 
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again unseen
     try:

@@ -63,13 +63,12 @@ def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
     platforms = ctx.platforms or module.platforms
     is_sparse = values.operand is not None and is_static(job) and job.access.density < 1
     in_loop = _producers.is_in_loop()
+    producer = _producers.fusible_producer(values.operand, module, in_loop) if is_sparse else None
     setting = Setting(
         platforms[0],
         exporting=module.lowering_parameters.for_export,
         auto_sharded=_free_devices(module.axis_context) > explicit,
-        producer=_producers.fusible_producer(values.operand, module, in_loop)
-        if is_sparse
-        else None,
+        producer=producer,
         in_loop=in_loop,
     )
 

@@ -34,8 +34,8 @@ struct Terms {
   explicit Terms(const Block& block) {
     const int n = block.count;
     int count = 0;
-    block.weights ? (void)std::memcpy(weights, block.weights, n * sizeof(Sum))
-                  : (void)std::fill_n(weights, n, Sum{1});
+    if (block.weights) std::memcpy(weights, block.weights, n * sizeof(Sum));
+    if (!block.weights) std::fill_n(weights, n, Sum{1});
     if (block.clean) {
       std::copy_n(block.offsets, count = n, offsets);
       for (int t = 0; t < n; ++t) before[t] = t;
@@ -135,7 +135,8 @@ class BagSums {
     if constexpr (kWidth > 1) {
       if (plan_.run < kWidth) return use_widest<kWidth / 2>();
     }
-    use < Pack<Table, kWidth>, kWidth<kLanes<Sum> ? 2 : kRegisters>();
+    constexpr int kMost = kWidth == kLanes<Sum> ? kRegisters : 2;
+    use<Pack<Table, kWidth>, kMost>();
   }
 
   template <class Sums, int kMost = kRegisters / Sums::kRegisters>
@@ -165,42 +166,42 @@ class BagSums {
     const bool rounds = Sums::kRounds && plan_.dense_type == Type::kBF16;
     const bool straddles = kCacheLine % row_bytes_ && row_bytes_ % kCacheLine;
     const int64_t* ahead = terms.offsets + ahead_;
-    for_each_bag(
-        plan_, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) JG_INLINED {
-          char* result = static_cast<char*>(call_.dense) + bag * run * dense_bytes;
-          Sum* row = in_place ? reinterpret_cast<Sum*>(result) : scratch + passes * kPass;
-          for (int64_t pass = 0; pass < passes; ++pass) {
-            const int64_t column = lesser(pass * kPass, run - kWidth - last);
-            Sums sums[kPacks];
-            const auto for_each_pack = [&](auto f) JG_INLINED {
+    const auto add_bag = [&](int64_t bag, int begin, int end, bool begins, bool ends) JG_INLINED {
+      char* result = static_cast<char*>(call_.dense) + bag * run * dense_bytes;
+      Sum* row = in_place ? reinterpret_cast<Sum*>(result) : scratch + passes * kPass;
+      for (int64_t pass = 0; pass < passes; ++pass) {
+        const int64_t column = lesser(pass * kPass, run - kWidth - last);
+        Sums sums[kPacks];
+        const auto for_each_pack = [&](auto f) JG_INLINED {
 #pragma GCC unroll 12
-              for (int p = 0; p < kPacks; ++p)
-                f(sums[p], p + 1 < kPacks ? p * kWidth : last, scratch + pass * kPass + p * kWidth);
-            };
-            if (begins)
-              for_each_pack([](Sums& own, int64_t, Sum*) { own = Sums{}; });
-            else
-              for_each_pack([](Sums& own, int64_t, Sum* kept) { own = load<Sums>(kept); });
-            const Table part = table.from(column);
-            for (int64_t t = terms.before[begin], stop = terms.before[end]; t < stop; ++t) {
-              for (int i = 0; i < kPass; i += kPerLine)
-                __builtin_prefetch(part.address(ahead[t] + i));
-              if (straddles) __builtin_prefetch(part.address(ahead[t] + last + kWidth - 1));
-              const Table from = part.from(terms.offsets[t]);
-              const Sum weight = terms.weights[t];
-              for_each_pack([&](Sums& own, int64_t at, Sum*) { own.add(from, at, weight); });
-            }
-            if (!ends) {
-              for_each_pack([](Sums& own, int64_t, Sum* kept) { store(kept, own); });
-            } else if (!rounds) {
-              for_each_pack([&](Sums& own, int64_t at, Sum*) { own.write(row + column + at); });
-            } else if constexpr (Sums::kRounds) {
-              BFloat16* to = reinterpret_cast<BFloat16*>(result) + column;
-              for_each_pack([&](Sums& own, int64_t at, Sum*) { own.write(to + at); });
-            }
-          }
-          if (ends && !in_place && !rounds) narrow(row, plan_.dense_type, result, 0, run);
-        });
+          for (int p = 0; p < kPacks; ++p)
+            f(sums[p], p + 1 < kPacks ? p * kWidth : last, scratch + pass * kPass + p * kWidth);
+        };
+        if (begins) {
+          for_each_pack([](Sums& own, int64_t, Sum*) { own = Sums{}; });
+        } else {
+          for_each_pack([](Sums& own, int64_t, Sum* kept) { own = load<Sums>(kept); });
+        }
+        const Table part = table.from(column);
+        for (int64_t t = terms.before[begin], stop = terms.before[end]; t < stop; ++t) {
+          for (int i = 0; i < kPass; i += kPerLine) __builtin_prefetch(part.address(ahead[t] + i));
+          if (straddles) __builtin_prefetch(part.address(ahead[t] + last + kWidth - 1));
+          const Table from = part.from(terms.offsets[t]);
+          const Sum weight = terms.weights[t];
+          for_each_pack([&](Sums& own, int64_t at, Sum*) { own.add(from, at, weight); });
+        }
+        if (!ends) {
+          for_each_pack([](Sums& own, int64_t, Sum* kept) { store(kept, own); });
+        } else if (!rounds) {
+          for_each_pack([&](Sums& own, int64_t at, Sum*) { own.write(row + column + at); });
+        } else if constexpr (Sums::kRounds) {
+          BFloat16* to = reinterpret_cast<BFloat16*>(result) + column;
+          for_each_pack([&](Sums& own, int64_t at, Sum*) { own.write(to + at); });
+        }
+      }
+      if (ends && !in_place && !rounds) narrow(row, plan_.dense_type, result, 0, run);
+    };
+    for_each_bag(plan_, block, add_bag);
   }
 
   const Call& call_;

@@ -101,6 +101,18 @@ enable_language(CUDA)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
 add_extension(_cuda ffi/cuda_module.cc ${cuda_sources})
+target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+# The extension says what it was compiled for, so that a GPU that cannot load it is left to XLA.
+set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+if(architectures MATCHES "^(native|all|all-major)$")
+  string(MAKE_C_IDENTIFIER "${architectures}" keyword)
+  string(TOUPPER "${keyword}" keyword)
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES_${keyword}})
+endif()
+list(JOIN architectures " " architectures)
+set_source_files_properties(ffi/cuda_module.cc PROPERTIES COMPILE_DEFINITIONS
+                            JG_CUDA_ARCHITECTURES="${architectures}")
 if(wheel_bin)
   target_link_directories(_cuda PRIVATE ${wheel_bin}/../lib)
 endif()

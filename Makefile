@@ -33,7 +33,9 @@ format: $(VENV)/with-lint
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(NATIVE)
 
-# The sdist, and from it a cp311 wheel and a cp312-abi3 wheel for all later Pythons.
+# The sdist, and from it a cp311 wheel and a cp312-abi3 wheel for all later Pythons. They carry
+# machine code from Ampere to Blackwell, and Hopper's PTX for any other GPU.
+RELEASE_ARCHS = 80-real;90;100-real;120-real
 PYTHON311 ?= python3.11
 PYTHON312 ?= python3.12
 dist: $(VENV)/bin/python
@@ -41,7 +43,8 @@ dist: $(VENV)/bin/python
 	rm -rf dist
 	$(VENV)/bin/python -m build --sdist
 	for python in $(PYTHON311) $(PYTHON312); do \
-	  JAXGATHER_CUDA=$${JAXGATHER_CUDA:-ON} $$python -m pip wheel --no-deps -w dist dist/*.tar.gz || exit; \
+	  CUDAARCHS='$(RELEASE_ARCHS)' JAXGATHER_CUDA=$${JAXGATHER_CUDA:-ON} \
+	    $$python -m pip wheel --no-deps -w dist dist/*.tar.gz || exit; \
 	done
 
 clean:

@@ -1,4 +1,5 @@
 // jaxgather._cuda: the CUDA handlers. Loading it needs no driver.
+#include <cuda_runtime_api.h>
 #include <nanobind/stl/optional.h>
 
 #include "ffi/module.h"
@@ -36,5 +37,11 @@ NB_MODULE(_cuda, module) {
   module.def("sorted_sizes", [](const std::vector<int64_t>& words) {
     return cuda::sorted_sizes(decode_plan(Op::kScatterAdd, words.data(), words.size()));
   });
-  module.def("device_problem", cuda::device_problem);
+  module.attr("architectures") = JG_CUDA_ARCHITECTURES;
+  module.attr("compiler_version") = CUDART_VERSION;
+  // Zero if there is no driver. Asking makes no context, which would take memory on a GPU.
+  module.def("driver_version", [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+  });
 }

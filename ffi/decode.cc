@@ -273,6 +273,33 @@ void take_data(Op op, Call& call, Buffers& buffers) {
   if (op == Op::kDot) call.products = buffers.exactly("result", plan.rows, size_of(plan.sum_type));
 }
 
+bool overlap(const Buffer& a, const Buffer& b) {
+  const auto first = reinterpret_cast<std::uintptr_t>(a.data);
+  const auto second = reinterpret_cast<std::uintptr_t>(b.data);
+  return a.bytes && b.bytes && first < second + b.bytes && second < first + a.bytes;
+}
+
+// Kernels read their arguments while they write their results, so shared memory would give wrong
+// values. The one exception is a scatter in place: its last argument is then its first result.
+void check_disjoint(Op op, const Plan& plan, const std::vector<Buffer>& buffers) {
+  const size_t first_result = buffers.size() - result_count(op);
+  const bool may_be_in_place = plan.has_base && (op == Op::kScatterAdd || op == Op::kScatterSorted);
+  for (size_t result = first_result; result < buffers.size(); ++result) {
+    for (size_t other = 0; other < result; ++other) {
+      if (!overlap(buffers[other], buffers[result])) continue;
+      const bool is_base_and_table = result == first_result && other + 1 == first_result;
+      if (may_be_in_place && is_base_and_table && buffers[other].data == buffers[result].data) {
+        continue;
+      }
+      fail("result " + std::to_string(result - first_result) + " overlaps " +
+           (other < first_result ? "argument " + std::to_string(other) : "another result") +
+           " in memory, which would give wrong values. If the program was exported, export it "
+           "again with this jaxgather, or compile it with "
+           "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
+    }
+  }
+}
+
 }  // namespace
 
 Op op_of(const char* target) {
@@ -297,6 +324,7 @@ Call decode_call(Op op, const int64_t* words, size_t count, const std::vector<Bu
   take_selectors(call, sources, buffers);
   take_data(op, call, buffers);
   buffers.finish();
+  check_disjoint(op, call.plan, all);
   return call;
 }
 

@@ -40,7 +40,7 @@ Op op_of(const char* target);
 Plan decode_plan(Op op, const int64_t* words, size_t count);
 
 // Once this returns, no index value can take a kernel outside `buffers`: the call's arguments,
-// then its results.
+// then its results. Nor does a result overlap another buffer, except as a scatter in place.
 Call decode_call(Op op, const int64_t* words, size_t count, const std::vector<Buffer>& buffers);
 
 }  // namespace jaxgather

@@ -11,7 +11,6 @@ namespace jaxgather {
 
 inline void define_module(nanobind::module_& module, std::vector<NamedHandler> handlers,
                           std::string (*describe)(Op, const Plan&)) {
-  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("handlers", [handlers] {
     nanobind::dict capsules;
     for (const auto& [name, handler] : handlers) {

@@ -168,6 +168,8 @@ class Access:
         indexed = [_shifted(a, operand_axis) for a in self.dimension_numbers.start_index_map]
         return self.replace(
             **layout([Axis(size, operand_axis, 0), *axes], indexed, tuple(operand_shape)),
+            # Two members of a batch that share an operand may well pick the same element.
+            unique_indices=self.unique_indices and operand_axis is not None,
             indices_are_sorted=False,
         )
 

@@ -27,7 +27,11 @@ def staged(body: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
     @functools.wraps(body)
     def call(options: Options, *args: Any) -> jax.Array:
-        return (body if options.mode == "raise" else jitted)(options, *args)
+        if options.mode != "raise":
+            return jitted(options, *args)
+        # The check reads its verdict on the host, and its bounds go to the device as scalars.
+        with jax.transfer_guard("allow"):
+            return body(options, *args)
 
     return call
 

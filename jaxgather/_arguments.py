@@ -50,10 +50,9 @@ def as_array(name: str, value: Any) -> jax.Array:
 
 def as_indices(name: str, value: Any, periods: Callable[[Shape], Shape] | None = None) -> jax.Array:
     """In mode "wrap", `periods` gives the sizes of the indexed axes from the indices' shape."""
-    if isinstance(value, list | tuple | range):
-        traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-        value = jnp.asarray(value) if traced else np.asarray(value, None if np.size(value) else int)
-    if isinstance(value, np.ndarray | np.generic | int):
+    if isinstance(value, list | tuple | range | int):
+        value = _from_python(name, value)
+    if isinstance(value, np.ndarray | np.generic):
         value = _narrowed(np.asarray(value), periods)
     array = as_array(name, value)
     if array.dtype in _INDEX_TYPES:
@@ -67,6 +66,29 @@ def as_indices(name: str, value: Any, periods: Callable[[Shape], Shape] | None =
 
 class IndexTypeError(TypeError, ValueError):
     """JAX raises one or the other for this, depending on the function."""
+
+
+class IndexOverflowError(IndexTypeError, IndexError, OverflowError):
+    """For a huge integer, NumPy raises an `IndexError` and JAX an `OverflowError`."""
+
+
+def _from_python(name: str, value: Any) -> jax.Array | np.ndarray:
+    """An integer, or nested sequences of integers and arrays, as one array."""
+    leaves = list(value) if isinstance(value, range) else jax.tree.leaves(value)
+    integers = [leaf for leaf in leaves if isinstance(leaf, int)]
+    holds_arrays = any(isinstance(leaf, jax.Array) for leaf in leaves)
+    widest = [jax.dtypes.canonicalize_dtype(int)] if holds_arrays else [np.int64, np.uint64]
+    low, high = min(integers, default=0), max(integers, default=0)
+    fitting = [t for t in widest if np.iinfo(t).min <= low and high <= np.iinfo(t).max]
+    if not fitting:
+        raise IndexOverflowError(
+            f"{name} holds {max(low, high, key=abs)}, which is too large for an index of type "
+            f"{np.dtype(widest[0])}; clip it, or take it modulo the size of the axis"
+        )
+    if holds_arrays:
+        return jnp.asarray(value)
+    only_integers = all(type(leaf) is int for leaf in leaves)
+    return np.asarray(value, fitting[0] if only_integers else None)
 
 
 def _narrowed(indices: np.ndarray, periods: Callable[[Shape], Shape] | None) -> np.ndarray:

@@ -5,13 +5,13 @@ import functools
 import importlib
 import os
 import pkgutil
-import re
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
+
+from jaxgather import _compat, _gpus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +23,6 @@ class Backend:
     problem: str | None = None
 
 
-def jaxlib_ffi_version() -> tuple[int, int] | None:
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    text = header.read_text() if header.exists() else ""
-    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", text))
-    return (int(found["MAJOR"]), int(found["MINOR"])) if len(found) == 2 else None
-
-
 def load(family: str, xla_platform: str) -> Backend:
     name = f"jaxgather._{family}"
     try:
@@ -39,34 +32,39 @@ def load(family: str, xla_platform: str) -> Backend:
         return Backend(family, problem=f"{name} was not built; reinstall jaxgather{switch}")
     except ImportError as error:
         return Backend(family, problem=f"{name} failed to load ({error}); reinstall jaxgather")
-    # A handler that is newer than XLA would stop JAX's own backend from starting.
-    offered = jaxlib_ffi_version()
-    if offered is not None and module.ffi_version > offered:
+    handlers = module.handlers()
+    if refusal := _compat.ffi_refusal(name, next(iter(handlers.values()))):
         problem = (
-            f"{name} was built for XLA FFI {module.ffi_version}, and this jaxlib has {offered}; "
-            "upgrade jaxlib or rebuild jaxgather"
+            f"{name} does not suit this jaxlib ({refusal}); reinstall jaxgather from source with "
+            "pip's --no-build-isolation, or change to another jaxlib"
         )
         return Backend(family, problem=problem)
-    for target, capsule in module.handlers().items():
+    for target, capsule in handlers.items():
         jax.ffi.register_ffi_target(target, capsule, platform=xla_platform)
     return Backend(family, module)
 
 
-def _has_gpu() -> bool:
+def _gpu_capabilities() -> list[str]:
+    """Of every GPU that JAX uses, since it may run one lowered program on any of them."""
     try:
-        return bool(jax.devices("cuda"))
+        return [device.compute_capability for device in jax.devices("cuda")]
     except RuntimeError:
-        return False
+        return []
 
 
 @functools.cache
 def _with_gpu_checked(backend: Backend) -> Backend:
-    if not _has_gpu():
+    capabilities, module = _gpu_capabilities(), backend.module
+    if not capabilities:
         return backend  # lowering for another machine's GPU
-    problem = backend.problem or backend.module.device_problem()
-    if not problem:
-        return backend
-    warnings.warn(f"jaxgather uses XLA's kernels on this GPU: {problem}", RuntimeWarning, 2)
+    problem = backend.problem
+    if problem is None:
+        build = _gpus.Build(module.architectures, module.compiler_version)
+        reason = _gpus.load_problem(build, module.driver_version(), capabilities)
+        if reason is None:
+            return backend
+        problem = f"the CUDA kernels cannot load: {reason}"
+    warnings.warn(f"jaxgather uses XLA's kernels on GPUs here: {problem}", RuntimeWarning, 2)
     return Backend(backend.family, problem=problem)
 
 

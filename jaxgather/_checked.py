@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxgather import _compat
 from jaxgather._access import Access, Arrays
 
 _NOWHERE = np.iinfo(np.int32).max
@@ -94,10 +95,19 @@ def _check_batched(
     return _check_p.bind(*fronted, axis=axis), 0
 
 
+def _check_partitioned(result: Any, *report: jax.Array, axis: int) -> jax.Array:
+    whole = [jax.reshard(x, jax.P()) for x in report]
+    check = functools.partial(_check_p.bind, axis=axis)
+    zeros = jax.shard_map(check, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*whole)
+    return jax.reshard(zeros, result.sharding.spec)
+
+
 def _check_compiled(ctx: Any, *values: Any, axis: int) -> Any:
     manual = tuple(sorted(getattr(ctx.module_context.axis_context, "manual_axes", ()), key=str))
 
     def check(*report: jax.Array) -> jax.Array:
+        if _compat.jax_partitions() and jax.sharding.get_abstract_mesh().explicit_axes:
+            return _check_partitioned(*ctx.avals_out, *report, axis=axis)
         # Every device must fail, or the others would wait for it in the next collective.
         shared = [lax.all_gather(x, manual) for x in report] if manual else report
         fail = functools.partial(_fail_p.bind, axis=axis, shards=int(bool(manual)))
@@ -126,6 +136,7 @@ _check_p = Primitive("jaxgather_check_indices")
 _check_p.def_impl(_check_now)
 _check_p.def_abstract_eval(lambda value, *_, axis: value)
 batching.fancy_primitive_batchers[_check_p] = _check_batched
+_compat.register_partitioning(_check_p, _check_partitioned)
 mlir.register_lowering(_check_p, _check_compiled, cacheable=False)
 
 _fail_p = Primitive("jaxgather_index_error")

@@ -19,6 +19,7 @@ class Setting:
     auto_sharded: bool
     producer: str | None  # of the operand, if XLA could fuse it
     in_loop: bool
+    on_host: bool  # the call or one of its inputs has been offloaded from the device
     resharded: bool = False  # running per shard would take a collective that XLA can avoid
 
 
@@ -74,6 +75,8 @@ def _obstacle(
         return backend.problem
     if plan is None:
         return "its shapes are symbolic"
+    if setting.on_host and setting.platform != "cpu":
+        return "it is offloaded to the host, where XLA cannot run a GPU's kernels"
     if setting.auto_sharded:
         return (
             "the program is sharded automatically, and XLA would all-gather a custom call's "

@@ -22,9 +22,8 @@ class Report(str):
         return str(self)
 
 
-class _Described(Split):
-    def is_array(self, leaf: Any) -> bool:
-        return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+def _describes_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> str:
@@ -38,7 +37,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     if platform is not None and platform not in _PLATFORMS:
         raise ValueError(f"platform must be one of {_PLATFORMS} or None, got {platform!r}")
     calls: list[str] = []
-    call = _Described(args)
+    call = Split(args, _describes_array)
     token = _lowering.observer.set(lambda *seen: calls.append(_describe(*seen)))
     try:
         # A new function each time, since a cached lowering would make no choices.

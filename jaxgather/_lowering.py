@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jaxgather import _native, _producers, _sharding, _xla
+from jaxgather import _compat, _native, _producers, _sharding, _xla
 from jaxgather._access import Arrays, Job, with_roles
 from jaxgather._choice import Choice, Setting, choose, is_static
 
@@ -33,15 +33,15 @@ def _run(job: Job, arrays: Arrays[Any], setting: Setting) -> jax.Array:
     if notify := observer.get():
         notify(job, arrays, choice)
     if choice.backend is None:
-        if setting.platform == "cuda" and job.access.implementation is None:
-            # The hints may be false, and would make XLA's scatter drop its atomics.
-            access = job.access.replace(unique_indices=False, indices_are_sorted=False)
-            job = dataclasses.replace(job, access=access)
         return _xla.run(job, arrays)
     return _native.run(job, arrays, choice.backend, choice.words)
 
 
 def _run_on_mesh(job: Job, arrays: Arrays[Any], result: Any, setting: Setting) -> jax.Array:
+    if _compat.jax_partitions():
+        return _sharding.run_without_partitioner(
+            job, arrays, result, lambda j, a: _run(j, a, setting)
+        )
     avals = with_roles(arrays.roles, [jax.typeof(array) for array in arrays.flat])
     how = _sharding.split(job, avals, result)
     resharded = job.access.implementation != "ffi" and how.moves_more(avals, result)
@@ -61,6 +61,10 @@ def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
     mesh = _sharding.explicit_mesh([result.sharding])
     explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
     platforms = ctx.platforms or module.platforms
+    if "cuda" in platforms and job.access.implementation is None:
+        # The hints may be false, and would make XLA's scatter drop its atomics.
+        access = job.access.replace(unique_indices=False, indices_are_sorted=False)
+        job = dataclasses.replace(job, access=access)
     is_sparse = values.operand is not None and is_static(job) and job.access.density < 1
     in_loop = _producers.is_in_loop()
     producer = _producers.fusible_producer(values.operand, module, in_loop) if is_sparse else None
@@ -70,6 +74,8 @@ def lower(ctx: Any, job: Job, values: Arrays[Any]) -> Sequence[Any]:
         auto_sharded=_free_devices(module.axis_context) > explicit,
         producer=producer,
         in_loop=in_loop,
+        on_host=_compat.is_offloaded()
+        or any(aval.memory_space == jax.memory.Space.Host for aval in avals.flat),
     )
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:

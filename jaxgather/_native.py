@@ -44,7 +44,8 @@ def run(job: Job, arrays: Arrays[Any], backend: Backend, words: list[int]) -> ja
     sizes = sorted_sizes(job, backend, words)
     if sizes is None:
         target = _encoding.target_of(job)
-        return custom_call(target, words, [result], [*selectors, *data], in_place)[0]
+        made = custom_call(target, words, [result], [*selectors, *data], in_place)[0]
+        return _in_own_buffer(made) if backend.family == "cuda" else made
 
     entries, phase_count, workspace_bytes = sizes
     wanted = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (entries, phase_count)]
@@ -52,4 +53,13 @@ def run(job: Job, arrays: Arrays[Any], backend: Backend, words: list[int]) -> ja
     keys, order = lax.sort((keys, lax.iota(np.uint32, entries)), num_keys=1, is_stable=True)
     workspace = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
     args = [*selectors, keys, phases, order, *data]
-    return custom_call(_encoding.SCATTER_SORTED, words, [result, workspace], args, in_place)[0]
+    made, _ = custom_call(_encoding.SCATTER_SORTED, words, [result, workspace], args, in_place)
+    return _in_own_buffer(made)
+
+
+def _in_own_buffer(result: jax.Array) -> jax.Array:
+    """Keeps XLA:GPU from writing a custom call's result straight into a slice of a larger array.
+
+    It does that even if the call also reads that array, as in `x.at[1].set(take(x[1], i))`.
+    """
+    return lax.optimization_barrier(result)

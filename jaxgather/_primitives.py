@@ -18,8 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgather import _lowering, _sharding
-from jaxgather._access import Access, Arrays, Fill, Job, Output, Shape, with_roles
+from jaxgather import _compat, _lowering, _sharding
+from jaxgather._access import Access, Arrays, Fill, Job, Output, Shape, sum_dtype, with_roles
 
 PRIMITIVES: dict[Output, Primitive] = {
     "dense": Primitive("jaxgather_gather"),
@@ -140,6 +140,14 @@ def _resharded(array: jax.Array, like: Any) -> jax.Array:
     return jax.reshard(array, sharding)
 
 
+def _cotangent_dtype(job: Job, role: Output, primal: np.dtype, others: Arrays[Any]) -> np.dtype:
+    """A `custom_vjp` may give a result a cotangent of another type. As in JAX, it is passed on."""
+    if role == "weights":
+        dense: Any = others.dense
+        return sum_dtype(jnp.finfo(dense.dtype).dtype)
+    return getattr(others, job.output).dtype if primal == job.dtype else primal
+
+
 def _transpose(output: Output, cotangent: Any, *args: Any, **params: Any) -> list[Any]:
     job, arrays, _ = _unpack(output, args, params)
 
@@ -150,7 +158,7 @@ def _transpose(output: Output, cotangent: Any, *args: Any, **params: Any) -> lis
             return _resharded(cotangent, aval)
         swapped: dict[str, Any] = {"base": None, role: None, output: cotangent}
         others = arrays._replace(**swapped)
-        transposed = Job(role, aval.dtype, _linear(job))
+        transposed = Job(role, _cotangent_dtype(job, role, aval.dtype, others), _linear(job))
         if transposed.shape == aval.shape:
             return bind(transposed, others, sharding_to_match(aval))
         broadcast = [d for d, n in enumerate(aval.shape) if n != transposed.shape[d]]
@@ -198,6 +206,12 @@ def _batch(
     return bind(job, batched, sharding), result_axis
 
 
+def _partition(output: Output, result: Any, *args: Any, **params: Any) -> jax.Array:
+    job, arrays, _ = _unpack(output, args, params)
+    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), result.sharding.spec)
+    return _sharding.run_without_partitioner(job, arrays, sharding, bind)
+
+
 def _lower(output: Output, ctx: Any, *values: Any, **params: Any) -> Sequence[Any]:
     job, arrays, _ = _unpack(output, values, params)
     return _lowering.lower(ctx, job, arrays)
@@ -209,5 +223,6 @@ for _output, _primitive in PRIMITIVES.items():
     ad.primitive_jvps[_primitive] = functools.partial(_jvp, _output)
     ad.primitive_transposes[_primitive] = functools.partial(_transpose, _output)
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _output)
+    _compat.register_partitioning(_primitive, functools.partial(_partition, _output))
     # A cached rule is lowered apart from the program, where it cannot see its producers.
     mlir.register_lowering(_primitive, functools.partial(_lower, _output), cacheable=False)

@@ -1,22 +1,23 @@
 """Replaces the gathers and scatter-adds of a jaxpr, at any depth, with our primitives."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var, primitives
 
 from jaxgather import _primitives
 from jaxgather._access import Access, Job, Output, bit_width
 from jaxgather._arguments import as_fill, as_mode
+from jaxgather._constructs import with_inner_rewritten
 from jaxgather._lax import gather_layout, scatter_layout
 
-# JAX caches compilations by the identity of a jaxpr, so each is rewritten once. None means that
-# nothing changed: an entry that held its own key would never be freed.
+# JAX caches compilations by the identity of a jaxpr, so each is rewritten once, and the result
+# lives as long as JAX keeps the original. None means that nothing changed: an entry that held its
+# own key would never be freed.
 _DONE: dict[bool, weakref.WeakKeyDictionary[Any, Any]] = {
     inline_calls: weakref.WeakKeyDictionary() for inline_calls in (False, True)
 }
@@ -46,50 +47,7 @@ def _rewrite(jaxpr: Any, inline_calls: bool) -> Any:
 def _rewrite_equation(eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive in (primitives.gather_p, primitives.scatter_add_p):
         return _ours(eqn)
-    params = {name: _rewrite_parameter(name, value) for name, value in eqn.params.items()}
-    if all(params[name] is value for name, value in eqn.params.items()):
-        return eqn
-    return eqn.replace(params=params)
-
-
-def _rewrite_parameter(name: str, value: Any) -> Any:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        return rewritten(value)
-    if name == "branches":
-        branches = tuple(map(rewritten, value))
-        return value if all(a is b for a, b in zip(branches, value, strict=True)) else branches
-    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
-        return _rewriting_thunk(value)
-    return _rewriting_backward(value) if name == "bwd" else value
-
-
-# A custom derivative's rules are traced only when it is differentiated, so they are rewritten then.
-def _rewriting_thunk(thunk: Any) -> Any:
-    def call(*args: Any) -> Any:
-        jaxpr, *rest = thunk.call_wrapped(*args)
-        return rewritten(jaxpr), *rest
-
-    return linear_util.wrap_init(call, debug_info=thunk.debug_info)
-
-
-def _rewriting_backward(backward: Any) -> Any:
-    def call(*args: Any) -> Any:
-        return _call_rewritten(lambda: backward.call_wrapped(*args))
-
-    return linear_util.wrap_init(call, debug_info=backward.debug_info)
-
-
-def _call_rewritten(thunk: Callable[[], Any]) -> Any:
-    """`thunk()`, whose result may hold JAX's symbolic zeros beside its arrays."""
-    seen: list[Any] = []
-
-    def arrays() -> list[Any]:
-        seen.extend(jax.tree.flatten(thunk(), is_leaf=lambda x: not isinstance(x, list | tuple)))
-        return [leaf for leaf in seen[0] if isinstance(leaf, jax.Array)]
-
-    values = iter(jaxpr_as_fun(rewritten(jax.make_jaxpr(arrays)()))())
-    leaves, structure = seen
-    return structure.unflatten([next(values) if isinstance(x, jax.Array) else x for x in leaves])
+    return with_inner_rewritten(eqn, rewritten)
 
 
 def _ours(eqn: JaxprEqn) -> JaxprEqn:

@@ -163,6 +163,16 @@ def run_split(how: Split, arrays: Arrays[Any], result: NamedSharding, run: Run) 
     return jax.reshard(per_shard(*placed), result)
 
 
+def run_without_partitioner(
+    job: Job, arrays: Arrays[Any], result: NamedSharding, run: Run
+) -> jax.Array:
+    """Splits any job, whatever the collectives cost. `jax_partitioning` leaves no other way."""
+    if job.access.is_empty:
+        whole = jax.tree.map(lambda array: jax.reshard(array, PartitionSpec()), arrays)
+        return jax.reshard(_xla.run(job, whole), result)
+    return run_split(split(job, jax.tree.map(jax.typeof, arrays), result), arrays, result, run)
+
+
 def _run_shard(how: Split, arrays: Arrays[Any], run: Run) -> jax.Array:
     job, access = how.job, how.job.access
     axes = [

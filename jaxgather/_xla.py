@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgather import _compat
 from jaxgather._access import Access, Arrays, Axis, Job, layout, sum_dtype
 
 _INT32_ROOM = 2**30  # for a coordinate plus an axis size or a window position
@@ -140,10 +141,23 @@ def _hints(access: Access, arrays: Arrays[Any]) -> dict[str, bool]:
 
 def _read(access: Access, arrays: Arrays[Any], places: Places) -> jax.Array:
     form, operand = _lax_form(access, places.coordinates), jnp.asarray(arrays.operand)
+    indices = form.indices
+    if _compat.MERGES_SLICES_WRONGLY and not _has_several_slots(indices):
+        # XLA turns this gather into a dynamic slice. Keep it apart from one that made the operand,
+        # and leave it nothing to clamp, in case it merges with one that reads the result.
+        operand = lax.optimization_barrier(operand)
+        lasts = [
+            access.operand_shape[a] - form.slice_sizes[a] for a in form.numbers.start_index_map
+        ]
+        indices = jnp.clip(indices, 0, jnp.asarray(lasts, indices.dtype))
     rows = lax.gather(
-        operand, form.indices, form.numbers, form.slice_sizes, mode="clip", **_hints(access, arrays)
+        operand, indices, form.numbers, form.slice_sizes, mode="clip", **_hints(access, arrays)
     )
     return lax.transpose(rows, np.argsort(form.order).tolist())
+
+
+def _has_several_slots(indices: jax.Array) -> bool:
+    return any(isinstance(size, int) and size > 1 for size in indices.shape[:-1])
 
 
 def _add(job: Job, arrays: Arrays[Any], places: Places, updates: jax.Array, keep: Any) -> jax.Array:
@@ -153,9 +167,14 @@ def _add(job: Job, arrays: Arrays[Any], places: Places, updates: jax.Array, keep
         axes = [a if a.operand is None else a._replace(operand=a.operand + 1) for a in access.axes]
         access = access.replace(**layout(axes, [0], (1, *job.shape)))
         coordinates = {0: jnp.zeros([1] * len(axes), np.int32)}
-    if arrays.mask is not None:
-        first = next(iter(coordinates))
-        coordinates[first] = jnp.where(keep, coordinates[first], -1)
+    hints = _hints(access, arrays)
+    has_windows = not access.padded and any(access.slice_sizes[a] != 1 for a in coordinates)
+    if keep is not None and (arrays.mask is not None or has_windows):
+        # XLA drops a window that overhangs, but StableHLO drops only the elements outside. A window
+        # that starts where its axis ends is dropped whole by both.
+        first, start = next(iter(coordinates.items()))
+        end = jnp.asarray(access.operand_shape[first], start.dtype)
+        coordinates[first], hints = jnp.where(keep, start, end), {}
     form = _lax_form(access, coordinates)
     base = jnp.zeros(job.shape, updates.dtype) if arrays.base is None else arrays.base
     total = lax.scatter_add(
@@ -164,7 +183,7 @@ def _add(job: Job, arrays: Arrays[Any], places: Places, updates: jax.Array, keep
         lax.transpose(updates, form.order),
         lax.ScatterDimensionNumbers(*form.numbers),
         mode="drop",
-        **_hints(access, arrays),
+        **hints,
     )
     return total.astype(job.dtype).reshape(job.shape)
 

@@ -1,6 +1,7 @@
 """`accelerate` changes which kernels run, and nothing else."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import P, lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from tests import engines
+from tests import engines, settings
 
 X = jnp.arange(24.0).reshape(6, 4)
 PICKS = np.int32([5, -1, 0, 0])
@@ -25,47 +26,71 @@ def lookup(x, i):
     return jnp.take(x, i, axis=0)
 
 
-@jax.custom_jvp
-def with_jvp(x, i):
-    return x[i]
-
-
-with_jvp.defjvp(lambda primals, tangents: (with_jvp(*primals), 2 * tangents[0][primals[1]]))
-
-
-@jax.custom_vjp
-def with_vjp(x, i):
-    return x[i]
-
-
-with_vjp.defvjp(lambda x, i: (x[i], i), lambda i, g: (jnp.zeros((6, 4)).at[i].add(3 * g), None))
-
-
 def sharded(x, i):
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     return jax.shard_map(lookup, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))(x, i)
 
 
-WRAPPED = {
-    "plain": lookup,
-    "jit": jax.jit(lambda x, i: jax.jit(lookup)(x, i) + 1),
-    "scan": lambda x, i: lax.scan(lambda c, j: (c, lookup(c, j[None])), x, i)[1],
-    "cond": lambda x, i: lax.cond(i[0] > 0, lookup, lambda x, i: x[:4], x, i),
-    "remat": jax.checkpoint(lambda x, i: lookup(x, i) ** 2),
-    "shard_map": sharded,
-    "custom_jvp": with_jvp,
-    "custom_vjp": with_vjp,
-    "along": lambda x, i: jnp.take_along_axis(x, i[None], 0, fill_value=7),
-    "at add": lambda x, i: x.at[jnp.tile(i, 2)].add(jnp.tile(x[:4], (2, 1))),
-}
+def carry_and_lookup(x, i):
+    return x, lookup(x, i[None])
+
+
+def first_rows(x, i):
+    return x[:4]
+
+
+def constructs():
+    """Made anew at each call, because JAX reads its upgrade flags when it wraps a function."""
+    with_jvp = jax.custom_jvp(lambda x, i: x[i])
+    with_jvp.defjvp(lambda primals, tangents: (with_jvp(*primals), 2 * tangents[0][primals[1]]))
+    with_vjp = jax.custom_vjp(lambda x, i: x[i])
+    with_vjp.defvjp(lambda x, i: (x[i], i), lambda i, g: (jnp.zeros((6, 4)).at[i].add(3 * g), None))
+    return {
+        "plain": lookup,
+        "jit": jax.jit(lambda x, i: jax.jit(lookup)(x, i) + 1),
+        "scan": lambda x, i: lax.scan(carry_and_lookup, x, i)[1],
+        "cond": lambda x, i: lax.cond(i[0] > 0, lookup, first_rows, x, i),
+        "remat": jax.checkpoint(lambda x, i: lookup(x, i) ** 2),
+        "shard_map": sharded,
+        "custom_jvp": with_jvp,
+        "custom_vjp": with_vjp,
+        "along": lambda x, i: jnp.take_along_axis(x, i[None], 0, fill_value=7),
+        "at add": lambda x, i: x.at[jnp.tile(i, 2)].add(jnp.tile(x[:4], (2, 1))),
+    }
+
+
+WRAPPED = constructs()
 
 
 @pytest.mark.parametrize("name", WRAPPED)
 def test_values_and_gradients_inside_every_construct(cpu, name):
+    assert_native_and_equal(cpu, WRAPPED[name])
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["plain", "under vmap"])
+@pytest.mark.parametrize("name", ["scan", "remat", "custom_jvp", "custom_vjp"])
+def test_the_constructs_behind_upgrade_flags(cpu, name, mapped):
+    flag = f"jax_{name}3"
+    if flag not in jax.config.values:
+        pytest.skip(f"this JAX has no {flag}")
+    with settings.changed(**{flag: True}):
+        fn = constructs()[name]
+        if mapped:
+            fn = lambda x, i, fn=fn: jax.vmap(fn, (0, None))(x[None], i)  # noqa: E731
+        if name != "scan":
+            assert "call_hi_primitive" in [
+                e.primitive.name for e in jax.make_jaxpr(fn)(X, PICKS).eqns
+            ]
+            assert_native_and_equal(cpu, fn)
+        elif not mapped:  # JAX has no other rule for it yet
+            assert_array_equal(cpu.run(jg.accelerate(fn), X, PICKS), jax.jit(fn)(X, PICKS))
+
+
+def assert_native_and_equal(cpu, plain):
     def gradient(fn):
         return jax.grad(lambda x, i: (fn(x, i) ** 2).sum())
 
-    plain, ours = WRAPPED[name], jg.accelerate(WRAPPED[name])
+    ours = jg.accelerate(plain)
     assert_array_equal(cpu.run(ours, X, PICKS), plain(X, PICKS))
     assert_array_equal(ours(X, PICKS), plain(X, PICKS))
     expected = gradient(plain)(X, PICKS)
@@ -103,12 +128,13 @@ def test_pytrees_keywords_and_static_arguments():
 @pytest.mark.parametrize("name", ["plain", "jit", "scan", "cond", "custom_vjp"])
 def test_repeated_calls_do_not_compile(name, caplog):
     ours, other = jg.accelerate(WRAPPED[name]), X + 1
+    jax.clear_caches()
     with jax.log_compiles():
         ours(X[:, :4], PICKS)
-        assert caplog.records
+        assert "Compiling" in caplog.text
         caplog.clear()
         ours(other, PICKS)
-    assert not caplog.records
+    assert "Compiling" not in caplog.text
 
 
 def test_a_changing_scalar_does_not_recompile_a_jitted_function(caplog):
@@ -129,6 +155,144 @@ def test_the_never_slower_choice_sees_through_jnp_take():
 def test_changing_an_argument_in_place_is_refused():
     with pytest.raises(ValueError, match="in place"):
         jg.accelerate(lambda state: state.update(x=state["x"] + 1))({"x": X})
+
+
+def test_the_size_of_a_named_axis_is_read_at_each_trace():
+    mean = jax.jit(jax.vmap(jg.accelerate(lambda x: lax.pmean(x, "b")), axis_name="b"))
+    assert [mean(jnp.ones(n))[0] for n in (8, 2)] == [1, 1]
+
+
+def test_no_trace_outlives_those_of_jax():
+    class Model:
+        def __call__(self, x):
+            return x[PICKS][0, 0] * self.scale
+
+    model = Model()
+    fast = jg.accelerate(model)
+    for model.scale, call in enumerate([fast, fast, jax.jit(fast), jax.jit(lambda x: fast(x))]):
+        assert call(X) == 20 * model.scale
+    inner = jg.accelerate(jax.jit(model))
+    inner(X)
+    model.scale = 7
+    jax.clear_caches()
+    assert inner(X) == 140
+
+
+def test_a_pallas_kernel_is_left_whole():
+    from jax.experimental import pallas
+
+    def kernel(x, i, out):
+        out[...] = jnp.take_along_axis(x[...], i[...], axis=0)
+
+    def model(x, i):
+        return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x, i)[i[:, 0]]
+
+    args = np.ones((8, 128), np.float32), np.zeros((8, 128), np.int32)
+    traced = jax.jit(jg.accelerate(model)).trace(*args)
+    assert str(traced.jaxpr).count("jaxgather_gather") == 1
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_a_reducer_is_left_whole():
+    def total(x):
+        return lax.reduce(x, 0.0, lambda a, b: jnp.take(jnp.stack([a, b]), 0) + b, (0,))
+
+    assert "jaxgather" not in str(jax.make_jaxpr(jg.accelerate(total))(X))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, m: x[m],
+        lambda x, m: x[~m & (np.arange(6) > 1)],
+        lambda x, m: jg.index(x, m),
+        lambda x, m: x[: m.sum()],
+        lambda x, m: m[jnp.argmax(x, 0)],
+    ],
+)
+def test_a_numpy_mask_as_an_argument(fn):
+    fast = jg.accelerate(fn)
+    for mask in (np.arange(6) % 2 == 0, np.arange(6) > 3):
+        assert_array_equal(fast(X, mask), fn(X, mask))
+
+
+def test_numpy_integers_keep_their_high_bits():
+    def hashed(x, ids):
+        return x[ids % 5]
+
+    ids = np.int64([2**32 + 1, 3])
+    assert_array_equal(jg.accelerate(hashed)(X, ids), hashed(X, ids))
+
+
+@jax.tree_util.register_static
+class Static(types.SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda y: types.SimpleNamespace(deep=[{"rows": y}]),
+        lambda y: (1, lambda: y),
+        lambda y: functools.partial(jnp.add, y),
+        lambda y: Static(rows=y),
+    ],
+)
+def test_an_array_hidden_in_a_result_is_an_error(hide):
+    with pytest.raises(TypeError, match=r"returned an array inside .* pytree"):
+        jg.accelerate(lambda x: hide(x[PICKS]))(X)
+
+
+def test_opaque_results_without_new_arrays_pass():
+    def outer(x):
+        box = types.SimpleNamespace(x=x, fn=lookup, concrete=X)
+        rows, same = jg.accelerate(lambda box: (box.x[PICKS], box))(box)
+        assert same is box
+        return rows
+
+    assert_array_equal(jax.jit(outer)(X), X[PICKS])
+    rows, backward = jg.accelerate(lambda x: jax.vjp(lambda x: WRAPPED["custom_vjp"](x, PICKS), x))(
+        X
+    )
+    assert backward(rows)[0].sum() == 3 * rows.sum()
+
+
+def test_a_flax_nnx_model_with_state():
+    # NNX imports JAX's internals, so for a while after each release of JAX it may fail to load.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def make():
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Embed(6, 8, rngs=rngs),
+            nnx.BatchNorm(8, rngs=rngs),
+            nnx.Dropout(0.5, rngs=rngs),
+        )
+        return nnx.Sequential(*layers)
+
+    def loss(model, tokens):
+        return (model(tokens) ** 3).sum()
+
+    for misuse in (
+        lambda m: jg.accelerate(loss)(m, PICKS),
+        lambda m: jg.accelerate(lambda: loss(m, PICKS))(),
+    ):
+        with pytest.raises(Exception, match="Models with state"):
+            misuse(make())
+
+    def pure_loss(graph, params, state, tokens):
+        model = nnx.merge(graph, params, state, copy=True)
+        return loss(model, tokens), nnx.state(model, nnx.Not(nnx.Param))
+
+    ours, plain = make(), make()
+    gradient = jax.jit(jax.value_and_grad(jg.accelerate(pure_loss), 1, has_aux=True))
+    assert "scatter_add" in engines.lowered_calls(gradient, *nnx.split(ours, nnx.Param, ...), PICKS)
+    for _ in range(3):
+        (value, state), grads = gradient(*nnx.split(ours, nnx.Param, ...), PICKS)
+        nnx.update(ours, state)
+        expected = nnx.value_and_grad(loss)(plain, PICKS), nnx.state(plain, nnx.BatchStat)
+        got = (value, grads), nnx.state(ours, nnx.BatchStat)
+        jax.tree.map(functools.partial(assert_allclose, rtol=1e-3, atol=1e-3), got, expected)
 
 
 def test_a_flax_model_trained_with_optax():

@@ -4,7 +4,6 @@ import functools
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -100,23 +99,6 @@ def test_other_platforms_go_to_xla():
     )
     with pytest.raises(NotImplementedError, match="CPU and CUDA only"):
         jg.explain(functools.partial(rows, implementation="ffi"), TABLE, FEW, platform="tpu")
-
-
-def test_a_gpu_without_the_extension_is_told_once():
-    missing = _backends.Backend("cuda", problem="it was left out")
-    with (
-        mock.patch.dict(_backends.BACKENDS, cuda=missing),
-        mock.patch.object(_backends, "_has_gpu", lambda: True),
-        pytest.warns(RuntimeWarning, match="it was left out") as seen,
-    ):
-        reports = [jg.explain(rows, TABLE, picks, platform="cuda") for picks in (FEW, MANY)]
-    assert len(seen) == 1
-    assert all("XLA:    it was left out" in report for report in reports)
-
-
-def test_an_extension_newer_than_jaxlib_is_not_registered():
-    with mock.patch.object(_backends, "jaxlib_ffi_version", lambda: (0, 1)):
-        assert "upgrade jaxlib" in _backends.load("cpu", "cpu").problem
 
 
 def python(*args, **environment):

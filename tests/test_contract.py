@@ -237,3 +237,33 @@ def test_nan_payloads_survive(native):
     table = np.uint32([0x7FC12345, 0xFF800001]).view(np.float32)
     result = native.run(functools.partial(jg.take, implementation="ffi"), table, np.int32([1, 0]))
     reference.assert_same_bits(result, table[::-1])
+
+
+def with_cotangent(value, dtype):
+    """The identity, whose backward rule gives `value` in another type."""
+    identity = jax.custom_vjp(lambda y: y)
+    identity.defvjp(lambda y: (y, None), lambda _, g: (jnp.full(g.shape, value, dtype),))
+    return identity
+
+
+@pytest.mark.parametrize(
+    ("table_type", "cotangent_type"),
+    [("float8_e4m3fn", "bfloat16"), ("float8_e4m3fn", "float32"), ("float8_e5m2", "float16")],
+)
+def test_a_cotangent_keeps_its_own_type(engine, table_type, cotangent_type):
+    options, picks = {"implementation": engine.implementation}, np.int32([2, 2, 0])
+    zeros, numbers = jnp.zeros(3, table_type), lax.ScatterDimensionNumbers(*ELEMENTS)
+    for call, expected in [
+        (lambda x: jg.take(x, picks, **options), [512, 0, 1024]),
+        (lambda x: jg.gather_sum(x, picks, **options), [512, 0, 1024]),
+        (lambda x: jg.scatter_add(zeros, picks[:, None], x, numbers, **options), [512] * 3),
+        (jg.accelerate(lambda x: x[picks]), [512, 0, 1024]),
+    ]:
+
+        def gradient(x, call=call):
+            result, backward = jax.vjp(lambda x: with_cotangent(512, cotangent_type)(call(x)), x)
+            return backward(result)[0]
+
+        result = jax.jit(gradient)(zeros)
+        assert result.dtype == jnp.dtype(cotangent_type)
+        assert_array_equal(np.float32(result), expected)

@@ -12,12 +12,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
 import jaxgather as jg
 from benchmarks import measure, workloads
 from jaxgather import _backends
-from tests import engines
+from tests import engines, h100
 
 CUDA = _backends.BACKENDS["cuda"]
 
@@ -60,9 +59,12 @@ def machine_code(kernel):
 
 
 @pytest.mark.toolchain
-def test_ampere_and_hopper_have_machine_code_and_later_gpus_have_ptx():
-    assert {"sm_80", "sm_90"} == set(re.findall(r"sm_\d+", dump("-lelf")))
-    assert "sm_90" in dump("-lptx")
+def test_the_extension_holds_the_code_that_it_declares():
+    declared = CUDA.module.architectures.split()
+    for listing, absent in (("-lelf", "-virtual"), ("-lptx", "-real")):
+        expected = {name.split("-")[0] for name in declared if not name.endswith(absent)}
+        assert set(re.findall(r"sm_(\w+)", dump(listing))) == expected
+    assert "CUDAARCHS" in os.environ or {"80-real", "90"} <= set(declared)
 
 
 def resources(*options):
@@ -130,20 +132,10 @@ def test_lowering_for_cuda_gives_our_call():
 @pytest.mark.toolchain
 @pytest.mark.parametrize("group", workloads.groups(16))
 def test_every_benchmark_workload_compiles_for_an_h100(group):
-    pytest.importorskip("jax_cuda13_plugin")
-    description = Path(__file__).with_name("h100.txtpb").read_text()
-    (device,) = topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x1"
-    ).devices
-    there = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
     for work in workloads.groups(16)[group]:
         args = jax.eval_shape(work.inputs)
         args = (jax.eval_shape(work.plain[0], *args), *args) if work.gradient_by else args
         fn = measure.staged(work, functools.partial(work.ours, implementation="ffi"))
-        lowered = jax.jit(fn).lower(
-            *(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=there) for a in args)
-        )
-        # CUB asks a real device how much scratch memory its sort needs.
-        text = lowered.compile({"xla_gpu_enable_cub_radix_sort": False}).as_text()
+        text = h100.compile_for(fn, *args).as_text()
         assert engines.native_calls(text), work.name
         assert group == "model" or " copy(" not in text, work.name

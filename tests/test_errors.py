@@ -132,3 +132,28 @@ def test_other_modes_pay_nothing_for_raise():
 
     assert "callback" in text("raise")
     assert "callback" not in text("fill")
+
+
+@pytest.mark.parametrize(
+    "huge", [2**64, -(2**63) - 1, [1, 10**30], [2**63, -1], range(2**70, 2**70 + 2)]
+)
+def test_an_integer_too_large_for_any_index_type(huge):
+    for call, name in ((jg.take, "indices"), (jg.index, "key")):
+        with pytest.raises(IndexError, match=f"{name} holds -?\\d+, which is too large.*clip it"):
+            call(X, huge)
+
+
+def test_the_largest_integers_are_out_of_range():
+    assert np.isnan(jg.take(X, [2**64 - 1, 2**63])).all()
+    assert np.isnan(jg.take(X, -(2**63)))
+
+
+@pytest.mark.parametrize("name", [name for name in RAISING if name != "scatter_add"])
+def test_raise_works_when_transfers_are_disallowed(name):
+    x, good, bad = map(jax.device_put, (X, np.int32([1, 3]), np.int32([1, 9])))
+    call = RAISING[name]
+    with jax.transfer_guard("disallow"):
+        result = call(x, good, mode="raise")
+        with pytest.raises(IndexError, match="index 9"):
+            call(x, bad, mode="raise")
+    assert_array_equal(result, call(x, good))

@@ -13,7 +13,7 @@ import pytest
 
 import jaxgather as jg
 from jaxgather import _native
-from tests import artifacts, engines, toolchain
+from tests import artifacts, emulator, engines, toolchain
 
 
 def calls_of_every_target():
@@ -61,6 +61,17 @@ def test_malformed_calls_are_errors(native):
         ]:
             with pytest.raises(jax.errors.JaxRuntimeError, match=f"{target}: .*({message})"):
                 send(target, *call)
+
+
+def test_a_result_that_overlaps_an_argument_is_refused(native):
+    """An alias makes XLA do on any platform what its fusions do on a GPU."""
+    for target, (words, results, args, _) in calls_of_every_target().items():
+        # An index buffer may be larger than the plan needs, and of any type.
+        args = [np.zeros(results[0].shape, results[0].dtype), *args[1:]]
+        name = emulator.PREFIX + target if native.name == "emulator" else target
+        call = jax.ffi.ffi_call(name, results, input_output_aliases={0: 0})
+        with pytest.raises(jax.errors.JaxRuntimeError, match="result 0 overlaps argument 0"):
+            jax.block_until_ready(call(*args, plan=np.int64(words)))
 
 
 @pytest.mark.parametrize("attributes", [{}, {"plan": np.zeros(40, np.float32)}, {"plan": "rows"}])

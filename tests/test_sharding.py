@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from numpy.testing import assert_array_equal
 
 import jaxgather as jg
-from tests import engines, reference, toolchain
+from tests import engines, reference, settings, toolchain
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.integers(-4, 5, (16, 8)).astype(np.float32)
@@ -277,3 +277,20 @@ def test_two_processes():
     finally:
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="this JAX lacks the flag")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["take", "take_along_axis", "gather_sum", "scatter_add"])
+def test_when_jax_partitions_the_program_itself(name, layout):
+    (ours, plain), mesh = CALLS[name], mesh_of(AxisType.Explicit)
+    expected = with_gradient(plain)(TABLE, PICKS)
+    with jax.set_mesh(mesh), settings.changed(jax_partitioning=True):
+        args = put(mesh, (TABLE, PICKS), LAYOUTS[layout])
+        assert engines.native_calls(
+            compiled_and_right(with_gradient(ours), args, expected).as_text()
+        )
+        assert_array_equal(ours(*args, implementation="xla"), expected[0])
+        if name == "take":
+            assert_array_equal(jax.jit(functools.partial(ours, mode="raise"))(*args), expected[0])
+            assert ours(args[0], jnp.zeros(0, int)).shape == (0, 8)

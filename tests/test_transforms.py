@@ -195,3 +195,30 @@ def test_the_choice_carries_over_to_derivatives(cpu):
             lambda x, k=implementation: CALLS["gather_sum"](x, i, m, implementation=k).sum()
         )
         assert set(engines.lowered_calls(jax.vmap(gradient), x[None])) == expected
+
+
+def test_jet_needs_accelerate_outside_it(cpu):
+    from jax.experimental import jet
+
+    def series(take, x):
+        return jet.jet(
+            lambda x: jnp.exp(take(x, np.int32([3, 0]), 0, mode="clip")), (x,), ((x, x),)
+        )[1][1]
+
+    x = inputs()[0]
+    with pytest.raises(KeyError, match="jaxgather_gather"):
+        series(jg.take, x)
+    fast = jg.accelerate(functools.partial(series, jnp.take))
+    assert "gather" in engines.lowered_calls(fast, x)
+    assert_allclose(fast(x), series(jnp.take, x), rtol=1e-6)
+
+
+def test_sparsify_passes_only_dense_arrays(cpu):
+    sparse = pytest.importorskip("jax.experimental.sparse")
+    x, picks = inputs()[0], np.int32([3, 0])
+    matrix = sparse.BCOO.fromdense(x)
+    product = sparse.sparsify(lambda m, dense: m @ jg.take(dense, picks, 1))
+    assert_array_equal(product(matrix, x.T), x @ x.T[:, picks])
+    with pytest.raises(NotImplementedError, match="jaxgather_gather"):
+        sparse.sparsify(lambda m: jg.take(m, picks, 0))(matrix)
+    assert_array_equal(matrix[picks].todense(), x[picks])

@@ -52,7 +52,7 @@ std::atomic<const Level*>& chosen() {
 
 void run(Op op, const Call& call, const Pool& pool) {
   if (op > Op::kDot) throw std::invalid_argument("this target has no CPU kernel");
-  if (call.base) std::memmove(call.table, call.base, call.plan.table_size * call.plan.item_bytes);
+  if (call.base) std::memcpy(call.table, call.base, call.plan.table_size * call.plan.item_bytes);
   chosen().load()->kernels[static_cast<int>(op)](call, pool);
 }
 

@@ -14,6 +14,8 @@ Device current_device() {
   check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal));
   check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
                                ordinal));
+  check(cudaDeviceGetAttribute(&device.multiprocessor_shared_bytes,
+                               cudaDevAttrMaxSharedMemoryPerMultiprocessor, ordinal));
   return device;
 }
 
@@ -50,7 +52,9 @@ void run(Op op, const Call& call, Stream stream) {
     case Op::kScatterSorted:
       return scatter_sorted(call, stream);
     case Op::kScatterAdd:
-      if (const auto tile = line_tile(call.plan)) return scatter_lines(call, *tile, stream);
+      if (const auto tile = line_tile(call.plan, current_device())) {
+        return scatter_lines(call, *tile, stream);
+      }
       throw std::invalid_argument("this plan's rows must be sorted first");
   }
 }
@@ -70,19 +74,6 @@ std::optional<std::vector<int64_t>> sorted_sizes(const Plan& plan) {
   const SortedLayout layout(plan);
   if (!layout.fits(plan)) return std::vector<int64_t>{};
   return std::vector<int64_t>{layout.entries, layout.phases, layout.workspace_bytes(plan)};
-}
-
-// None of these calls makes a context, which would take memory on a GPU that JAX is not using.
-std::string device_problem() {
-  int count = 0, newest = 0;
-  cudaError_t status = cudaGetDeviceCount(&count);
-  for (int ordinal = 0, major = 0; ordinal < count && status == cudaSuccess; ++ordinal) {
-    status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal);
-    newest = greater(newest, major);
-  }
-  if (status != cudaSuccess)
-    return std::string("CUDA 13 cannot start: ") + cudaGetErrorString(status);
-  return newest < 8 ? "the kernels need compute capability 8.0 or later" : "";
 }
 
 }  // namespace jaxgather::cuda

@@ -23,7 +23,4 @@ std::string describe(Op op, const Plan& plan);
 // the rows are too many.
 std::optional<std::vector<int64_t>> sorted_sizes(const Plan& plan);
 
-// Why the kernels cannot run on this machine, or nothing if they can.
-std::string device_problem();
-
 }  // namespace jaxgather::cuda

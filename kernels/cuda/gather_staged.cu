@@ -186,14 +186,8 @@ void gather_staged(const Call& call, const StagedTile& tile, Stream stream) {
                             call.plan.masked_fill,
                             Picker(call, along)};
 
-  // Fewer blocks fit beside a larger tile, so each needs more threads to keep loads in flight.
-  const int bytes = tile.group * along.axis * tile.width * item + 16;
-  const int threads = bytes <= 17 << 10    ? 128
-                      : bytes <= 56 << 10  ? kThreads
-                      : bytes <= 112 << 10 ? 512
-                                           : kMostThreads;
-  const Grid grid{ceil_div(along.outer, tile.group) * strips * parts, threads, bytes,
-                  tile.shared_limit};
+  const Grid grid{ceil_div(along.outer, tile.group) * strips * parts, tile.threads,
+                  tile.shared_bytes, tile.shared_limit};
   with_unit(item, [&](auto unit) {
     using Item = decltype(unit);
     launch(has_index_vectors(call, tile) ? staged_kernel<Item, 4> : staged_kernel<Item, 1>, grid,

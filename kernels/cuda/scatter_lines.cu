@@ -133,7 +133,7 @@ void scatter_lines(const Call& call, const LineTile& tile, Stream stream) {
   const int64_t strips = ceil_div(along.inner, tile.warps);
   const int64_t blocks =
       along.inner == 1 ? ceil_div(along.outer, tile.group * tile.warps) : along.outer * strips;
-  const Grid grid{blocks, tile.warps * kWarp, tile.shared_bytes, kPortableSharedBytes};
+  const Grid grid{blocks, tile.warps * kWarp, tile.shared_bytes, tile.shared_limit};
   int bits = 0;
   while (tile.group * along.axis > 1 << bits) ++bits;
   const auto word = [](int64_t value) { return static_cast<uint32_t>(value); };

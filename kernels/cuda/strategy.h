@@ -10,10 +10,15 @@ constexpr int kSector = 32;                     // bytes, the least that memory 
 constexpr int kPortableSharedBytes = 96 << 10;  // what every GPU since Ampere gives a block
 
 struct Device {
-  int multiprocessors, shared_bytes;
+  int multiprocessors;
+  int shared_bytes;                 // the most that one block can have
+  int multiprocessor_shared_bytes;  // for all its blocks together
+
+  // How many blocks with this much shared memory fit on a multiprocessor. CUDA adds 1 KiB to each.
+  int resident_blocks(int64_t bytes) const { return multiprocessor_shared_bytes / (bytes + 1024); }
 };
 
-constexpr Device kH100{132, 227 << 10};
+constexpr Device kH100{132, 227 << 10, 228 << 10};
 
 // The widest access, up to 16 bytes, that divides all the numbers or-ed into `bits`.
 inline int width_dividing(uint64_t bits) {
@@ -60,7 +65,7 @@ inline std::optional<AlongAxis> shared_axis_of(const Plan& plan) {
 struct StagedTile {
   AlongAxis along;
   int group, width, picks;
-  int shared_limit;
+  int threads, shared_bytes, shared_limit;
 };
 
 inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
@@ -73,8 +78,9 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
   int64_t width = along->inner;
   if (width * column > usual && width * item > kSector) {
     int64_t bytes = miniature ? kSector : 128;
-    while (bytes > kSector && bytes * along->axis > 128 << 10) bytes /= 2;
-    while (bytes > kSector && bytes * along->axis + 16 > device.shared_bytes) bytes /= 2;
+    // Narrower strips are better than a tile that takes much over half of a multiprocessor.
+    const int64_t largest = device.multiprocessor_shared_bytes / 16 * 9;
+    while (bytes > kSector && bytes * along->axis > largest) bytes /= 2;
     width = lesser(width, bytes / item);
   }
   if (width * column + 16 > device.shared_bytes) return std::nullopt;
@@ -96,8 +102,14 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, Device device) {
   if (picks > 2 * part) picks = part;
   const int64_t blocks = ceil_div(along->outer, group) * strips * ceil_div(along->picks, picks);
   if (blocks < device.multiprocessors / 2 && !miniature) return std::nullopt;
-  return StagedTile{*along, static_cast<int>(group), static_cast<int>(width),
-                    static_cast<int>(picks), device.shared_bytes};
+
+  // Fewer blocks fit beside a larger tile, so each needs more threads to keep loads in flight.
+  const int bytes = static_cast<int>(group * width * column + 16);
+  const int resident = device.resident_blocks(bytes);
+  const int threads = resident >= 12 ? 128 : resident >= 4 ? 256 : resident >= 2 ? 512 : 1024;
+  return StagedTile{
+      *along, static_cast<int>(group), static_cast<int>(width), static_cast<int>(picks), threads,
+      bytes,  device.shared_bytes};
 }
 
 // Neighbouring columns are read together, and handed to their warps through two buffers
@@ -109,11 +121,12 @@ struct LineTile {
   AlongAxis along;
   int group, warps;
   int pitch;  // sums from one line to the next; odd, to spread a column over the banks
-  int shared_bytes;
+  int shared_bytes, shared_limit;
 };
 
-// An exported program has fixed this choice: a plan that gets a tile must always get one.
-inline std::optional<LineTile> line_tile(const Plan& plan) {
+// An exported program has fixed this choice: a plan that gets a tile must always get one, on any
+// device. Only the number of warps depends on the device.
+inline std::optional<LineTile> line_tile(const Plan& plan, Device device = kH100) {
   const auto along = shared_axis_of(plan);
   const int sum_bytes = size_of(plan.sum_type);
   if (!along || along->axis >= kPortableSharedBytes / 2 / sum_bytes) return std::nullopt;
@@ -134,8 +147,9 @@ inline std::optional<LineTile> line_tile(const Plan& plan) {
     const int slots = along->inner == 1 ? 0 : 2 * exchange_slots(warps);
     return warps * pitch * sum_bytes + slots * (sum_bytes + 4);
   };
-  while (bytes() > kPortableSharedBytes) warps /= 2;
-  return LineTile{*along, static_cast<int>(group), warps, pitch, bytes()};
+  const int limit = lesser(device.shared_bytes, kPortableSharedBytes);
+  while (warps > 1 && bytes() > limit) warps /= 2;
+  return LineTile{*along, static_cast<int>(group), warps, pitch, bytes(), limit};
 }
 
 }  // namespace jaxgather::cuda

@@ -1,5 +1,6 @@
 """The CUDA kernels, compiled for the host and offered to jaxgather in place of the CPU ones."""
 
+import contextlib
 import ctypes
 import functools
 
@@ -42,6 +43,15 @@ class Emulator:
         finally:
             self.library.stop_watching(shares)
         return tuple(shares)
+
+    @contextlib.contextmanager
+    def shared_memory(self, kib):
+        """Makes the emulated GPU one that gives a block this much."""
+        self.library.set_shared_bytes(kib << 10)
+        try:
+            yield
+        finally:
+            self.library.set_shared_bytes(227 << 10)
 
     def run_planted(self, words, fault):
         result = np.zeros_like(words)

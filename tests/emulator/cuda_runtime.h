@@ -30,9 +30,9 @@ enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaMemcpyKind { cudaMemcpyDeviceToDevice };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaDeviceAttr {
-  cudaDevAttrMultiProcessorCount = 132,  // each has its value on an H100
-  cudaDevAttrMaxSharedMemoryPerBlockOptin = 227 << 10,
-  cudaDevAttrComputeCapabilityMajor = 9,
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
 };
 
 struct cudaLaunchConfig_t {
@@ -55,10 +55,7 @@ void check_access(const void* address, size_t bytes, bool writes, const void* in
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid launch configuration"; }
 inline cudaError_t cudaGetDevice(int* ordinal) { return *ordinal = 0, cudaSuccess; }
-inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
-  return *value = which, cudaSuccess;
-}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int);
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, CUstream_st*);
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                                    CUstream_st*) {

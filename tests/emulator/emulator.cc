@@ -18,7 +18,7 @@
 
 #include "cuda_runtime.h"
 
-constexpr size_t kSharedBytes = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+constexpr size_t kSharedBytes = 227 << 10;  // an H100's, and no GPU gives a block more
 uint4 jaxgather_shared[kSharedBytes / sizeof(uint4)];
 dim3 threadIdx, blockIdx, blockDim;
 
@@ -66,6 +66,7 @@ struct Machine {
   uint64_t lanes[kMostThreads / kWarp][2][kWarp] = {};
   std::string fault;
   Traffic* traffic = nullptr;
+  int block_shared_bytes = kSharedBytes;
 } machine;
 
 __attribute__((noinline)) void yield(State state) {
@@ -208,7 +209,7 @@ const uint64_t* exchange(uint64_t value) {
 
 cudaError_t allow_shared(const void* kernel, int bytes) {
   machine.shared_allowed[kernel] = bytes;
-  return size_t(bytes) <= kSharedBytes ? cudaSuccess : cudaErrorInvalidConfiguration;
+  return bytes <= machine.block_shared_bytes ? cudaSuccess : cudaErrorInvalidConfiguration;
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const void* params,
@@ -233,6 +234,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
   for (Fiber& fiber : machine.fibers) fiber.stack.reset();
   throw std::runtime_error("emulator: " + machine.fault);
 }
+
+void set_shared_bytes(int bytes) { machine.block_shared_bytes = bytes; }
 
 void watch(Traffic* traffic) { machine.traffic = traffic; }
 
@@ -271,6 +274,14 @@ unsigned __ballot_sync(unsigned, bool vote) {
   unsigned bits = 0;
   for (unsigned lane = 0; lane < emulator::kWarp; ++lane) bits |= votes[lane] << lane;
   return bits;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  const int shared = emulator::machine.block_shared_bytes;
+  *value = which == cudaDevAttrMultiProcessorCount            ? 132
+           : which == cudaDevAttrMaxSharedMemoryPerBlockOptin ? shared
+                                                              : shared + 1024;
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, CUstream_st*) {

@@ -14,6 +14,9 @@ namespace emulator {
 void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results,
                  const std::function<void()>& launches);
 
+// The most shared memory that a block may ask for. It starts as an H100's.
+void set_shared_bytes(int bytes);
+
 // Reports every access of global memory to `traffic`, until it is called with null.
 void watch(Traffic* traffic);
 

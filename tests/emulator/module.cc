@@ -57,6 +57,8 @@ int sorted_sizes(const int64_t* words, size_t count, int64_t* sizes) {
   return found ? std::copy(found->begin(), found->end(), sizes) - sizes : -1;
 }
 
+void set_shared_bytes(int bytes) { emulator::set_shared_bytes(bytes); }
+
 void start_watching() { emulator::watch(&(traffic = {})); }
 
 void stop_watching(double* efficiencies) {

@@ -64,6 +64,23 @@ Bytes run(const Record& record, const std::vector<int64_t>& words, int threads) 
   return result;
 }
 
+// Whether the decoder refuses a result that starts in the last byte of any one argument.
+bool refuses_overlaps(Record record) {
+  std::vector<Buffer> buffers;
+  for (Bytes& bytes : record.buffers)
+    buffers.push_back({bytes.data(), static_cast<int64_t>(bytes.size())});
+  for (size_t b = 0; b + 1 < buffers.size(); ++b) {
+    if (buffers[b].bytes < 2) continue;
+    buffers.back().data = &record.buffers[b].back();
+    try {
+      decode_call(record.op, record.words.data(), record.words.size(), buffers);
+      return false;
+    } catch (const std::invalid_argument&) {
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -73,6 +90,10 @@ int main(int, char** argv) {
   int64_t calls = 0, refused = 0;
   for (; in.peek() != EOF; ++calls) {
     const Record record = read_record(in);
+    if (!refuses_overlaps(record)) {
+      std::fprintf(stderr, "call %ld may overlap its result with an argument\n", calls);
+      return 1;
+    }
     std::vector<int64_t> words = record.words;
     for (const Tuning tuning : {Tuning::kDefault, Tuning::kGeneral, Tuning::kMiniature}) {
       words[0] = static_cast<int64_t>(tuning);

@@ -54,7 +54,7 @@ def _refuse_hidden_tracer(root: Any) -> None:
         if id(value) in seen or isinstance(value, (*_NOT_SEARCHED, jax.core.Tracer)):
             continue
         seen.add(id(value))
-        parts = gc.get_referents(value)
-        if isinstance(value, types.FunctionType):
-            parts = [p for p in parts if p is not value.__globals__ and p is not value.__builtins__]
-        waiting += parts
+        if isinstance(value, types.FunctionType):  # all but its globals
+            waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        else:
+            waiting += gc.get_referents(value)

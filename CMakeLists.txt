@@ -31,7 +31,12 @@ if(NOT XLA_INCLUDE)
   message(FATAL_ERROR "The build needs jaxlib's FFI headers: pip install jaxlib")
 endif()
 
-add_library(decode OBJECT ffi/decode.cc)
+# Lets a checkout tell whether the installed extensions were built from its sources.
+install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY OUTPUT_FILE \"${PROJECT_BINARY_DIR}/sources.sha256\"
+  COMMAND \"${Python_EXECUTABLE}\" -P \"${PROJECT_SOURCE_DIR}/jaxgather/_backends/sources.py\")")
+install(FILES ${PROJECT_BINARY_DIR}/sources.sha256 DESTINATION jaxgather)
+
+add_library(decode OBJECT ffi/decode.cc ffi/v1.cc)
 
 function(add_extension name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxgather ${ARGN})
@@ -41,23 +46,41 @@ function(add_extension name)
 endfunction()
 
 add_extension(_cpu ffi/cpu_module.cc kernels/cpu/backend.cc kernels/cpu/memory.cc
-              kernels/cpu/parallel.cc)
+              kernels/cpu/parallel.cc kernels/cpu/workspace.cc)
 
-# Oldest first: of an inline function that several levels emit, the linker keeps the first copy.
+file(GLOB level_sources CONFIGURE_DEPENDS kernels/cpu/*/*.cc)
+
+# The kernels for one instruction set, whose compiler flags follow the name.
 function(add_cpu_level name)
-  add_library(${name} OBJECT kernels/cpu/rows.cc kernels/cpu/gather.cc kernels/cpu/scatter.cc
-              kernels/cpu/sum.cc)
+  add_library(${name} OBJECT kernels/cpu/level.cc kernels/cpu/rows.cc ${level_sources})
   target_compile_definitions(${name} PRIVATE JG_LEVEL=${name})
-  # -O3 triples the build time and the code for no gain; these two are what the kernels need of it.
+  # -O3 triples the build time and the code for no gain; these are what the kernels need of it.
   target_compile_options(${name} PRIVATE -O2 -ftree-vectorize -fno-trapping-math ${ARGN}
                          $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops>)
-  target_link_libraries(_cpu PRIVATE ${name})
   string(TOUPPER ${name} upper)
   target_compile_definitions(_cpu PRIVATE JG_HAS_${upper})
+  if(NOT ARGN)
+    target_link_libraries(_cpu PRIVATE ${name})
+    return()
+  endif()
+
+  # Every object has its own copy of the inline functions that it uses, and the linker would keep
+  # any one of them, perhaps with instructions that the processor lacks. So a level's objects are
+  # merged into one, and all its symbols but one are made local.
+  target_compile_options(${name} PRIVATE -fno-lto $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
+  set(sealed ${PROJECT_BINARY_DIR}/sealed_${name}.o)
+  add_custom_command(
+    OUTPUT ${sealed}
+    COMMAND ${CMAKE_LINKER} -r $<TARGET_OBJECTS:${name}> -o ${sealed}.merged
+    COMMAND ${CMAKE_OBJCOPY} --remove-section=.group --keep-global-symbol=jaxgather_level_${name}
+            ${sealed}.merged ${sealed}
+    DEPENDS ${name} $<TARGET_OBJECTS:${name}>
+    COMMAND_EXPAND_LISTS VERBATIM)
+  target_sources(_cpu PRIVATE ${sealed})
 endfunction()
 
 add_cpu_level(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
   add_cpu_level(avx2 -mavx2 -mfma -mf16c)
   add_cpu_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
@@ -99,7 +122,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
 add_extension(_cuda ffi/cuda_module.cc ${cuda_sources})
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 

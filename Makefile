@@ -1,17 +1,22 @@
-# Each target sets up its own virtual environment. JAXGATHER_CUDA=OFF skips the CUDA extension,
-# and EXTRAS=cuda13 installs JAX's GPU support.
+# Each target sets up its own virtual environment, with an editable install. JAXGATHER_CUDA=OFF skips
+# the CUDA extension, and EXTRAS=cuda13 installs JAX's GPU support.
 PYTHON ?= python3
 VENV ?= .venv
-RUN = PYTHONPATH=$(CURDIR) $(VENV)/bin/python
+RUN = $(VENV)/bin/python
 READY = $(VENV)/installed $(EXTRAS:%=$(VENV)/with-%)
-PIP = $(VENV)/bin/python -m pip install --quiet
-SOURCES = pyproject.toml CMakeLists.txt $(shell find ffi kernels -type f)
+PIP = $(RUN) -m pip install --quiet
+SOURCES = pyproject.toml CMakeLists.txt $(shell find ffi kernels)
 NATIVE = $(shell find ffi kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format benchmark fuzz dist clean
+.PHONY: demo build quick test lint format benchmark fuzz dist clean
 
 demo: $(READY)
 	$(RUN) examples/compare_with_lax.py
+
+build: $(READY)
+
+quick: $(READY) $(VENV)/with-test
+	$(RUN) -m pytest -q -n auto -m 'not slow and not toolchain' $(ARGS)
 
 test: $(READY) $(VENV)/with-test
 	$(RUN) -m pytest -q -n auto $(ARGS)
@@ -33,34 +38,46 @@ format: $(VENV)/with-lint
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/clang-format -i $(NATIVE)
 
-# The sdist, and from it a cp311 wheel and a cp312-abi3 wheel for all later Pythons. They carry
-# machine code from Ampere to Blackwell, and Hopper's PTX for any other GPU.
-RELEASE_ARCHS = 80-real;90;100-real;120-real
+# The sdist, and from it a cp311 wheel and a cp312-abi3 wheel for all later Pythons. They are
+# compiled for the same GPUs as cibuildwheel's.
 PYTHON311 ?= python3.11
 PYTHON312 ?= python3.12
-dist: $(VENV)/bin/python
+dist: $(RUN)
 	$(PIP) build
 	rm -rf dist
-	$(VENV)/bin/python -m build --sdist
+	$(RUN) -m build --sdist
 	for python in $(PYTHON311) $(PYTHON312); do \
-	  CUDAARCHS='$(RELEASE_ARCHS)' JAXGATHER_CUDA=$${JAXGATHER_CUDA:-ON} \
-	    $$python -m pip wheel --no-deps -w dist dist/*.tar.gz || exit; \
+	  CUDAARCHS=$$($(call setting,["tool"]["cibuildwheel"]["linux"]["environment"]["CUDAARCHS"].split())) \
+	  JAXGATHER_CUDA=$${JAXGATHER_CUDA:-ON} $$python -m pip wheel --no-deps -w dist dist/*.tar.gz || exit; \
 	done
 
 clean:
 	rm -rf $(VENV) build dist results
 
-$(VENV)/bin/python:
+# A command that prints a list from pyproject.toml, an item on each line.
+setting = $(RUN) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))$(1), sep="\n")'
+
+$(RUN):
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: $(SOURCES) | $(VENV)/bin/python
+# The build's tools live in the environment, so that its folder stays valid from one build to the
+# next, and only what has changed is compiled. The jaxlib is the one that JAX brings.
+$(VENV)/with-tools: pyproject.toml | $(RUN)
+	$(call setting,["build-system"]["requires"]) | grep -v jaxlib > $@.txt
+	$(call setting,["project"]["dependencies"]) >> $@.txt
+	$(PIP) -r $@.txt
+	$(RUN) -c 'from scikit_build_core import build; \
+	  print(*build.get_requires_for_build_editable(), sep="\n")' > $@.txt
+	$(PIP) -r $@.txt
+	touch $@
+
+$(VENV)/installed: $(SOURCES) $(VENV)/with-tools
 	@echo "Building jaxgather; the first build takes a few minutes."
-	$(PIP) .
+	$(PIP) --no-build-isolation --config-settings build-dir=$(VENV)/build --editable .
 	touch $@
 
 # An extra's packages, without building jaxgather again.
-$(VENV)/with-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -c 'import tomllib; project = tomllib.load(open("$<", "rb"))["project"]; \
-	  print(*project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+$(VENV)/with-%: pyproject.toml | $(RUN)
+	$(call setting,["project"]["optional-dependencies"]["$*"]) > $@.txt
 	$(PIP) -r $@.txt
 	touch $@

@@ -3,22 +3,26 @@
 
 #include "ffi/module.h"
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/memory.h"
 
 namespace jaxgather {
 namespace {
 
+// If not 0, kernels cut their work for this many threads, however many XLA's pool has.
 std::atomic<int> forced_threads{0};
 
 struct Cpu {
   template <size_t kIndex>
   static ffi::Error run(ffi::ThreadPool threads, ffi::RemainingArgs args,
-                        ffi::RemainingRets results, PlanWords words) {
-    return handle(kTargets[kIndex], args, results, words, [&](const Call& call, const auto&) {
-      const int forced = forced_threads.load(std::memory_order_relaxed);
-      const cpu::Pool pool{forced ? forced : static_cast<int>(threads.num_threads()),
-                           [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
-      cpu::run(kTargets[kIndex].op, call, pool);
-    });
+                        ffi::RemainingRets results, XlaAttributes attributes) {
+    return handle(kTargets[kIndex], args, results, attributes,
+                  [&](const Decoded& decoded, const Buffers&) {
+                    const int forced = forced_threads.load(std::memory_order_relaxed);
+                    const cpu::Pool pool{
+                        forced ? forced : static_cast<int>(threads.num_threads()),
+                        [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
+                    cpu::run(kTargets[kIndex].op, decoded.call, decoded.choice, pool);
+                  });
   }
 
   template <size_t kIndex>
@@ -33,8 +37,7 @@ struct Cpu {
 
 NB_MODULE(_cpu, module) {
   using namespace jaxgather;
-  // The first four targets: the CPU does not sort.
-  define_module(module, handlers_of<Cpu>(std::make_index_sequence<4>()), cpu::describe);
+  define_module(module, handlers_of<Cpu>(), cpu::candidates);
   module.def("levels", cpu::levels);
   module.def("level", cpu::level);
   module.def("set_level", cpu::set_level);

@@ -1,69 +1,16 @@
-// The word order read here is the one that jaxgather/_encoding.py writes.
 #include "ffi/decode.h"
 
-#include <cstring>
-#include <stdexcept>
-#include <string>
-
-#include "kernels/cuda/sorted_layout.h"
+#include "ffi/attribute_reader.h"
+#include "kernels/cuda/scatter/sorted_layout.h"
 
 namespace jaxgather {
 namespace {
-
-// No array is this large, and sums of a few such numbers, in bytes, do not overflow.
-constexpr int64_t kLargest = int64_t{1} << 52;
-
-[[noreturn]] void fail(const std::string& what) { throw std::invalid_argument(what); }
-
-// Out of line, so that a valid plan, which every small call pays to read, builds no strings.
-[[noreturn]] __attribute__((noinline)) void fail(const char* what) { fail(std::string(what)); }
-
-[[noreturn]] __attribute__((noinline)) void fail_range(const char* field, int64_t value,
-                                                       int64_t low, int64_t high) {
-  fail(std::string("the plan's ") + field + " is " + std::to_string(value) + ", outside [" +
-       std::to_string(low) + ", " + std::to_string(high) + "]");
-}
 
 int64_t product(int64_t a, int64_t b) {
   int64_t result;
   if (__builtin_mul_overflow(a, b, &result) || result > kLargest) fail("the plan's sizes overflow");
   return result;
 }
-
-class Words {
- public:
-  Words(const int64_t* words, size_t count) : next_(words), end_(words + count) {}
-
-  int64_t any() {
-    if (next_ == end_) fail("the plan is cut short");
-    return *next_++;
-  }
-
-  int64_t within(const char* field, int64_t low, int64_t high = kLargest) {
-    const int64_t value = any();
-    if (value < low || value > high) fail_range(field, value, low, high);
-    return value;
-  }
-
-  template <class Enum>
-  Enum up_to(const char* field, Enum last) {
-    return static_cast<Enum>(within(field, 0, static_cast<int64_t>(last)));
-  }
-
-  void strides(const char* field, int rank, Strides& into) {
-    for (int loop = 0; loop < rank; ++loop) into.of[loop] = within(field, 0);
-  }
-
-  Pattern pattern() { return {{static_cast<uint64_t>(any()), static_cast<uint64_t>(any())}}; }
-
-  void finish() const {
-    if (next_ != end_) fail("the plan has words left over");
-  }
-
- private:
-  const int64_t* next_;
-  const int64_t* end_;
-};
 
 int64_t last_offset(const Plan& plan, const Strides& strides) {
   int64_t offset = 0;
@@ -73,55 +20,114 @@ int64_t last_offset(const Plan& plan, const Strides& strides) {
   return offset;
 }
 
-// Where each component's indices start.
-struct IndexSources {
-  int buffer_count;
-  int buffer[kMaxComponents];
-  int64_t offset[kMaxComponents];
+// The role of each argument or of each result, in order.
+class Roles {
+ public:
+  explicit Roles(std::string_view text) {
+    while (!text.empty()) {
+      if (count_ == kMost) fail("the call has too many buffers");
+      names_[count_++] = next_word(text);
+    }
+  }
+
+  static constexpr size_t kMost = 32;
+  size_t size() const { return count_; }
+  std::string_view operator[](size_t i) const { return names_[i]; }
+  int count(std::string_view role) const { return std::count(names_, names_ + count_, role); }
+
+ private:
+  std::string_view names_[kMost];
+  size_t count_ = 0;
 };
 
-void read_plan(Words words, Plan& plan, IndexSources& sources) {
-  plan.tuning = words.up_to("tuning", Tuning::kMiniature);
-  plan.bounds = words.up_to("bounds rule", Bounds::kWrap);
-  plan.wrap_negative = words.up_to("wrap flag", true);
-  plan.has_mask = words.up_to("mask flag", true);
-  plan.has_weights = words.up_to("weights flag", true);
-  plan.has_base = words.up_to("base flag", true);
-  plan.item_bytes = words.within("item size", 1, 16);
-  plan.table_type = words.up_to("table type", Type::kE4M3B11FNUZ);
-  plan.dense_type = words.up_to("dense type", Type::kE4M3B11FNUZ);
-  plan.sum_type = words.up_to("sum type", Type::kF64);
-  plan.outside_fill = words.pattern();
-  plan.masked_fill = words.pattern();
-  plan.table_size = words.within("table size", 1);
-  plan.run = words.within("run", 1);
-  plan.bag = words.within("bag size", 1);
-  plan.rank = words.within("loop count", 1, kMaxLoops);
-  plan.component_count = words.within("component count", 0, kMaxComponents);
-  sources.buffer_count = words.within("index buffer count", 0, kMaxComponents);
+// What the attributes say about the buffers, beyond the plan.
+struct Sources {
+  Roles arguments, results;
+  int64_t index_buffers[kMaxComponents] = {};  // for each component, among those of role "indices"
+  int64_t index_offsets[kMaxComponents] = {};
+};
 
+void read_types(Op op, AttributeReader& reader, Plan& plan) {
+  plan.item_bytes = reader.number("item_bytes", 0, 1, 16);
+  const auto type = [&](std::string_view name) {
+    const std::string_view text = reader.text(name);
+    return op == Op::kGather ? Type{} : named<Type>(name, text, kTypeNames);
+  };
+  plan.table_type = type("table_type");
+  plan.dense_type = type("dense_type");
+  plan.sum_type = type("sum_type");
+  const auto pattern = [&](std::string_view name) {
+    int64_t halves[2] = {};
+    reader.numbers(name, 2, halves, INT64_MIN, INT64_MAX);
+    return Pattern{{static_cast<uint64_t>(halves[0]), static_cast<uint64_t>(halves[1])}};
+  };
+  plan.outside_fill = pattern("outside_fill");
+  plan.masked_fill = pattern("masked_fill");
+}
+
+void read_loops(AttributeReader& reader, Plan& plan) {
+  plan.table_size = reader.number("table_size", 0, 1);
+  plan.run = reader.number("run", 1, 1);
+  plan.bag = reader.number("bag", 1, 1);
+  plan.rank = in_range("the loop count", reader.required("extents").count, 1, kMaxLoops);
+  reader.numbers("extents", plan.rank, plan.extent, 1);
+  reader.numbers("table_strides", plan.rank, plan.table.of, 0);
+  reader.numbers("mask_strides", plan.rank, plan.mask.of, 0);
+  reader.numbers("weight_strides", plan.rank, plan.weight.of, 0);
   plan.rows = 1;
-  for (int loop = 0; loop < plan.rank; ++loop) {
-    plan.extent[loop] = words.within("loop extent", 1);
-    plan.rows = product(plan.rows, plan.extent[loop]);
+  for (int loop = 0; loop < plan.rank; ++loop) plan.rows = product(plan.rows, plan.extent[loop]);
+}
+
+void read_components(AttributeReader& reader, Plan& plan, Sources& sources) {
+  int count = 0;
+  for (std::string_view types = reader.text("index_types"); !types.empty(); ++count) {
+    in_range("the component count", count + 1, 0, kMaxComponents);
+    plan.components[count].type = named<Type>("an index type", next_word(types), kTypeNames);
+    if (!is_integer(plan.components[count].type)) fail("an index type is not an integer type");
   }
-  words.strides("table stride", plan.rank, plan.table);
-  words.strides("mask stride", plan.rank, plan.mask);
-  words.strides("weight stride", plan.rank, plan.weight);
-  for (int c = 0; c < plan.component_count; ++c) {
+  plan.component_count = count;
+
+  int64_t loops[kMaxComponents], sizes[kMaxComponents] = {}, lasts[kMaxComponents] = {};
+  int64_t strides[kMaxComponents] = {}, steps[kMaxComponents * kMaxLoops];
+  std::fill_n(loops, count, -1);
+  std::fill_n(steps, count * plan.rank, 0);
+  reader.numbers("index_buffers", count, sources.index_buffers, 0);
+  reader.numbers("index_offsets", count, sources.index_offsets, 0);
+  reader.numbers("window_loops", count, loops, -1, plan.rank - 1);
+  reader.numbers("axis_sizes", count, sizes, 0);
+  reader.numbers("last_starts", count, lasts, 0);
+  reader.numbers("axis_strides", count, strides, 0);
+  reader.numbers("index_strides", count * plan.rank, steps, 0);
+
+  const int buffers =
+      in_range("the index buffer count", sources.arguments.count("indices"), 0, kMaxComponents);
+  for (int c = 0; c < count; ++c) {
     Component& component = plan.components[c];
-    sources.buffer[c] = words.within("index buffer", 0, sources.buffer_count - 1);
-    sources.offset[c] = words.within("index offset", 0);
-    component.type = words.up_to("index type", Type::kU64);
-    component.window_loop = words.within("window loop", -1, plan.rank - 1);
-    component.size = words.within("axis size", 1, plan.table_size);
+    in_range("index_buffers", sources.index_buffers[c], 0, buffers - 1);
+    component.window_loop = loops[c];
+    component.size = in_range("axis_sizes", sizes[c], 1, plan.table_size);
     const int64_t end = component.size - 1;
     const bool by_element = plan.bounds == Bounds::kWrap || component.window_loop >= 0;
-    component.last = words.within("last start", by_element ? end : 0, end);
-    component.stride = words.within("axis stride", 1, plan.table_size / component.size);
-    words.strides("index stride", plan.rank, component.steps);
+    component.last = in_range("last_starts", lasts[c], by_element ? end : 0, end);
+    component.stride = in_range("axis_strides", strides[c], 1, plan.table_size / component.size);
+    std::copy_n(steps + c * plan.rank, plan.rank, component.steps.of);
   }
-  words.finish();
+}
+
+// Reads what is left. An attribute that we do not know may change the call's meaning, so it is an
+// error, unless it is a setting.
+Choice read_choice(AttributeReader& reader) {
+  constexpr std::string_view kPrefix = "config_";
+  Choice choice{reader.text("kernel"), {}};
+  choice.config.reserve(16);
+  reader.for_each_unread([&](const Attribute& attribute) {
+    if (attribute.name.substr(0, kPrefix.size()) != kPrefix || attribute.count != 1) {
+      fail("this jaxgather does not know the attribute ", attribute.name,
+           "; if a later one made the program, upgrade");
+    }
+    choice.config.push_back({attribute.name.substr(kPrefix.size()), attribute.numbers[0]});
+  });
+  return choice;
 }
 
 void check_loops(const Plan& plan) {
@@ -142,8 +148,7 @@ void check_loops(const Plan& plan) {
     if (plan.bag != 1 || plan.has_weights) fail("the plan has both a padded window and a sum");
   }
   if (reach > plan.table_size) {
-    fail("the plan reaches " + std::to_string(reach) + " elements of a table of " +
-         std::to_string(plan.table_size));
+    fail("the plan reaches ", reach, " elements of a table of ", plan.table_size);
   }
   if (plan.rows % plan.bag) fail("the plan's rows do not make whole bags");
   product(plan.rows, plan.run);
@@ -157,11 +162,12 @@ void check_types(Op op, const Plan& plan) {
   }
   if (plan.item_bytes != size_of(plan.table_type)) fail("the plan's item size and type disagree");
   const bool integers = is_integer(plan.sum_type);
-  if (integers && plan.sum_type != Type::kU32 && plan.sum_type != Type::kU64) {
-    fail("the plan's sum type is not one of f32, f64, u32 and u64");
+  const Type sum = plan.sum_type;
+  if (sum != Type::kF32 && sum != Type::kF64 && sum != Type::kU32 && sum != Type::kU64) {
+    fail("the plan's sum type is not one of float32, float64, uint32 and uint64");
   }
   if (integers && op == Op::kDot) fail("the plan asks for dot products of integers");
-  const bool reads_table = op == Op::kSum || op == Op::kDot;
+  const bool reads_table = op == Op::kReduce || op == Op::kDot;
   const Type read = reads_table ? plan.table_type : plan.dense_type;
   const Type written = reads_table ? plan.dense_type : plan.table_type;
   if (is_integer(written) != integers || (integers && !is_integer(read))) {
@@ -172,26 +178,49 @@ void check_types(Op op, const Plan& plan) {
   }
 }
 
-void read_checked(Op op, Words words, Plan& plan, IndexSources& sources) {
-  read_plan(words, plan, sources);
+Sources read_checked(Op op, const Attributes& attributes, Decoded& decoded) {
+  AttributeReader reader(attributes);
+  Plan& plan = decoded.call.plan;
+  Sources sources{Roles(reader.required("arguments").text), Roles(reader.required("results").text)};
+  plan.has_mask = sources.arguments.count("mask");
+  plan.has_weights = sources.arguments.count("weights");
+  plan.has_base = sources.arguments.count("base");
+  plan.bounds = named<Bounds>("bounds", reader.text("bounds"), kBoundsNames);
+  plan.wrap_negative = reader.number("wrap_negative", 0, 0, 1);
+  const std::string_view reduction = reader.text("reduction");
+  if (!reduction.empty() && reduction != "sum") {
+    fail("reduction is '", reduction, "', which this jaxgather does not know");
+  }
+  read_types(op, reader, plan);
+  read_loops(reader, plan);
+  read_components(reader, plan, sources);
+  decoded.choice = read_choice(reader);
   check_loops(plan);
   check_types(op, plan);
+  return sources;
 }
 
-// Hands out a call's buffers in order, each checked for size.
-class Buffers {
+// Hands out a call's arguments, or its results, by role. Each is checked for size.
+class BufferReader {
  public:
-  explicit Buffers(const std::vector<Buffer>& buffers) : buffers_(buffers) {}
+  BufferReader(const char* side, const Roles& roles, const std::vector<Buffer>& buffers)
+      : side_(side), roles_(roles), buffers_(buffers) {
+    if (roles.size() != buffers.size()) {
+      fail("the call has ", buffers.size(), " ", side, " buffers, and roles for ", roles.size());
+    }
+  }
 
   const Buffer& next(const char* role) {
-    if (used_ == buffers_.size()) fail(std::string("the call has no ") + role + " buffer");
-    return buffers_[used_++];
+    for (size_t b = 0; b < roles_.size(); ++b) {
+      if (!used_[b] && roles_[b] == role) return used_[b] = true, buffers_[b];
+    }
+    fail("the call has no ", role, " buffer among its ", side_, "s");
   }
 
   static void* holding(const Buffer& buffer, const char* role, int64_t count, int item_bytes) {
     if (buffer.bytes / item_bytes < count) {
-      fail(std::string("the plan needs ") + std::to_string(count) + " elements of the " + role +
-           " buffer, which has " + std::to_string(buffer.bytes / item_bytes));
+      fail("the plan needs ", count, " elements of the ", role, " buffer, which has ",
+           buffer.bytes / item_bytes);
     }
     return buffer.data;
   }
@@ -203,74 +232,84 @@ class Buffers {
   void* exactly(const char* role, int64_t count, int item_bytes) {
     const Buffer& buffer = next(role);
     if (buffer.bytes != count * item_bytes) {
-      fail(std::string("the plan expects ") + std::to_string(count * item_bytes) +
-           " bytes in the " + role + " buffer, which has " + std::to_string(buffer.bytes));
+      fail("the plan expects ", count * item_bytes, " bytes in the ", role, " buffer, which has ",
+           buffer.bytes);
     }
     return buffer.data;
   }
 
   void finish() const {
-    if (used_ != buffers_.size()) fail("the call has more buffers than its plan uses");
+    for (size_t b = 0; b < roles_.size(); ++b) {
+      if (!used_[b]) fail("this jaxgather has no use for the call's ", roles_[b], " buffer");
+    }
   }
 
  private:
+  const char* side_;
+  const Roles& roles_;
   const std::vector<Buffer>& buffers_;
-  size_t used_ = 0;
+  bool used_[Roles::kMost] = {};
 };
 
-void take_selectors(Call& call, const IndexSources& sources, Buffers& buffers) {
+// The indices, the mask and the weights.
+void take_selectors(Call& call, const Sources& sources, BufferReader& arguments) {
   Plan& plan = call.plan;
   Buffer indices[kMaxComponents];
-  for (int b = 0; b < sources.buffer_count; ++b) indices[b] = buffers.next("index");
+  for (int b = 0, n = sources.arguments.count("indices"); b < n; ++b)
+    indices[b] = arguments.next("indices");
   for (int c = 0; c < plan.component_count; ++c) {
     Component& component = plan.components[c];
     const int bytes = size_of(component.type);
-    const int64_t count = sources.offset[c] + last_offset(plan, component.steps) + 1;
-    void* data = Buffers::holding(indices[sources.buffer[c]], "index", count, bytes);
-    component.data = static_cast<const char*>(data) + sources.offset[c] * bytes;
+    const int64_t offset = sources.index_offsets[c];
+    const int64_t count = offset + last_offset(plan, component.steps) + 1;
+    void* data = BufferReader::holding(indices[sources.index_buffers[c]], "indices", count, bytes);
+    component.data = static_cast<const char*>(data) + offset * bytes;
   }
   if (plan.has_mask) {
     call.mask =
-        static_cast<uint8_t*>(buffers.at_least("mask", last_offset(plan, plan.mask) + 1, 1));
+        static_cast<uint8_t*>(arguments.at_least("mask", last_offset(plan, plan.mask) + 1, 1));
   }
   if (plan.has_weights) {
     call.weights =
-        buffers.at_least("weights", last_offset(plan, plan.weight) + 1, size_of(plan.sum_type));
+        arguments.at_least("weights", last_offset(plan, plan.weight) + 1, size_of(plan.sum_type));
   }
 }
 
-void take_data(Op op, Call& call, Buffers& buffers) {
-  const Plan& plan = call.plan;
-  const auto table = [&] { return buffers.exactly("table", plan.table_size, plan.item_bytes); };
-  const auto dense = [&] {
-    const int bytes = op == Op::kGather ? plan.item_bytes : size_of(plan.dense_type);
-    return buffers.exactly("dense", plan.rows / plan.bag * plan.run, bytes);
-  };
-  const auto words = [&](const char* role, int64_t count) {
-    return static_cast<uint32_t*>(buffers.exactly(role, count, 4));
-  };
-  const auto updates_and_table = [&] {
-    call.dense = dense();
-    void* base = plan.has_base ? table() : nullptr;
-    call.table = table();
-    call.base = base == call.table ? nullptr : base;
-  };
+// `holder` has the keys and phases: the results of the call that makes them, or else the arguments.
+void take_sorted(Op op, Call& call, BufferReader& holder) {
+  const cuda::SortedLayout layout(call.plan);
+  if (!layout.fits(call.plan)) fail("the plan has too many rows or cells to sort");
+  call.keys = static_cast<uint32_t*>(holder.exactly("keys", layout.entries, 4));
+  call.phases = static_cast<uint32_t*>(holder.exactly("phases", layout.phases, 4));
+  if (op == Op::kSortKeys) return;
+  call.order = static_cast<uint32_t*>(holder.exactly("order", layout.entries, 4));
+  BufferReader::holding({call.workspace, call.workspace_bytes}, "workspace",
+                        layout.workspace_bytes(call.plan), 1);
+}
 
-  if (op == Op::kScatterAdd) return updates_and_table();
-  if (op == Op::kScatterKeys || op == Op::kScatterSorted) {
-    const cuda::SortedLayout layout(plan);
-    if (!layout.fits(plan)) fail("the plan has too many rows or cells to sort");
-    call.keys = words("keys", layout.entries);
-    call.phases = words("phases", layout.phases);
-    if (op == Op::kScatterKeys) return;
-    call.order = words("order", layout.entries);
-    updates_and_table();
-    call.workspace = buffers.at_least("workspace", layout.workspace_bytes(plan), 1);
-    return;
+void take_data(Op op, Call& call, const Sources& sources, BufferReader& arguments,
+               BufferReader& results) {
+  const Plan& plan = call.plan;
+  if (sources.results.count("workspace")) {
+    const Buffer& workspace = results.next("workspace");
+    call.workspace = workspace.data, call.workspace_bytes = workspace.bytes;
   }
-  call.table = table();
-  call.dense = dense();
-  if (op == Op::kDot) call.products = buffers.exactly("result", plan.rows, size_of(plan.sum_type));
+  if (op == Op::kSortKeys) return take_sorted(op, call, results);
+
+  const bool makes_table = op == Op::kScatterAdd,
+             makes_dense = op == Op::kGather || op == Op::kReduce;
+  const int dense_bytes = op == Op::kGather ? plan.item_bytes : size_of(plan.dense_type);
+  call.table =
+      (makes_table ? results : arguments).exactly("table", plan.table_size, plan.item_bytes);
+  call.dense = (makes_dense ? results : arguments)
+                   .exactly("dense", plan.rows / plan.bag * plan.run, dense_bytes);
+  if (op == Op::kDot)
+    call.products = results.exactly("products", plan.rows, size_of(plan.sum_type));
+  if (makes_table && plan.has_base) {
+    void* base = arguments.exactly("base", plan.table_size, plan.item_bytes);
+    call.base = base == call.table ? nullptr : base;
+  }
+  if (makes_table && sources.arguments.count("keys")) take_sorted(op, call, arguments);
 }
 
 bool overlap(const Buffer& a, const Buffer& b) {
@@ -280,52 +319,55 @@ bool overlap(const Buffer& a, const Buffer& b) {
 }
 
 // Kernels read their arguments while they write their results, so shared memory would give wrong
-// values. The one exception is a scatter in place: its last argument is then its first result.
-void check_disjoint(Op op, const Plan& plan, const std::vector<Buffer>& buffers) {
-  const size_t first_result = buffers.size() - result_count(op);
-  const bool may_be_in_place = plan.has_base && (op == Op::kScatterAdd || op == Op::kScatterSorted);
-  for (size_t result = first_result; result < buffers.size(); ++result) {
-    for (size_t other = 0; other < result; ++other) {
-      if (!overlap(buffers[other], buffers[result])) continue;
-      const bool is_base_and_table = result == first_result && other + 1 == first_result;
-      if (may_be_in_place && is_base_and_table && buffers[other].data == buffers[result].data) {
-        continue;
-      }
-      fail("result " + std::to_string(result - first_result) + " overlaps " +
-           (other < first_result ? "argument " + std::to_string(other) : "another result") +
-           " in memory, which would give wrong values. If the program was exported, export it "
-           "again with this jaxgather, or compile it with "
-           "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
+// values. The one exception is a scatter in place, whose base is its table.
+void check_disjoint(const Sources& sources, const Buffers& buffers) {
+  const auto refuse = [&](size_t result, std::string_view other) {
+    fail("the ", sources.results[result], " buffer overlaps the ", other,
+         " buffer in memory, which would give wrong values. If the program was exported, export it "
+         "again with this jaxgather, or compile it with "
+         "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
+  };
+  for (size_t r = 0; r < buffers.results.size(); ++r) {
+    const Buffer& result = buffers.results[r];
+    for (size_t a = 0; a < buffers.arguments.size(); ++a) {
+      if (!overlap(result, buffers.arguments[a])) continue;
+      const bool is_base_and_table =
+          sources.arguments[a] == "base" && sources.results[r] == "table";
+      if (!is_base_and_table || result.data != buffers.arguments[a].data)
+        refuse(r, sources.arguments[a]);
+    }
+    for (size_t other = 0; other < r; ++other) {
+      if (overlap(result, buffers.results[other])) refuse(r, sources.results[other]);
     }
   }
 }
 
 }  // namespace
 
-Op op_of(const char* target) {
+const Target& target_named(std::string_view name) {
   for (const Target& known : kTargets) {
-    if (std::strcmp(known.name, target) == 0) return known.op;
+    if (known.name == name) return known;
   }
-  fail(std::string("unknown target ") + target);
+  fail("unknown target ", name);
 }
 
-Plan decode_plan(Op op, const int64_t* words, size_t count) {
-  Plan plan{};
-  IndexSources sources;
-  read_checked(op, Words(words, count), plan, sources);
-  return plan;
+Decoded decode_plan(Op op, const Attributes& attributes) {
+  Decoded decoded{};
+  read_checked(op, attributes, decoded);
+  return decoded;
 }
 
-Call decode_call(Op op, const int64_t* words, size_t count, const std::vector<Buffer>& all) {
-  Call call{};
-  IndexSources sources;
-  read_checked(op, Words(words, count), call.plan, sources);
-  Buffers buffers(all);
-  take_selectors(call, sources, buffers);
-  take_data(op, call, buffers);
-  buffers.finish();
-  check_disjoint(op, call.plan, all);
-  return call;
+Decoded decode_call(Op op, const Attributes& attributes, const Buffers& buffers) {
+  Decoded decoded{};
+  const Sources sources = read_checked(op, attributes, decoded);
+  BufferReader arguments("argument", sources.arguments, buffers.arguments);
+  BufferReader results("result", sources.results, buffers.results);
+  take_selectors(decoded.call, sources, arguments);
+  take_data(op, decoded.call, sources, arguments, results);
+  arguments.finish();
+  results.finish();
+  check_disjoint(sources, buffers);
+  return decoded;
 }
 
 }  // namespace jaxgather

@@ -2,13 +2,16 @@
 
 from jax.lax import GatherDimensionNumbers, GatherScatterMode, ScatterDimensionNumbers
 
-from jaxgather._accelerate import accelerate
-from jaxgather._explain import explain
-from jaxgather._index import index
-from jaxgather._lax import gather, scatter_add
-from jaxgather._sum import gather_sum
-from jaxgather._take import gather_elements, take, take_along_axis
-from jaxgather._windows import gather_windows
+from jaxgather._api.index import index
+from jaxgather._api.lax import gather, scatter_add
+from jaxgather._api.sum import gather_sum
+from jaxgather._api.take import gather_elements, take, take_along_axis
+from jaxgather._api.windows import gather_windows
+from jaxgather._dispatch import lowering as _lowering
+from jaxgather._program.accelerate import accelerate
+from jaxgather._program.explain import explain
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "GatherDimensionNumbers",
@@ -25,3 +28,5 @@ __all__ = [
     "take",
     "take_along_axis",
 ]
+
+_lowering.register()

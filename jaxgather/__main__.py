@@ -1,26 +1,26 @@
 """`python -m jaxgather`: what is installed, what loaded, and whether it works."""
 
-import importlib.metadata
 import platform
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import jax
+import jaxlib.version
 import numpy as np
 from jax import lax
 
 import jaxgather
-from jaxgather import _backends
+from jaxgather._backends import platforms
 
 
-def _self_check(device: Any) -> bool:
+def _self_check(device: jax.Device) -> bool:
     """A native gather and its gradient against `lax.gather`'s, on values that add exactly."""
     random = np.random.default_rng(0)
     table = jax.device_put(random.integers(-99, 99, (300, 40)).astype(np.float32), device)
     starts = jax.device_put(random.integers(-5, 305, (500, 2), np.int32), device)
     numbers = lax.GatherDimensionNumbers((1, 2), (), (0, 1))
 
-    def both(gather: Any, **options: Any) -> list[jax.Array]:
+    def both(gather: Callable[..., jax.Array], **options: str) -> list[jax.Array]:
         rows, backward = jax.vjp(
             lambda x: gather(x, starts, numbers, (2, 9), mode="clip", **options), table
         )
@@ -30,19 +30,13 @@ def _self_check(device: Any) -> bool:
     return all(map(np.array_equal, ours, theirs))
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def main() -> int:
-    versions = (f"{name} {_version(name)}" for name in ("jaxgather", "jax", "jaxlib"))
+    modules = {"jaxgather": jaxgather, "jax": jax, "jaxlib": jaxlib.version}
+    versions = (f"{name} {module.__version__}" for name, module in modules.items())
     print(*versions, f"Python {platform.python_version()}", sep=", ")
     healthy = True
-    for name in _backends.BACKENDS:
-        backend = _backends.for_platform(name)
+    for name, loaded in platforms.NATIVE.items():
+        backend = loaded.for_these_devices()
         try:
             device = jax.devices(name)[0]
         except RuntimeError:
@@ -51,10 +45,7 @@ def main() -> int:
             print(f"{name}: not loaded: {backend.problem}")
             healthy &= device is None
             continue
-        facts = ["loaded"]
-        if name == "cpu":
-            offered = ", ".join(backend.module.levels())
-            facts.append(f"instruction set {backend.module.level()} (of {offered})")
+        facts = ["loaded", *backend.facts()]
         if device is None:
             facts.append("JAX has no such device")
         else:

@@ -1,33 +1,198 @@
-"""What jaxgather needs of JAX and cannot get from its public API.
+"""Everything that jaxgather needs of JAX and cannot get from `jax` or `jax.extend`.
 
-`tests/test_compat.py` has a test for each piece, which fails when JAX changes it.
+The first part is what any primitive needs. The rest is optional: it is looked up when it is used,
+and if JAX drops a piece, only that feature or some speed is lost, and a test of it fails.
 """
 
 import copy
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Any
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeGuard, cast
 
 import jax
 import jaxlib.version
 import numpy as np
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive, find_top_trace
+from jax.extend.mlir import ir
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters.ad import UndefinedPrimal, Zero
+
+__all__ = ["ShapedArray", "Tracer", "UndefinedPrimal", "Zero"]
+
+# The parameters of an equation. Each primitive has its own.
+Params = Mapping[str, Any]
+
+
+# --- Defining a primitive ---
+
+
+class MappedAxis(Protocol):
+    """What a batching rule is told about its `vmap`."""
+
+    size: int
+    explicit_mesh_axis: tuple[str, ...] | None
+
+
+def set_derivative_rules(
+    primitive: Primitive, jvp: Callable[..., object], transpose: Callable[..., object]
+) -> None:
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+
+
+def set_batching_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
+    """`rule(mapped axis, args, dims, **params)` returns the result and its mapped dimension."""
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+def mapped_axis_first(array: jax.Array, dim: int | None, axis: MappedAxis) -> jax.Array:
+    """Moves the mapped dimension to the front, or broadcasts along a new one."""
+    return batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def compile_when_eager(primitive: Primitive) -> None:
+    """Makes the primitive, when bound outside `jit`, run as a program of its own."""
+
+    @functools.cache
+    def program(params: tuple[tuple[str, Hashable], ...]) -> Callable[..., jax.Array]:
+        return jax.jit(functools.partial(primitive.bind, **dict(params)))
+
+    def run(*args: jax.Array, **params: Hashable) -> jax.Array:
+        with jax.disable_jit(False):
+            return program(tuple(params.items()))(*args)
+
+    own = _optional("jax.interpreters.xla", "apply_primitive")
+    primitive.def_impl(run if own is None else functools.partial(own, primitive))
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """An equation that is being lowered, and the program around it."""
+
+    context: mlir.LoweringRuleContext
+
+    @property
+    def inputs(self) -> list[ShapedArray]:
+        return cast(list[ShapedArray], list(self.context.avals_in))
+
+    @property
+    def result(self) -> ShapedArray:
+        return self.context.avals_out[0]
+
+    @property
+    def platforms(self) -> Sequence[str]:
+        return self.context.platforms or self.context.module_context.platforms
+
+    @property
+    def is_exported(self) -> bool:
+        return self.context.module_context.lowering_parameters.for_export
+
+    @property
+    def module(self) -> ir.Module:
+        """What has been emitted so far."""
+        return self.context.module_context.module
+
+    @property
+    def symbols(self) -> ir.SymbolTable:
+        return self.context.module_context.symbol_table
+
+    @property
+    def manual_axes(self) -> tuple[str, ...]:
+        """The mesh axes of the enclosing `shard_map`s."""
+        axes = getattr(self.context.module_context.axis_context, "manual_axes", ())
+        return tuple(sorted(axes, key=str))
+
+    @property
+    def device_count(self) -> int:
+        """How many devices share the values here, so not counting manual axes."""
+        devices: Any = self.context.module_context.axis_context
+        if not hasattr(devices, "mesh"):
+            return devices.num_devices
+        sizes = devices.mesh.shape.items()
+        return math.prod(size for name, size in sizes if name not in self.manual_axes)
+
+    def emit(
+        self,
+        fn: Callable[..., jax.Array],
+        values: Sequence[ir.Value],
+        inputs: Sequence[ShapedArray],
+    ) -> Sequence[ir.Value]:
+        """Lowers `fn` in the equation's place, on `values` of the types `inputs`."""
+        context = self.context.replace(avals_in=inputs)
+        return mlir.lower_fun(fn, multiple_results=False)(context, *values)
+
+    def emit_callback(
+        self, fn: Callable[..., object], values: Sequence[ir.Value]
+    ) -> Sequence[ir.Value]:
+        """Calls `fn` on the host from every device, where `jax.pure_callback` uses only one."""
+        results, _, _ = mlir.emit_python_callback(
+            self.context,
+            fn,
+            None,
+            list(values),
+            self.inputs,
+            [self.result],
+            has_side_effect=False,
+            returns_token=False,
+        )
+        return cast(Sequence[ir.Value], results)
+
+
+def set_lowering_rule(primitive: Primitive, rule: Callable[..., Sequence[ir.Value]]) -> None:
+    """`rule(site, *values, **params)` is called for each equation, where it stands.
+
+    JAX would otherwise lower equal equations once, apart from the program, and a rule could not
+    see what made its inputs.
+    """
+
+    def lower(context: mlir.LoweringRuleContext, *values: ir.Value, **params: object) -> object:
+        return rule(Site(context), *values, **params)
+
+    register: Any = mlir.register_lowering
+    is_offered = "cacheable" in inspect.signature(register).parameters
+    register(primitive, lower, **({"cacheable": False} if is_offered else {}))
 
 
 def _optional(module: str, name: str) -> Any:
-    """Something that only some versions of JAX have, or None."""
+    """Something that JAX may lack, or None."""
     try:
         return getattr(importlib.import_module(module), name, None)
     except ImportError:
         return None
 
 
-# Before 0.12.1, XLA merges a dynamic slice of a dynamic slice and forgets to clamp their starts.
-MERGES_SLICES_WRONGLY = jaxlib.version.__version_info__ < (0, 12, 1)
+# --- Tracing ---
 
-DynamicSlice: Any = type(jax.ds(0, 1))
+# From JAX 0.11, `jit(inline=True)` waits until lowering, where a function cannot see its caller.
+INLINE_WHILE_TRACING: bool = getattr(_optional("jax", "Inline"), "JAX_EARLY", True)
+
+
+def is_of_current_trace(tracer: Tracer) -> bool:
+    return tracer._trace is find_top_trace(())
+
+
+def is_being_compiled(array: object) -> bool:
+    """Whether `array` is traced by `jit` or the like, and not by `grad` or `vmap` alone."""
+    staged = _optional("jax.interpreters.partial_eval", "DynamicJaxprTracer")
+    return staged is not None and isinstance(array, staged)
+
+
+class DynamicSlice(Protocol):
+    """What `jax.ds` returns."""
+
+    start: int | jax.Array
+    size: int | jax.Array
+    stride: int
+
+
+def is_dynamic_slice(item: object) -> TypeGuard[DynamicSlice]:
+    return hasattr(jax, "ds") and isinstance(item, type(jax.ds(0, 1)))
 
 
 @functools.cache
@@ -37,8 +202,119 @@ def reads_static_ds_as_slice() -> bool:
     return jax.eval_shape(lambda x: x[jax.ds(1, 2)], pair).shape == (1,)
 
 
-def is_of_current_trace(tracer: Any) -> bool:
-    return tracer._trace is find_top_trace(())
+# --- The insides of JAX's constructs ---
+
+
+def is_unused(variable: object) -> bool:
+    """Whether this is the `_` that stands for a result which nothing reads."""
+    return type(variable).__name__ == "DropVar"
+
+
+class Wrapped(Protocol):
+    """A Python function, as an equation holds it."""
+
+    debug_info: object
+
+    def call_wrapped(self, *args: object) -> Any: ...
+
+
+def wrapped_like(original: Wrapped, fn: Callable[..., object]) -> Wrapped:
+    """`fn` in the wrapper in which an equation holds a derivative rule, or else `original`."""
+    wrap = _optional("jax.extend.linear_util", "wrap_init")
+    return original if wrap is None else wrap(fn, debug_info=original.debug_info)
+
+
+def takes_accumulators(backward: object) -> bool:
+    """Whether the `bwd` parameter of a `custom_vjp` adds into its caller's gradients in place."""
+    return hasattr(getattr(backward, "f", None), "call_with_accums")
+
+
+@dataclasses.dataclass(frozen=True)
+class Hijax:
+    """The object that an equation holds in place of parameters, under JAX's upgrade flags."""
+
+    held: object
+
+    @property
+    def name(self) -> str:
+        """Empty unless it is one of JAX's own."""
+        kind = type(self.held)
+        return kind.__name__ if kind.__module__.startswith("jax.") else ""
+
+    @property
+    def params(self) -> Params:
+        return getattr(self.held, "params", {})
+
+    def with_params(self, params: Params) -> object:
+        changed = copy.copy(self.held)
+        vars(changed).update(params, params=params)
+        return changed
+
+
+def with_jaxpr(traced: jax.stages.Traced, jaxpr: object) -> jax.stages.Traced:
+    """`traced` with another jaxpr of the same type."""
+    changed = copy.copy(traced)
+    changed._params = {**traced._params, "jaxpr": jaxpr}
+    for cached in ("_lojax", "_closure_converted"):
+        if hasattr(changed, cached):
+            setattr(changed, cached, None)
+    return changed
+
+
+# --- Lowering ---
+
+# Before 0.12.1, XLA merges a dynamic slice of a dynamic slice and forgets to clamp their starts.
+MERGES_SLICES_WRONGLY = jaxlib.version.__version_info__ < (0, 12, 1)
+
+
+def is_in_loop() -> bool:
+    """Whether a `scan`, `fori_loop` or `while_loop` is being lowered around this call.
+
+    JAX lowers each nested construct into a function that is not yet attached to its caller, so
+    only the Python stack tells.
+    """
+    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
+
+
+def is_offloaded() -> bool:
+    """Whether the equation being lowered is inside `compute_on("device_host")` or the like."""
+    setting = _optional("jax._src.config", "compute_on_context_manager")
+    return setting is not None and setting.value in ("device_host", "tpu_sparsecore")
+
+
+def jax_partitions() -> bool:
+    """Whether JAX itself splits programs over Explicit axes, in place of XLA's partitioner."""
+    return bool(getattr(jax.config, "jax_partitioning", False))
+
+
+def set_partitioning_rule(primitive: Primitive, split: Callable[..., jax.Array]) -> None:
+    """Lets `primitive` run under `jax_partitioning`, which needs a rule for each primitive.
+
+    JAX 0.12.1 then calls its lowering rule, which must split the work itself. Later versions first
+    replace it by `split(result type, *args, **params)`, which may use `reshard` and `shard_map`.
+    """
+    at_lowering = _optional("jax._src.interpreters.mlir", "shard_map_collective_rules")
+    if at_lowering is not None:
+        at_lowering[primitive] = lambda *_, **__: None
+
+    def decompose(
+        inputs: Sequence[ShapedArray],
+        results: Sequence[ShapedArray],
+        *args: jax.Array,
+        **params: object,
+    ) -> jax.Array:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return primitive.bind(*args, **params)
+        body = functools.partial(split, *results, **params)
+        return partition(body, multiple_results=False)(inputs, results, *args)
+
+    before_lowering = _optional("jax._src.core", "decompose_partition_rules")
+    partition = _optional("jax._src.interpreters.mlir", "partition_fun")
+    if before_lowering is not None and partition is not None:
+        before_lowering[primitive] = decompose
+
+
+# --- Custom calls ---
 
 
 def ffi_refusal(name: str, handler: object) -> str | None:
@@ -55,71 +331,11 @@ def ffi_refusal(name: str, handler: object) -> str | None:
     return None
 
 
-def is_offloaded() -> bool:
-    """Whether the equation being lowered is inside `compute_on("device_host")` or the like."""
-    setting = _optional("jax._src.config", "compute_on_context_manager")
-    return setting is not None and setting.value in ("device_host", "tpu_sparsecore")
+def allow_in_exports(targets: Iterable[str]) -> None:
+    """Tells `jax.export` that later releases will still run these custom calls.
 
-
-def jax_partitions() -> bool:
-    """Whether JAX itself splits programs over Explicit axes, in place of XLA's partitioner."""
-    return bool(getattr(jax.config, "jax_partitioning", False))
-
-
-def register_partitioning(primitive: Primitive, split: Callable[..., jax.Array]) -> None:
-    """Lets `primitive` run under `jax_partitioning`, which needs a rule for each primitive.
-
-    JAX 0.12.1 then calls its lowering rule, which must split the work itself. Later versions first
-    replace it by `split(result type, *args, **params)`, which may use `reshard` and `shard_map`.
+    Users would otherwise have to name each target, and their lists would break at each new one.
     """
-    at_lowering = _optional("jax._src.interpreters.mlir", "shard_map_collective_rules")
-    if at_lowering is not None:
-        at_lowering[primitive] = lambda *_, **__: None
-
-    def decompose(in_avals: Any, out_avals: Any, *args: Any, **params: Any) -> Any:
-        if not jax.sharding.get_abstract_mesh().explicit_axes:
-            return primitive.bind(*args, **params)
-        body = functools.partial(split, *out_avals, **params)
-        return partition(body, multiple_results=False)(in_avals, out_avals, *args)
-
-    before_lowering = _optional("jax._src.core", "decompose_partition_rules")
-    partition = _optional("jax._src.interpreters.mlir", "partition_fun")
-    if before_lowering is not None and partition is not None:
-        before_lowering[primitive] = decompose
-
-
-def takes_accumulators(backward: Any) -> bool:
-    """Whether the `bwd` parameter of a `custom_vjp` adds into its caller's gradients in place."""
-    return hasattr(backward.f, "call_with_accums")
-
-
-@dataclasses.dataclass(frozen=True)
-class Hijax:
-    """The object that an equation holds in place of parameters, under JAX's upgrade flags."""
-
-    held: Any
-
-    @property
-    def name(self) -> str:
-        """Empty unless it is one of JAX's own."""
-        kind = type(self.held)
-        return kind.__name__ if kind.__module__.startswith("jax.") else ""
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.held.params
-
-    def with_params(self, params: dict[str, Any]) -> Any:
-        changed = copy.copy(self.held)
-        vars(changed).update(params, params=params)
-        return changed
-
-
-def with_jaxpr(traced: Any, jaxpr: Any) -> jax.stages.Traced:
-    """`traced` with another jaxpr of the same type."""
-    changed = copy.copy(traced)
-    changed._params = {**traced._params, "jaxpr": jaxpr}
-    for cached in ("_lojax", "_closure_converted"):
-        if hasattr(changed, cached):
-            setattr(changed, cached, None)
-    return changed
+    stable = _optional("jax._src.export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE")
+    if isinstance(stable, set):
+        stable.update(targets)

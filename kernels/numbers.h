@@ -90,6 +90,14 @@ struct BFloat16 {
   JG_INLINE operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
 };
 
+// Its conversions depend on the instruction set. The namespace gives each definition a name of its
+// own, and so every template that is instantiated with it too.
+#if defined(__F16C__) && !defined(__CUDACC__)
+inline namespace with_f16c {
+#else
+inline namespace without_f16c {
+#endif
+
 struct Float16 {
   uint16_t bits;
 
@@ -105,6 +113,8 @@ struct Float16 {
   JG_INLINE operator float() const { return format_of(Type::kF16).decode(bits); }
 #endif
 };
+
+}  // inline namespace
 
 #ifdef __CUDACC__
 #define JG_OUTLINE __host__ __device__ __noinline__

@@ -1,8 +1,9 @@
-// The loop plan that every kernel walks. jaxgather/_plan.py makes it; ffi/decode.cc checks it.
+// The loop plan that every kernel walks. jaxgather/_backends/plan.py makes it; ffi/decode.cc checks
+// it.
 //
 // A plan is a nest of loops around a contiguous run of elements. Each position in the nest is a
 // *row*. Rows lie one after another in the *dense* array (a gather's result, a scatter's updates)
-// and wherever the strides and indices put them in the *table* (the operand).
+// and wherever the strides and indices put them in the *table* (`lax.gather`'s operand).
 //
 // 2x4 windows of a 16x8 table at four starts:
 //
@@ -35,18 +36,20 @@ using std::uint8_t;
 constexpr int kMaxLoops = 16;
 constexpr int kMaxComponents = 8;
 
+static_assert(kMaxLoops <= 32, "CUDA keeps a bit for each loop in a uint32_t");
+
 enum class Op {
-  kGather,         // dense[row] = table[row]
-  kScatterAdd,     // table[row] += weight[row] * dense[row / bag]
-  kSum,            // dense[row / bag] += weight[row] * table[row]
-  kDot,            // products[row] = table[row] . dense[row / bag]
-  kScatterKeys,    // CUDA: the destination of each row, for XLA to sort
-  kScatterSorted,  // CUDA: kScatterAdd over the sorted rows
+  kGather,      // dense[row] = table[row]
+  kScatterAdd,  // table[row] += weight[row] * dense[row / bag]
+  kReduce,      // dense[row / bag] += weight[row] * table[row]
+  kDot,         // products[row] = table[row] . dense[row / bag]
+  kSortKeys,    // CUDA: the destination of each row of a scatter, for XLA to sort
 };
 
-// The numbers of these enums are stored in exported programs: append, never reorder.
+// What becomes of a coordinate that is out of range.
 enum class Bounds : uint8_t { kClip, kDrop, kWrap };
 
+// Integers come first, in order of size, which `is_integer` and `size_of` rely on.
 // clang-format off
 enum class Type : uint8_t {
   kS8, kU8, kS16, kU16, kS32, kU32, kS64, kU64,
@@ -54,13 +57,6 @@ enum class Type : uint8_t {
   kE5M2, kE4M3, kE3M4, kE4M3FN, kE5M2FNUZ, kE4M3FNUZ, kE4M3B11FNUZ,
 };
 // clang-format on
-
-// Only tests ask for anything but kDefault.
-enum class Tuning : uint8_t {
-  kDefault,
-  kGeneral,    // no fast path, and 64-bit arithmetic
-  kMiniature,  // thresholds so low that small inputs take the paths meant for large ones
-};
 
 JG_INLINE constexpr bool is_integer(Type type) { return type <= Type::kU64; }
 
@@ -87,11 +83,10 @@ struct Component {
 
 // A value repeated to 16 bytes, so that it fills an access of any width.
 struct alignas(16) Pattern {
-  uint64_t words[2];
+  uint64_t halves[2];
 };
 
 struct Plan {
-  Tuning tuning;
   Bounds bounds;
   bool wrap_negative;  // add the axis size to a negative index first
   bool has_mask, has_weights;
@@ -119,11 +114,9 @@ struct Call {
   const uint8_t* mask;
   const void* weights;
   void* products;
-  // The sorted scatter; see cuda/sorted_layout.h.
-  uint32_t* keys;
-  uint32_t* order;
-  uint32_t* phases;
+  uint32_t *keys, *order, *phases;  // of a sorted scatter; see cuda/scatter/sorted_layout.h
   void* workspace;
+  int64_t workspace_bytes;
 };
 
 template <class T>

@@ -7,7 +7,7 @@
 
 namespace jaxgather {
 
-// What stands in place of a table offset for a row that is not read.
+// A row that is not read has one of these in place of its table offset.
 constexpr int kOutside = -1;
 constexpr int kMasked = -2;
 
@@ -38,22 +38,22 @@ JG_INLINE auto with_index_type(Type type, F f) {
   // clang-format on
 }
 
-// The bounds rules of one axis, in `Int` arithmetic. Without `kMayWrap` there is no division,
-// whose registers a GPU kernel pays for even if it never divides.
+// The bounds rules of one axis, in `Int` arithmetic. Only wrapping divides. A GPU kernel pays for a
+// division's registers even if it never divides, so `kMayWrap = false` leaves that code out.
 template <class Int, bool kMayWrap = true>
-struct Axis {
+struct AxisBounds {
   Int size, last;
   Int negative_shift;
   Bounds bounds;
 
-  Axis() = default;
-  JG_INLINE Axis(const Plan& plan, const Component& component)
+  AxisBounds() = default;
+  JG_INLINE AxisBounds(const Plan& plan, const Component& component)
       : size(static_cast<Int>(component.size)),
         last(static_cast<Int>(component.last)),
         negative_shift(plan.wrap_negative ? size : 0),
         bounds(plan.bounds) {}
 
-  // An index of any type, as a start that has the same effect and leaves room for arithmetic.
+  // An index of any type as an `Int` within kFar of zero, which lands in the same place.
   template <class Raw>
   JG_INLINE Int start(Raw index) const {
     using Signed = std::conditional_t<sizeof(Raw) <= 4, Int, int64_t>;
@@ -84,8 +84,8 @@ struct Axis {
 
   // Calls `f` with a copy whose rule is a constant, so that the loops in `f` do not branch on it.
   template <class F>
-  JG_INLINE void with_rule(F f) const {
-    Axis ruled = *this;
+  JG_INLINE void with_constant_rule(F f) const {
+    AxisBounds ruled = *this;
     if (bounds == Bounds::kClip) return ruled.bounds = Bounds::kClip, f(ruled);
     if (!kMayWrap || bounds == Bounds::kDrop) return ruled.bounds = Bounds::kDrop, f(ruled);
     f(ruled);
@@ -122,7 +122,7 @@ JG_INLINE int64_t locate(const Call& call, int64_t row) {
   int64_t offset = position.offset(plan.table);
   for (int c = 0; c < plan.component_count; ++c) {
     const Component& component = plan.components[c];
-    const Axis<int64_t> axis(plan, component);
+    const AxisBounds<int64_t> axis(plan, component);
     int64_t coordinate = with_index_type(component.type, [&](auto* type) {
       const auto* indices = static_cast<decltype(type)>(component.data);
       return axis.start(indices[position.offset(component.steps)]);

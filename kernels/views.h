@@ -19,14 +19,26 @@ inline int64_t reach(const Plan& plan, int first_loop) {
   return elements;
 }
 
-// The table as `count` equal parts, each touched only by its own `rows` consecutive rows.
-struct Segments {
+// The table is cut into *cells* of `run` elements. This is true if every row is exactly one cell,
+// so that two rows either coincide or do not overlap at all.
+inline bool rows_are_cells(const Plan& plan) {
+  bool whole = plan.table_size % plan.run == 0;
+  for (int loop = 0; loop < plan.rank; ++loop) whole &= plan.table.of[loop] % plan.run == 0;
+  for (int c = 0; c < plan.component_count; ++c) {
+    whole &= plan.components[c].last == 0 || plan.components[c].stride % plan.run == 0;
+  }
+  return whole;
+}
+
+// The table as `count` equal *sections* of `size` elements, each touched only by its own `rows`
+// consecutive rows. In a gather along the last axis of a matrix, each row of it is a section.
+struct Sections {
   int64_t count, size, rows;
-  int loops;  // the leading loops that pick a segment
+  int loops;  // the leading loops that pick a section
 };
 
-inline Segments segments_of(const Plan& plan) {
-  Segments found{1, plan.table_size, plan.rows, 0};
+inline Sections sections_of(const Plan& plan) {
+  Sections found{1, plan.table_size, plan.rows, 0};
   for (int loop = 0; loop < plan.rank; ++loop) {
     const int64_t extent = plan.extent[loop], stride = plan.table.of[loop];
     if (found.size % extent || found.size / extent != stride) break;
@@ -36,8 +48,8 @@ inline Segments segments_of(const Plan& plan) {
   return found;
 }
 
-// A padded window's innermost loop, when it is contiguous in the table. Taken into the row, it
-// lets the part of a window that lies inside be copied as one run.
+// A *span* is a padded window's innermost loop, when that is contiguous in the table. Counting it
+// as part of the row lets the part of a window that lies inside be copied as one run.
 struct Span {
   int component = -1;
   int64_t cells = 1;  // of `run` elements each
@@ -69,21 +81,21 @@ inline std::optional<AlongAxis> along_axis_of(const Plan& plan) {
   const Component& component = plan.components[0];
   if (component.window_loop >= 0 || component.last != component.size - 1) return std::nullopt;
 
-  const Segments segments = segments_of(plan);
-  const int pick = segments.loops, inner = pick + 1;
+  const Sections sections = sections_of(plan);
+  const int pick = sections.loops, inner = pick + 1;
   if (pick > 1 || pick >= plan.rank || plan.table.of[pick] != 0) return std::nullopt;
   const bool has_inner = inner < plan.rank;
   if (has_inner && (inner + 1 < plan.rank || plan.run != 1 || plan.table.of[inner] != 1)) {
     return std::nullopt;
   }
   const int64_t width = has_inner ? plan.extent[inner] : plan.run;
-  if (component.stride != width || component.size * width != segments.size) return std::nullopt;
+  if (component.stride != width || component.size * width != sections.size) return std::nullopt;
 
   const auto steps = [&](const Strides& strides) {
     return AlongAxis::Steps{pick ? strides.of[0] : 0, strides.of[pick],
                             has_inner ? strides.of[inner] : 0};
   };
-  return AlongAxis{segments.count,    component.size,         width,
+  return AlongAxis{sections.count,    component.size,         width,
                    plan.extent[pick], steps(component.steps), steps(plan.mask)};
 }
 

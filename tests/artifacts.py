@@ -13,8 +13,7 @@ import numpy as np
 import jaxgather as jg
 
 FOLDER = Path(__file__).parent / "stored"
-KINDS = ("gather", "scatter_add", "sum", "dot", "scatter_keys", "scatter_sorted")
-CHECKS = [jax.export.DisabledSafetyCheck.custom_call(f"jaxgather_{kind}_v1") for kind in KINDS]
+VERSIONS = (1, 2)
 
 TABLE = (np.arange(240).reshape(20, 12) % 7 - 3).astype(jnp.bfloat16)
 PICKS = (np.arange(80, dtype=np.int32).reshape(20, 4) * 7) % 29 - 5
@@ -38,13 +37,13 @@ def program(table, picks, implementation):
     return *results, *backward(results), jg.scatter_add(table, picks[:, :1], table, rows, **options)
 
 
-def path_of(platform):
-    return FOLDER / f"v1_{platform}.jaxexport"
+def path_of(platform, version=VERSIONS[-1]):
+    return FOLDER / f"v{version}_{platform}.jaxexport"
 
 
 def export(platform):
     native = jax.jit(functools.partial(program, implementation="ffi"))
-    return jax.export.export(native, platforms=[platform], disabled_checks=CHECKS)(TABLE, PICKS)
+    return jax.export.export(native, platforms=[platform])(TABLE, PICKS)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The emulator takes a minute to compile, and needs no second version of JAX."""
+    for item in items:
+        if "emulator" in item.name:
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.kernels)
+
+
 @pytest.fixture(params=engines.MAIN)
 def engine(request):
     """Runs a test on each set of kernels, and on XLA."""

@@ -1,10 +1,11 @@
-"""The ways to run a call: "xla", "cpu", "emulator" or "cuda", with a tuning and a CPU level.
+"""The ways to run a call: "xla", "cpu", "emulator" or "cuda", with a variant and a CPU level.
 
 For example "cpu/miniature/baseline" or "emulator/general".
 """
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import re
@@ -13,7 +14,10 @@ from unittest import mock
 
 import jax
 
-from jaxgather import _backends, _encoding, _native
+from jaxgather._backends import platforms
+from jaxgather._backends.cpu import CpuBackend
+from jaxgather._backends.cuda import CudaBackend
+from jaxgather._backends.native import NativeBackend
 from tests import emulator
 
 # Asking JAX would start its backends before conftest.py has configured them.
@@ -21,14 +25,46 @@ ON_GPU = os.path.exists("/dev/nvidiactl") and (
     importlib.util.find_spec("jax_cuda13_plugin") is not None
     and os.environ.get("JAX_PLATFORMS") != "cpu"
 )
-CPU = _backends.BACKENDS["cpu"].module
+CPU = platforms.NATIVE["cpu"].extension
 CUDA = ["cuda"] if ON_GPU else ["emulator"] if sys.platform == "linux" else []
 MAIN = ["xla", "cpu", *CUDA]
 NATIVE = [
-    *(f"cpu/{tuning}/{level}" for level in CPU.levels() for tuning in ("default", "miniature")),
+    *(f"cpu/{variant}/{level}" for level in CPU.levels() for variant in ("default", "miniature")),
     "cpu/general",
-    *(f"{name}/{tuning}" for name in CUDA for tuning in ("default", "miniature", "general")),
+    *(f"{name}/{variant}" for name in CUDA for variant in ("default", "miniature", "general")),
 ]
+
+# The settings and the preferred kernels of each variant. "miniature" gives small inputs the
+# threads, tiles and kernels that are meant for large ones, and "general" gives every input the
+# kernels that can run any.
+MINIATURE_CPU = {
+    **{"task_bytes": 32, "tile_bytes": 64, "cached_bytes": 128, "level3_bytes": 512},
+    **{"stream_bytes": 256, "share_bytes": 64, "short_row_bytes": 12, "block_rows": 12},
+    **{"narrow_reach": 50, "range_grain": 1, "strip_width": 3, "undeclared_bytes": 0},
+}
+VARIANTS = {
+    "cpu": {
+        "default": ({}, ()),
+        "miniature": (MINIATURE_CPU, ("column strips", "sums by column strip")),
+        "general": ({"narrow_reach": 0}, ("row copies", "sums bucketed by destination")),
+    },
+    "cuda": {
+        "default": ({}, ()),
+        "miniature": (
+            {"tile_bytes": 256, "strip_bytes": 32, "waves": 0, "least_lines": 2},
+            (
+                "axis staged in shared memory",
+                "aligned runs",
+                "shifted runs",
+                "sums by line in shared memory",
+            ),
+        ),
+        "general": (
+            {"offset_bits": 64, "pack_bytes": 0},
+            ("direct loads", "sums over sorted rows"),
+        ),
+    },
+}
 
 
 def native_calls(text):
@@ -62,30 +98,67 @@ class Engine:
         return self.compile(fn, *args, empty=empty)(*args)
 
 
+class EmulatedBackend(CudaBackend):
+    """The CUDA back end, for the CPU platform."""
+
+    def for_these_devices(self):
+        return self
+
+    def emit(self, call):
+        return super().emit(call._replace(target=emulator.PREFIX + call.target))
+
+
+def _preferring(kind, kernels):
+    class Preferring(kind):
+        def offer(self, job, inputs):
+            offer = super().offer(job, inputs)
+            rank = [*kernels, *(candidate.kernel for candidate in offer.candidates)].index
+            return offer._replace(candidates=sorted(offer.candidates, key=lambda c: rank(c.kernel)))
+
+    return Preferring
+
+
 @contextlib.contextmanager
-def using(spec):
-    name, tuning, level = (*spec.split("/"), None, None)[:3]
-    patched = name == "emulator" or tuning not in (None, "default")
+def using(spec, kernels=()):
+    """Any of `kernels` that can run a job gets it. They are named as `explain` names them."""
+    name, variant, level = (*spec.split("/"), None, None)[:3]
     with contextlib.ExitStack() as stack:
-        if patched:
-            # Compiled programs do not know what was patched when they were lowered.
-            jax.clear_caches()
-            stack.callback(jax.clear_caches)
         if name in ("cpu", "emulator"):
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-        stack.enter_context(mock.patch.object(_encoding, "tuning", tuning or "default"))
         if level:
             stack.callback(CPU.set_level, CPU.level())
             CPU.set_level(level)
-        if name == "emulator":
-            backend, call = _backends.Backend("cuda", emulator.load()), _native.custom_call
-            stack.enter_context(mock.patch.dict(_backends.BACKENDS, cpu=backend))
-            stack.enter_context(
-                mock.patch.object(
-                    _native, "custom_call", lambda name, *rest: call(emulator.PREFIX + name, *rest)
-                )
-            )
+        if name == "emulator" or variant not in (None, "default") or kernels:
+            platform = "cuda" if name == "cuda" else "cpu"
+            config, preferred = VARIANTS["cpu" if name == "cpu" else "cuda"][variant or "default"]
+            kind = {"cpu": CpuBackend, "cuda": CudaBackend, "emulator": EmulatedBackend}[name]
+            extension = emulator.load() if name == "emulator" else platforms.NATIVE[name].extension
+            backend = _preferring(kind, (*kernels, *preferred))(extension, config=config)
+            stack.enter_context(mock.patch.dict(platforms.NATIVE, {platform: backend}))
+            stack.enter_context(_fresh_caches())
         yield Engine(name)
+
+
+@contextlib.contextmanager
+def _fresh_caches():
+    """Compiled programs do not know what was patched when they were lowered."""
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        jax.clear_caches()
+
+
+@contextlib.contextmanager
+def intercepting(replacement):
+    """Has `replacement(emit, call)` make each custom call."""
+    emit = NativeBackend.emit
+
+    def intercepted(backend, call):
+        return replacement(functools.partial(emit, backend), call)
+
+    with mock.patch.object(NativeBackend, "emit", intercepted), _fresh_caches():
+        yield
 
 
 @contextlib.contextmanager

@@ -205,6 +205,8 @@ def test_a_reducer_is_left_whole():
     [
         lambda x, m: x[m],
         lambda x, m: x[~m & (np.arange(6) > 1)],
+        lambda x, m: x[jnp.logical_not(m)],
+        lambda x, m: jnp.compress(m, x, 0),
         lambda x, m: jg.index(x, m),
         lambda x, m: x[: m.sum()],
         lambda x, m: m[jnp.argmax(x, 0)],
@@ -212,8 +214,33 @@ def test_a_reducer_is_left_whole():
 )
 def test_a_numpy_mask_as_an_argument(fn):
     fast = jg.accelerate(fn)
-    for mask in (np.arange(6) % 2 == 0, np.arange(6) > 3):
+    for mask in (np.arange(6) % 2 == 0, np.arange(6) > 3, jnp.arange(6) > 1):
         assert_array_equal(fast(X, mask), fn(X, mask))
+
+
+def test_keywords_keep_their_order():
+    assert jg.accelerate(lambda **named: "".join(named))(b=X, a=X) == "ba"
+
+
+def test_a_custom_derivative_may_close_over_an_argument(cpu):
+    def loss(x, i):
+        rows = jax.custom_vjp(lambda x: x[i])
+        rows.defvjp(lambda x: (x[i], None), lambda _, g: (jnp.zeros((6, 4)).at[i].add(3 * g),))
+        return rows(x).sum()
+
+    assert_array_equal(cpu.run(jax.grad(jg.accelerate(loss)), X, PICKS), jax.grad(loss)(X, PICKS))
+
+
+@pytest.mark.skipif(not hasattr(jax.custom_vjp, "defvjp_with_accums"), reason="this JAX lacks it")
+def test_a_backward_rule_that_adds_in_place_keeps_its_accumulator():
+    kinds, rows = [], jax.custom_vjp(lambda x: x[PICKS])
+    rows.defvjp_with_accums(
+        lambda x: (x[PICKS], None), lambda _, g, total: kinds.append(type(total))
+    )
+    for fn in (rows, jg.accelerate(rows)):
+        result, backward = jax.vjp(fn, X)
+        backward.with_refs(jax.new_ref(X * 0))(result)
+    assert kinds[0] is kinds[1]
 
 
 def test_numpy_integers_keep_their_high_bits():
@@ -236,6 +263,7 @@ class Static(types.SimpleNamespace):
         lambda y: (1, lambda: y),
         lambda y: functools.partial(jnp.add, y),
         lambda y: Static(rows=y),
+        lambda y: np.array([{"rows": y}]),
     ],
 )
 def test_an_array_hidden_in_a_result_is_an_error(hide):

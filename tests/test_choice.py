@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jaxgather as jg
-from jaxgather import _backends
+from jaxgather._backends import platforms
 from tests import engines, toolchain
 
 TABLE = jax.ShapeDtypeStruct((4000, 512), np.float32)
@@ -145,7 +145,7 @@ print(events.count("cache_hits"), events.count("cache_misses"))
     assert (first, second) == (["4.0", "0", "1"], ["4.0", "1", "0"])
 
 
-@pytest.mark.skipif(not _backends.BACKENDS["cuda"].module, reason="needs the CUDA extension")
+@pytest.mark.skipif(not platforms.NATIVE["cuda"].extension, reason="needs the CUDA extension")
 @pytest.mark.parametrize(
     ("dtype", "expected"), [("float32", "XLA:    XLA adds"), ("bfloat16", "native: sums")]
 )
@@ -159,7 +159,7 @@ def test_the_default_gradient_on_cuda(dtype, expected):
     assert "native: sums by line" in jg.explain(along, *args, platform="cuda")
 
 
-@pytest.mark.skipif(not _backends.BACKENDS["cuda"].module, reason="needs the CUDA extension")
+@pytest.mark.skipif(not platforms.NATIVE["cuda"].extension, reason="needs the CUDA extension")
 def test_the_limits_of_the_cuda_kernels_are_reported():
     def like(*shape, dtype=np.int32):
         return jax.ShapeDtypeStruct(shape, dtype)

@@ -1,18 +1,142 @@
-"""Each piece of `_compat` still does what we take it to do, on the installed JAX."""
+"""Each piece of `_compat` still does what we take it to do, on the installed JAX.
+
+Those that make sense only in a whole feature are tested there: callbacks in test_errors.py, exports
+in test_export.py, offloading in test_xla_path.py, partitioning in test_sharding.py, and JAX's
+constructs in test_accelerate.py.
+"""
 
 import ctypes
+import os
+import subprocess
 import sys
 import types
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import DropVar, Primitive, Var
 
-from jaxgather import _backends, _compat
-from tests import toolchain
+from jaxgather import _compat
+from jaxgather._backends import loading
+from tests import settings, toolchain
+
+
+def doubling(seen):
+    """A primitive made with `_compat` alone. Its lowering rule notes what it is told."""
+    double = Primitive("double")
+    double.def_abstract_eval(lambda x: x)
+    _compat.compile_when_eager(double)
+    _compat.set_derivative_rules(
+        double,
+        lambda primals, tangents: (double.bind(*primals), double.bind(*tangents)),
+        lambda cotangent, x: [
+            double.bind(cotangent) if isinstance(x, _compat.UndefinedPrimal) else None
+        ],
+    )
+    _compat.set_batching_rule(
+        double,
+        lambda axis, args, dims: (double.bind(_compat.mapped_axis_first(*args, *dims, axis)), 0),
+    )
+
+    def lower(site, value):
+        facts = ("platforms", "is_exported", "manual_axes", "device_count")
+        seen.append({name: getattr(site, name) for name in facts})
+        seen[-1] |= {"in_loop": _compat.is_in_loop(), "is_offloaded": _compat.is_offloaded()}
+        assert site.inputs == [site.result]
+        assert "main" in site.symbols
+        assert '"main"' in str(site.module)
+        return site.emit(lambda x: x + x, [value], site.inputs)
+
+    _compat.set_lowering_rule(double, lower)
+    return double.bind
+
+
+def test_a_primitive_with_all_its_rules(cpu):
+    double, x = doubling([]), jnp.arange(6.0).reshape(2, 3)
+    assert (double(x) == 2 * x).all()
+    assert (jax.vmap(double, 1)(x) == 2 * x.T).all()
+    assert jax.grad(double)(1.0) == 2
+    assert isinstance(_compat.Zero(jax.typeof(x)).aval, _compat.ShapedArray)
+
+
+def test_what_a_lowering_rule_is_told(cpu):
+    seen, x = [], jnp.ones(4)
+    double = doubling(seen)
+    mesh = jax.make_mesh(
+        (2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
+    usual = {"platforms": ("cpu",), "is_exported": False, "manual_axes": (), "device_count": 1}
+    usual |= {"in_loop": False, "is_offloaded": False}
+
+    def differences(lower):
+        seen.clear()
+        lower()
+        return [{k: v for k, v in facts.items() if v != usual[k]} for facts in seen]
+
+    assert differences(lambda: jax.jit(lambda x: double(double(x))).lower(x)) == [{}, {}]
+    assert differences(lambda: jax.jit(lambda x: lax.map(double, x)).lower(x)) == [
+        {"in_loop": True}
+    ]
+    assert differences(lambda: jax.export.export(jax.jit(double), platforms=["tpu"])(x)) == [
+        {"platforms": ("tpu",), "is_exported": True}
+    ]
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("x")))
+    assert differences(lambda: jax.jit(double).lower(sharded)) == [{"device_count": 4}]
+    mapped = jax.shard_map(
+        double, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), axis_names={"x"}
+    )
+    assert differences(lambda: jax.jit(mapped).lower(sharded)) == [
+        {"manual_axes": ("x",), "device_count": 2}
+    ]
+
+
+def test_tracing():
+    inlined = jax.jit(lambda x: lax.neg(x), inline=_compat.INLINE_WHILE_TRACING)
+    assert [eqn.primitive.name for eqn in jax.make_jaxpr(inlined)(1).eqns] == ["neg"]
+    seen = []
+    for transform in (jax.jit, jax.grad):
+        transform(lambda x: seen.append(_compat.is_being_compiled(x)) or x)(1.0)
+    assert seen == [True, False]
+    aval = jax.typeof(1)
+    assert [_compat.is_unused(kind(aval)) for kind in (Var, DropVar)] == [False, True]
+
+
+@pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="this JAX lacks the flag")
+def test_the_partitioning_flag_is_seen():
+    assert not _compat.jax_partitions()
+    with settings.changed(jax_partitioning=True):
+        assert _compat.jax_partitions()
+
+
+@pytest.mark.slow
+def test_jaxgather_works_without_everything_that_is_optional():
+    code = """
+import jax, jax.extend.linear_util, jax.interpreters.partial_eval, jax.interpreters.xla, jaxlib._jax
+import numpy as np
+jax.devices()
+for module, name in [
+    (jax, "Inline"), (jax, "ds"), (jax.interpreters.xla, "apply_primitive"),
+    (jax.interpreters.partial_eval, "DynamicJaxprTracer"), (jax.extend.linear_util, "wrap_init"),
+    (jax.interpreters.mlir, "emit_python_callback"), (jaxlib._jax, "register_custom_call_target"),
+    (jax._src.export._export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE"),
+    (jax._src.core, "decompose_partition_rules"),
+]:
+    vars(module).pop(name, None)
+register = jax.interpreters.mlir.register_lowering
+jax.interpreters.mlir.register_lowering = lambda primitive, rule: register(primitive, rule)
+import jaxgather
+total = jaxgather.accelerate(lambda x: jax.nn.relu(x[np.array([1, 1])]).sum())
+print(jaxgather.index(np.arange(4), [2], implementation="ffi"), jax.grad(total)(np.ones(2)))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.strip() == "[2] [0. 2.]", done.stderr
 
 
 def test_the_versions_that_merge_slices_wrongly(cpu):
@@ -25,7 +149,8 @@ def test_the_versions_that_merge_slices_wrongly(cpu):
 
 def test_dynamic_slices():
     item = jax.ds(1, 2, 3)
-    assert isinstance(item, _compat.DynamicSlice)
+    assert _compat.is_dynamic_slice(item)
+    assert not _compat.is_dynamic_slice(slice(1))
     assert (item.start, item.size, item.stride) == (1, 2, 3)
     expected = [5] if _compat.reads_static_ds_as_slice() else [4, 5]
     assert jnp.arange(6)[jax.ds(5, 2)].tolist() == expected
@@ -47,11 +172,8 @@ def test_an_extension_that_xla_would_refuse_is_not_registered(minor):
     library = toolchain.build("versioned", [("tests/versioned_handler.cc", flags)], ["-shared"])
     capsule = jax.ffi.pycapsule(ctypes.CDLL(str(library)).handler)
     module = types.SimpleNamespace(handlers=lambda: {"versioned": capsule})
-    with mock.patch.dict(sys.modules, {"jaxgather._versioned": module}):
-        backend = _backends.load("versioned", "cpu")
-    assert backend.module is None
-    assert f"API version (0.{minor})" in backend.problem
-    assert "reinstall jaxgather" in backend.problem
+    with pytest.raises(loading.LoadError, match=rf"API version \(0.{minor}\).*reinstall jaxgather"):
+        loading.register("versioned", module, "cpu")
 
 
 def test_a_traced_function_takes_another_jaxpr():

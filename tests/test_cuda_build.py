@@ -15,10 +15,10 @@ import pytest
 
 import jaxgather as jg
 from benchmarks import measure, workloads
-from jaxgather import _backends
+from jaxgather._backends import platforms
 from tests import engines, h100
 
-CUDA = _backends.BACKENDS["cuda"]
+CUDA = platforms.NATIVE["cuda"]
 
 
 def needs(present, what):
@@ -29,7 +29,7 @@ def needs(present, what):
 
 @pytest.fixture(autouse=True)
 def extension():
-    needs(CUDA.module, f"the CUDA extension: {CUDA.problem}")
+    needs(CUDA.extension, f"the CUDA extension: {CUDA.problem}")
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def dump(*options):
         tool := shutil.which("cuobjdump", path=path),
         "nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm",
     )
-    command = [tool, *options, CUDA.module.__file__]
+    command = [tool, *options, CUDA.extension.__file__]
     return subprocess.run(
         command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
     ).stdout
@@ -59,8 +59,9 @@ def machine_code(kernel):
 
 
 @pytest.mark.toolchain
+@pytest.mark.kernels
 def test_the_extension_holds_the_code_that_it_declares():
-    declared = CUDA.module.architectures.split()
+    declared = CUDA.extension.architectures.split()
     for listing, absent in (("-lelf", "-virtual"), ("-lptx", "-real")):
         expected = {name.split("-")[0] for name in declared if not name.endswith(absent)}
         assert set(re.findall(r"sm_(\w+)", dump(listing))) == expected
@@ -76,17 +77,19 @@ def resources(*options):
 
 
 @pytest.mark.toolchain
+@pytest.mark.kernels
 def test_nothing_spills():
     assert len(resources()) > 80
     assert [name for name, _, stack, local in resources() if stack or local] == []
 
 
 @pytest.mark.toolchain
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("kernel", "most"),
     [
         ("runs_kernel", 48),
-        ("units_kernel.*jEE", 48),
+        ("direct_kernel.*jEE", 48),
         ("staged_kernel", 64),
         ("keys_kernelIj", 48),
         ("lines_kernel.*(Iff|Float16)", 64),
@@ -102,14 +105,15 @@ def test_registers_leave_room_for_resident_threads(kernel, most):
 
 
 @pytest.mark.toolchain
+@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("kernel", "load", "in_flight"),
     [
         ("aligned_runs_kernel", "128", 4),
         ("shifted_runs_kernel", "128", 4),
         ("staged_kernel", "128", 4),
-        ("units_kernelI5uint4", "128", 4),
-        ("units_kernelIt", "U16", 4),
+        ("direct_kernelI5uint4", "128", 4),
+        ("direct_kernelIt", "U16", 4),
         (r"sorted_kernel.*ELi[248]E", "128", 4),
         (r"(sum|dot)_kernel.*ELi[248]E", "128", 4),
         ("lines_kernel.*BFloat16", "U16", 8),

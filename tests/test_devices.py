@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import jaxgather as jg
-from jaxgather import _backends
-from jaxgather._gpus import Build, load_problem
+from jaxgather._backends import platforms
+from jaxgather._backends.cuda import CudaBackend
+from jaxgather._backends.gpus import Build, load_problem
 from tests import emulator, engines
 
 SOURCE, RELEASE = Build("80-real 90", 13020), Build("80-real 90 100-real 120-real", 13020)
@@ -59,15 +60,15 @@ class OldBuild:
 @pytest.mark.parametrize(
     ("backend", "reason"),
     [
-        (_backends.Backend("cuda", problem="it was left out"), "it was left out"),
-        (_backends.Backend("cuda", OldBuild()), "compute capability 8.6"),
+        (CudaBackend(problem="it was left out"), "it was left out"),
+        (CudaBackend(OldBuild()), "compute capability 8.6"),
     ],
 )
 def test_gpus_that_cannot_run_the_kernels_get_xla_and_one_warning(backend, reason):
     gpus = [types.SimpleNamespace(compute_capability=c) for c in ("9.0", "8.6")]
     table, devices = np.ones((4000, 512), np.float32), jax.devices
     with (
-        mock.patch.dict(_backends.BACKENDS, cuda=backend),
+        mock.patch.dict(platforms.NATIVE, cuda=backend),
         mock.patch.object(jax, "devices", lambda name: gpus if name == "cuda" else devices(name)),
         pytest.warns(RuntimeWarning, match=reason) as seen,
     ):
@@ -80,6 +81,8 @@ def test_gpus_that_cannot_run_the_kernels_get_xla_and_one_warning(backend, reaso
 
 
 @pytest.mark.skipif("emulator" not in engines.CUDA, reason="the emulator is not in use")
+@pytest.mark.kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("kib", [64, 99])
 @pytest.mark.parametrize(
     ("shape", "picks"),
@@ -96,6 +99,7 @@ def test_tiles_fit_a_gpu_with_less_shared_memory(kib, shape, picks):
         result, backward = jax.vjp(lambda x: along(x, indices), table)
         return backward(result)[0] if picks < 100 else result
 
-    with engines.using("emulator") as engine, emulator.load().shared_memory(kib):
+    by_name = ["axis staged in shared memory", "sums by line in shared memory"]
+    with engines.using("emulator", by_name) as engine, emulator.load().shared_memory(kib):
         result = np.asarray(engine.run(functools.partial(both, implementation="ffi"), table))
     np.testing.assert_array_equal(result, both(table, "xla"))

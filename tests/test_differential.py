@@ -15,7 +15,14 @@ def test_dimension_numbers(engine, random):
     cases.check("gather", random, engine)
 
 
-@pytest.mark.parametrize("spec", ["xla", *engines.NATIVE])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "xla",
+        pytest.param("cpu/miniature", marks=pytest.mark.kernels),
+        *(pytest.param(s, marks=[pytest.mark.kernels, pytest.mark.slow]) for s in engines.NATIVE),
+    ],
+)
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_every_function_on_every_kernel(spec, kind):
     with engines.using(spec) as engine:

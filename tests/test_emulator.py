@@ -9,7 +9,11 @@ import pytest
 import jaxgather as jg
 from tests import emulator, engines
 
-pytestmark = pytest.mark.skipif("emulator" not in engines.CUDA, reason="the emulator is not in use")
+pytestmark = [
+    pytest.mark.skipif("emulator" not in engines.CUDA, reason="the emulator is not in use"),
+    pytest.mark.kernels,
+    pytest.mark.slow,
+]
 
 WORDS = np.arange(64, dtype=np.uint32)
 

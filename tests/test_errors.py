@@ -143,6 +143,12 @@ def test_an_integer_too_large_for_any_index_type(huge):
             call(X, huge)
 
 
+def test_sequences_of_indices():
+    assert jg.take(X, [range(0)]).shape == (1, 0)
+    with pytest.raises(IndexError, match="too large for an index of type int32"):
+        jg.take(X, [np.int64(2**32 + 1), jnp.asarray(1)])
+
+
 def test_the_largest_integers_are_out_of_range():
     assert np.isnan(jg.take(X, [2**64 - 1, 2**63])).all()
     assert np.isnan(jg.take(X, -(2**63)))

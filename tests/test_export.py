@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -23,8 +24,8 @@ def assert_runs_the_program(exported):
         assert_array_equal(np.float32(got), np.float32(want))
 
 
-def stored(platform):
-    return export.deserialize(bytearray(artifacts.path_of(platform).read_bytes()))
+def stored(platform, version):
+    return export.deserialize(bytearray(artifacts.path_of(platform, version).read_bytes()))
 
 
 def test_the_default_runs_anywhere():
@@ -34,30 +35,34 @@ def test_the_default_runs_anywhere():
     assert_runs_the_program(export.deserialize(exported.serialize()))
 
 
-def test_native_calls_need_the_disabled_check(cpu):
-    with pytest.raises(ValueError, match="jaxgather_gather_v1"):
-        export.export(jax.jit(functools.partial(artifacts.program, implementation="ffi")))(
-            TABLE, PICKS
-        )
-    assert_runs_the_program(artifacts.export("cpu"))
+def test_native_calls_are_exported_on_request(cpu):
+    exported = artifacts.export("cpu")
+    assert "jaxgather_gather_v2" in exported.mlir_module()
+    assert_runs_the_program(exported)
+
+
+def test_an_export_that_allows_only_the_first_targets_still_works(cpu):
+    allowed = [export.DisabledSafetyCheck.custom_call("jaxgather_gather_v1")]
+    lookup = jax.jit(functools.partial(jg.take, implementation="ffi"))
+    exported = export.export(lookup, disabled_checks=allowed)(np.arange(4), np.array([2]))
+    assert engines.native_calls(exported.mlir_module()) == ["gather"]
+    assert exported.call(np.arange(4), np.array([2])) == 2
 
 
 def test_the_stored_programs_hold_every_target():
-    held = {
-        call
-        for name in ("cpu", "cuda")
-        for call in engines.native_calls(stored(name).mlir_module())
-    }
-    assert held == set(artifacts.KINDS)
+    texts = [stored(name, v).mlir_module() for name in ("cpu", "cuda") for v in artifacts.VERSIONS]
+    assert set(re.findall(r"@(jaxgather_\w+)", "".join(texts))) == set(engines.CPU.handlers())
 
 
-def test_the_stored_cpu_program_runs(cpu):
-    assert_runs_the_program(stored("cpu"))
+@pytest.mark.parametrize("version", artifacts.VERSIONS)
+def test_the_stored_cpu_program_runs(cpu, version):
+    assert_runs_the_program(stored("cpu", version))
 
 
+@pytest.mark.parametrize("version", artifacts.VERSIONS)
 @pytest.mark.parametrize("kernels", engines.CUDA)
-def test_the_stored_cuda_program_runs(kernels):
-    exported = stored("cuda")
+def test_the_stored_cuda_program_runs(kernels, version):
+    exported = stored("cuda", version)
     with engines.using(kernels):
         if kernels == "emulator":
             text = exported.mlir_module().replace(

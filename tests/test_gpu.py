@@ -12,7 +12,11 @@ from numpy.testing import assert_array_equal
 import jaxgather as jg
 from tests import artifacts, engines, reference
 
-pytestmark = pytest.mark.skipif(not engines.CUDA, reason="needs a GPU or the emulator")
+pytestmark = [
+    pytest.mark.skipif(not engines.CUDA, reason="needs a GPU or the emulator"),
+    pytest.mark.kernels,
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture(autouse=True)

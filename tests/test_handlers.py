@@ -5,87 +5,146 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxgather as jg
-from jaxgather import _native
 from tests import artifacts, emulator, engines, toolchain
 
 
 def calls_of_every_target():
-    seen, call = {}, _native.custom_call
+    """With zeros for arguments. Their targets include the emulator's prefix."""
+    seen = {}
 
-    def note(target, words, results, args, in_place):
-        seen[target] = (words, results, [np.zeros(a.shape, a.dtype) for a in args], in_place)
-        return call(target, words, results, args, in_place)
+    def note(emit, call):
+        arguments = [(role, np.zeros(a.shape, a.dtype)) for role, a in call.arguments]
+        seen[call.target, len(call.results)] = call._replace(arguments=arguments)
+        return emit(call)
 
-    with mock.patch.object(_native, "custom_call", note):
+    with engines.intercepting(note):
         jax.jit(lambda *a: artifacts.program(*a, "ffi")).lower(artifacts.TABLE, artifacts.PICKS)
-    return seen
+    return list(seen.values())
 
 
-def send(target, words, results, args, in_place):
-    return jax.block_until_ready(
-        jax.jit(lambda *a: _native.custom_call(target, words, results, a, in_place))(*args)
+def send(call, aliases=None, **changes):
+    """A change to None removes the attribute."""
+    attributes = {
+        name: value if isinstance(value, str | np.ndarray) else np.int64(value)
+        for name, value in (call.all_attributes | changes).items()
+        if value is not None
+    }
+    ffi_call = jax.ffi.ffi_call(
+        call.target, list(call.results.values()), input_output_aliases=aliases
+    )
+    return jax.block_until_ready(ffi_call(*(array for _, array in call.arguments), **attributes))
+
+
+def with_indices(call, array):
+    return call._replace(
+        arguments=[(role, array if role == "indices" else a) for role, a in call.arguments]
     )
 
 
 def test_malformed_calls_are_errors(native):
     calls = calls_of_every_target()
     assert len(calls) == (4 if native.name == "cpu" else 6)
-    for target, (words, results, args, in_place) in calls.items():
-        send(target, words, results, args, in_place)
-
-        def changed(position, value, words=words):
-            return [*words[:position], value, *words[position + 1 :]]
-
-        smaller = [jax.ShapeDtypeStruct((1,), r.dtype) for r in results]
-        for message, call in [
-            ("cut short", (words[:-1], results, args, in_place)),
-            ("cut short", ([], results, args, in_place)),
-            ("component count is 9", (changed(18, 9), results, args, in_place)),
-            ("left over", ([*words, 0], results, args, in_place)),
-            ("bounds rule is 9", (changed(1, 9), results, args, in_place)),
-            ("reaches", (changed(15, 10**6), results, args, in_place)),
-            ("loop count is 17", (changed(17, 17), results, args, in_place)),
-            ("loop extent is -1", (changed(20, -1), results, args, in_place)),
-            ("overflow|reaches", (changed(20, 2**51), results, args, in_place)),
-            ("index buffer", (words, results, [args[0].ravel()[:1], *args[1:]], in_place)),
-            ("buffer", (words, results, args[1:], False)),
-            ("buffer", (words, smaller, args, False)),
-            ("number of results", (words, [*results, *results], args, in_place)),
+    for call in calls:
+        send(call)
+        rank, roles = len(call.attributes["extents"]), call.all_attributes["arguments"]
+        smaller = {role: jax.ShapeDtypeStruct((1,), r.dtype) for role, r in call.results.items()}
+        unknown = call._replace(arguments=[*call.arguments, ("offsets", np.zeros(3, np.int32))])
+        for message, broken, changes in [
+            ("lacks the attribute extents", call, {"extents": None}),
+            ("table_size is 0", call, {"table_size": None}),
+            ("table_strides must hold", call, {"table_strides": [0] * (rank + 1)}),
+            ("run must hold 1 numbers", call, {"run": "long"}),
+            ("bounds must be text", call, {"bounds": 1}),
+            ("neither text nor int64", call, {"run": np.zeros(1, np.float32)}),
+            ("component count is 9", call, {"index_types": "int32 " * 9}),
+            ("not an integer type", call, {"index_types": "float32"}),
+            ("bounds is 'mirror'", call, {"bounds": "mirror"}),
+            ("reduction is 'median'", call, {"reduction": "median"}),
+            ("attribute colour.*upgrade", call, {"colour": 1}),
+            ("no use for the call's offsets buffer", unknown, {}),
+            ("reaches", call, {"run": 10**6}),
+            ("loop count is 17", call, {"extents": [1] * 17}),
+            ("extents is -1", call, {"extents": [-1] * rank}),
+            ("overflow|reaches|buffer", call, {"extents": [2**51] * rank}),
+            ("indices buffer", with_indices(call, np.zeros(1, np.int32)), {}),
+            ("argument buffers, and roles", call, {"arguments": roles + " mask"}),
+            ("buffer", call._replace(results=smaller), {}),
         ]:
-            with pytest.raises(jax.errors.JaxRuntimeError, match=f"{target}: .*({message})"):
-                send(target, *call)
+            with pytest.raises(jax.errors.JaxRuntimeError, match=f"_v2: .*({message})"):
+                send(broken, **changes)
+
+
+def test_the_call_says_which_kernel_runs(native):
+    for call in calls_of_every_target():
+        if "sort_keys" in call.target:
+            continue
+        other = "row dot products" if "reduce" in call.target else "bag sums"
+        for kernel, message in ((other, "cannot run this call"), ("magic", "no kernel 'magic'")):
+            with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+                send(call, kernel=kernel)
+
+
+@pytest.mark.parametrize("value", [-1, 77, 2**62])
+def test_settings_are_advice_that_never_changes_the_result(native, value):
+    def with_odd_settings(emit, call):
+        wild = {name: value for name in call.attributes if name.startswith("config_")}
+        return emit(call._replace(attributes=call.attributes | wild | {"config_retired": 1}))
+
+    expected = artifacts.program(artifacts.TABLE, artifacts.PICKS, "xla")
+    with engines.intercepting(with_odd_settings):
+        results = native.run(
+            lambda *a: artifacts.program(*a, "ffi"), artifacts.TABLE, artifacts.PICKS
+        )
+    for got, want in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(np.float32(got), np.float32(want))
 
 
 def test_a_result_that_overlaps_an_argument_is_refused(native):
     """An alias makes XLA do on any platform what its fusions do on a GPU."""
-    for target, (words, results, args, _) in calls_of_every_target().items():
+    for call in calls_of_every_target():
         # An index buffer may be larger than the plan needs, and of any type.
-        args = [np.zeros(results[0].shape, results[0].dtype), *args[1:]]
-        name = emulator.PREFIX + target if native.name == "emulator" else target
-        call = jax.ffi.ffi_call(name, results, input_output_aliases={0: 0})
-        with pytest.raises(jax.errors.JaxRuntimeError, match="result 0 overlaps argument 0"):
-            jax.block_until_ready(call(*args, plan=np.int64(words)))
+        result = next(iter(call.results.values()))
+        aliased = with_indices(call, np.zeros(result.shape, result.dtype))
+        position = [role for role, _ in call.arguments].index("indices")
+        with pytest.raises(jax.errors.JaxRuntimeError, match="overlaps the indices buffer"):
+            send(aliased, {position: 0})
 
 
-@pytest.mark.parametrize("attributes", [{}, {"plan": np.zeros(40, np.float32)}, {"plan": "rows"}])
-def test_a_plan_that_is_missing_or_of_another_type_is_an_error(cpu, attributes):
-    for target, (_, results, args, _) in calls_of_every_target().items():
-        call = jax.ffi.ffi_call(target, results)
-        with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)attribute|operand"):
-            jax.block_until_ready(call(*args, **attributes))
+def test_the_first_format_is_checked_like_the_second(native):
+    table, picks = np.float32([[0, 1], [2, 3], [4, 5]]), np.int32([2, 9, 0])
+    types, sizes, loop = [4, 0, 0, 0], [6, 2, 1], [3, 0, 0, 0]
+    good = [*[0] * 6, *types, *[0] * 4, *sizes, 1, 1, 1, *loop, 0, 0, 4, -1, 3, 2, 2, 1]
+
+    def send_v1(aliases=None, **attributes):
+        target = (emulator.PREFIX if native.name == "emulator" else "") + "jaxgather_gather_v1"
+        call = jax.ffi.ffi_call(target, jax.typeof(table), input_output_aliases=aliases)
+        return np.asarray(call(picks, table, **attributes))
+
+    np.testing.assert_array_equal(send_v1(plan=np.int64(good)), table[[2, 2, 0]])
+    for message, plan in [
+        ("cut short", good[:-1]),
+        ("left over", [*good, 0]),
+        ("bounds is 9", [0, 9, *good[2:]]),
+        ("reaches", [*good[:15], 5, *good[16:]]),
+        ("loop count is 17", [*good[:17], 17, *good[18:]]),
+    ]:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            send_v1(plan=np.int64(plan))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="lacks the attribute plan"):
+        send_v1()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="dense buffer overlaps the table"):
+        send_v1({1: 0}, plan=np.int64(good))
 
 
-def test_an_operand_that_xla_did_not_alias_is_copied(native):
-    call = _native.custom_call
+def test_a_base_that_xla_did_not_alias_is_copied(native):
     expected = artifacts.program(artifacts.TABLE, artifacts.PICKS, "xla")[-1]
-    with mock.patch.object(_native, "custom_call", lambda *args: call(*args[:-1], False)):
+    with engines.intercepting(lambda _, call: send(call)):
         result = native.run(
             lambda *a: artifacts.program(*a, "ffi")[-1], artifacts.TABLE, artifacts.PICKS
         )
@@ -96,23 +155,27 @@ def test_an_operand_that_xla_did_not_alias_is_copied(native):
 def test_no_corrupt_plan_takes_a_cuda_kernel_outside_its_buffers(kernels):
     rng, refused = np.random.default_rng(0), 0
     with engines.using(kernels):
-        for target, (words, results, args, in_place) in calls_of_every_target().items():
-            args = [
-                np.frombuffer(rng.bytes(a.nbytes), a.dtype).reshape(a.shape)
-                if a.dtype == np.int32
-                else a
-                for a in args
-            ]
-            for position in range(len(words)):
-                broken = list(words)
-                broken[position] = int(
-                    rng.choice([0, 1, 2, words[position] // 2, words[position] ^ 1])
+        for call in calls_of_every_target():
+            arguments = [
+                (
+                    role,
+                    np.frombuffer(rng.bytes(a.nbytes), a.dtype).reshape(a.shape)
+                    if role == "indices"
+                    else a,
                 )
-                try:
-                    send(target, broken, results, args, in_place)
-                except jax.errors.JaxRuntimeError as error:
-                    assert "INVALID_ARGUMENT" in str(error)
-                    refused += 1
+                for role, a in call.arguments
+            ]
+            numeric = {k: v for k, v in call.attributes.items() if not isinstance(v, str)}
+            for name, value in numeric.items():
+                for position in [*range(np.size(value))] * 2:
+                    broken = np.array(value, np.int64, ndmin=1)
+                    was = broken[position]
+                    broken[position] = rng.choice([0, 1, 2, was // 2, was ^ 1])
+                    try:
+                        send(call._replace(arguments=arguments), **{name: broken})
+                    except jax.errors.JaxRuntimeError as error:
+                        assert "INVALID_ARGUMENT" in str(error)
+                        refused += 1
     assert refused > 50
 
 

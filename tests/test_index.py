@@ -68,6 +68,8 @@ def test_a_dynamic_slice(engine):
     assert_array_equal(
         engine.run(jax.vmap(window, (None, 0)), SIX, np.int8([3, 9, -3])), [[3, 4], [4, 5], [3, 4]]
     )
+    with pytest.raises(IndexError, match="index 3 "):
+        jg.index(SIX, jax.ds(3, 6), mode="raise")
     with pytest.raises(TypeError, match=r"size of a jax\.ds"):
         jax.jit(lambda size: jg.index(SIX, jax.ds(0, size)))(2)
 
@@ -85,6 +87,7 @@ def test_an_array_into_an_empty_axis():
         jg.index(np.ones((0, 2)), [0])
     assert_array_equal(jg.index(np.ones((0, 2)), [0], mode="fill", fill_value=7), [[7, 7]])
     assert jg.index(np.ones((0, 2)), np.zeros(0, int)).shape == (0, 2)
+    assert jg.index(np.ones((4, 0)), (np.zeros(0, int), 0)).shape == (0,)
 
 
 def test_an_empty_boolean_key():

@@ -1,7 +1,8 @@
-"""Each kernel family is reached by the plans it is meant for, and agrees with the general path at
-sizes where tiles, tasks and blocks have edges."""
+"""Each kernel gets the plans that it is meant for. Every kernel that can run a plan agrees with
+NumPy, at sizes where tiles, tasks and blocks have edges."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,44 @@ import pytest
 import jaxgather as jg
 from tests import cases, engines, reference
 
+pytestmark = pytest.mark.kernels
 
+
+# Each gives the call, where NumPy finds each element of its result, and what a missing one is.
 def rows(axis=0):
-    return functools.partial(jg.take, axis=axis)
+    def sources(shape, i):
+        return reference.take(shape, i, axis, "fill", True)
+
+    return functools.partial(jg.take, axis=axis), sources, np.nan
 
 
 def along(axis):
-    return functools.partial(jg.take_along_axis, axis=axis)
+    def sources(shape, i):
+        return reference.along(shape, i, axis, "fill", True)
+
+    return functools.partial(jg.take_along_axis, axis=axis), sources, np.nan
 
 
-def windows(shape, mode):
-    return functools.partial(jg.gather_windows, window_shape=shape, mode=mode)
+def windows(window, mode):
+    def sources(shape, i):
+        return reference.windows(shape, i, window, range(i.shape[-1]), mode)
+
+    call = functools.partial(jg.gather_windows, window_shape=window, mode=mode)
+    return call, sources, 0 if mode == "pad" else np.nan
 
 
-STAGED, LINES, SORTED = "staged in shared memory", "by line", "sorted rows"
-COPIES, STRIPS, SEGMENTS, BUCKETS = "row copies", "column strip", "by segment", "bucketed"
-ALIGNED, SHIFTED, DIRECT, BAGS = "aligned runs", "shifted runs", "direct loads", "bag sums"
+ROW_THEN_COLUMNS = (
+    lambda x, i, **k: jg.index(x, (i[:, :1], i), mode="fill", **k),
+    lambda shape, i: reference.index(shape, (i[:, :1], i), "fill", True),
+    np.nan,
+)
+SUMS = jg.gather_sum, rows()[1], 0
+
+STAGED, LINES = "axis staged in shared memory", "sums by line in shared memory"
+ALIGNED, SHIFTED, DIRECT = "aligned runs", "shifted runs", "direct loads"
+COPIES, STRIPS, STRIP_SUMS = "row copies", "column strips", "sums by column strip"
+SECTIONS, BUCKETS = "sums by section", "sums bucketed by destination"
+SORTED, BAGS = "sums over sorted rows", "bag sums"
 F32, BF16, F16, F8 = "float32", "bfloat16", "float16", "float8_e5m2"
 
 # The call, its operand, its indices and their bound; then the kernels on CPU and on CUDA.
@@ -34,74 +57,92 @@ F32, BF16, F16, F8 = "float32", "bfloat16", "float16", "float8_e5m2"
 PLANS = {
     "rows": (rows(), BF16, (3001, 136), (1203,), 3001, (COPIES, BUCKETS), (ALIGNED, SORTED)),
     "odd rows": (rows(), F16, (2001, 77), (1500,), 2001, (COPIES, BUCKETS), (SHIFTED, SORTED)),
-    "short rows": (rows(), F32, (9001, 23), (12001,), 9001, (COPIES, SEGMENTS), (DIRECT, SORTED)),
-    "tiny rows": (rows(), F32, (5000, 3), (40001,), 5000, (COPIES, SEGMENTS), (DIRECT, SORTED)),
-    "scalars": (rows(), F32, (200_003,), (10001,), 200_003, (COPIES, SEGMENTS), (DIRECT, SORTED)),
+    "short rows": (rows(), F32, (9001, 23), (12001,), 9001, (COPIES, SECTIONS), (DIRECT, SORTED)),
+    "tiny rows": (rows(), F32, (5000, 3), (40001,), 5000, (COPIES, SECTIONS), (DIRECT, SORTED)),
+    "scalars": (rows(), F32, (200_003,), (10001,), 200_003, (COPIES, SECTIONS), (DIRECT, SORTED)),
     "few scalars": (rows(), F16, (200_003,), (9001,), 200_003, (COPIES, BUCKETS), (DIRECT, SORTED)),
     "long rows": (rows(), F32, (3, 140_001), (2,), 3, (COPIES, BUCKETS), (SHIFTED, SORTED)),
-    "columns": (rows(1), F32, (301, 520), (264,), 520, (COPIES, SEGMENTS), (STAGED, LINES)),
-    "few columns": (rows(1), F32, (3001, 10), (7,), 10, (COPIES, SEGMENTS), (STAGED, LINES)),
-    "last axis": (along(1), BF16, (700, 132), (700, 140), 132, (COPIES, SEGMENTS), (STAGED, LINES)),
-    "odd axis": (along(1), F32, (701, 131), (701, 97), 131, (COPIES, SEGMENTS), (STAGED, LINES)),
-    "first axis": (along(0), F32, (130, 2124), (70, 2124), 130, (STRIPS, STRIPS), (STAGED, LINES)),
+    "columns": (rows(1), F32, (301, 520), (264,), 520, (COPIES, SECTIONS), (STAGED, LINES)),
+    "few columns": (rows(1), F32, (3001, 10), (7,), 10, (COPIES, SECTIONS), (STAGED, LINES)),
+    "last axis": (along(1), BF16, (700, 132), (700, 140), 132, (COPIES, SECTIONS), (STAGED, LINES)),
+    "odd axis": (along(1), F32, (701, 131), (701, 97), 131, (COPIES, SECTIONS), (STAGED, LINES)),
+    "first axis": (
+        along(0), F32, (130, 2124), (70, 2124), 130, (STRIPS, STRIP_SUMS), (STAGED, LINES)),
     "tall tile": (
-        along(1), F32, (9, 1700, 70), (9, 430, 70), 1700, (COPIES, SEGMENTS), (None, LINES)),
+        along(1), F32, (9, 1700, 70), (9, 430, 70), 1700, (COPIES, SECTIONS), (STAGED, LINES)),
     "row, then columns": (
-        lambda x, i, **k: jg.index(x, (i[:, :1], i), **k), F32, (700, 700), (90, 600), 700,
-        (COPIES, SEGMENTS), (DIRECT, SORTED)),
+        ROW_THEN_COLUMNS, F32, (700, 700), (90, 600), 700,
+        (COPIES, SECTIONS), (DIRECT, SORTED)),
     "crops": (
         windows((9, 16, 3), "clip"), F8, (90, 91, 3), (700, 2), 80,
-        (COPIES, SEGMENTS), (SHIFTED, SORTED)),
+        (COPIES, SECTIONS), (SHIFTED, SORTED)),
     "stencils": (
         windows((3, 5), "fill"), F32, (401, 403), (18001, 2), 396,
-        (COPIES, SEGMENTS), (DIRECT, SORTED)),
+        (COPIES, SECTIONS), (DIRECT, SORTED)),
     "frames": (
         windows((400,), "fill"), F32, (150_000,), (300, 1), 150_000,
         (COPIES, BUCKETS), (SHIFTED, SORTED)),
     "padded": (
         windows((12, 40), "pad"), F32, (60, 70), (200, 2), 60,
-        (COPIES, SEGMENTS), (SHIFTED, SORTED)),
+        (COPIES, SECTIONS), (SHIFTED, SORTED)),
     "ring": (
         windows((50, 3), "wrap"), F16, (40, 3), (500, 1), 40,
-        (COPIES, SEGMENTS), (SHIFTED, SORTED)),
-    "bags": (jg.gather_sum, BF16, (900, 200), (130, 21), 900, (BAGS, BUCKETS), (BAGS, SORTED)),
-    "long bags": (jg.gather_sum, F32, (900, 71), (3, 1301), 900, (BAGS, SEGMENTS), (BAGS, SORTED)),
+        (COPIES, SECTIONS), (SHIFTED, SORTED)),
+    "bags": (SUMS, BF16, (900, 200), (130, 21), 900, (BAGS, BUCKETS), (BAGS, SORTED)),
+    "long bags": (SUMS, F32, (900, 71), (3, 1301), 900, (BAGS, SECTIONS), (BAGS, SORTED)),
 }
 # fmt: on
 
 
-@pytest.mark.parametrize("name", PLANS)
-@pytest.mark.parametrize(
-    "kernels", [*(f"cpu/default/{level}" for level in engines.CPU.levels()), *engines.CUDA]
-)
-def test_fast_paths_equal_the_general_path(name, kernels):
-    call, dtype, shape, index_shape, bound, on_cpu, on_cuda = PLANS[name]
+@functools.lru_cache(1)
+def case(name):
+    """The call with its gradient. Then inputs and NumPy's results, for indices that are all in
+    range and for some that are not."""
+    (call, sources_of, fill), dtype, shape, index_shape, bound, *_ = PLANS[name]
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
-    table, indices = (
-        cases.small_numbers(rng, shape, dtype),
-        rng.integers(0, bound, index_shape, np.int32),
-    )
+    table, tame = cases.small_numbers(rng, shape, dtype), rng.integers(0, bound, index_shape)
     wild = np.where(
-        rng.random(index_shape) < 0.02, rng.integers(-2 * bound, 2 * bound, index_shape), indices
-    ).astype(np.int32)
-    dense = cases.small_numbers(rng, jax.eval_shape(call, table, indices).shape, dtype)
+        rng.random(index_shape) < 0.02, rng.integers(-2 * bound, 2 * bound, index_shape), tame
+    )
+    dense = cases.small_numbers(rng, jax.eval_shape(call, table, np.int32(tame)).shape, dtype)
 
     def both(table, indices, dense):
         result, backward = jax.vjp(lambda x: call(x, indices, implementation="ffi"), table)
         return result, *backward(dense)
 
-    with engines.using("cpu/general") as general:
-        compiled = general.compile(both, table, indices, dense)
-        expected = [jax.device_get(compiled(table, i, dense)) for i in (indices, wild)]
-    with engines.using(kernels) as engine:
-        report = jg.explain(both, table, indices, dense)
-        chosen = [line for line in report.splitlines() if "native:" in line]
-        for line, kernel in zip(chosen, on_cpu if engine.name == "cpu" else on_cuda, strict=True):
-            assert kernel is None or kernel in line
-        compiled = engine.compile(both, table, indices, dense)
-        for i, results in zip((indices, wild), expected, strict=True):
-            for got, want in zip(compiled(table, i, dense), results, strict=True):
-                reference.assert_same_bits(got, want, nan_payloads=False)
+    draws = []
+    for indices in map(np.int32, (tame, wild)):
+        sources = sources_of(shape, indices)
+        result, updates = reference.read(table, sources, fill, 0), dense
+        if call is jg.gather_sum:
+            result, updates = reference.exact(result).sum(1), dense[:, None]
+        gradient = reference.add(np.zeros_like(table), sources, updates)
+        draws.append(((table, indices, dense), (result.astype(dtype), gradient.astype(dtype))))
+    return both, draws
+
+
+@pytest.mark.parametrize(
+    "spec", [*(f"cpu/default/{level}" for level in engines.CPU.levels()), *engines.CUDA]
+)
+@pytest.mark.parametrize("name", PLANS)
+def test_the_usual_kernels_and_all_others_agree_with_numpy(name, spec):
+    both, draws = case(name)
+    on_cpu, on_cuda = PLANS[name][-2:]
+    others = [(COPIES, BUCKETS), (STRIPS, SECTIONS), (STRIP_SUMS,)]
+    if not spec.startswith("cpu"):
+        others = [(DIRECT, SORTED), (STAGED, LINES), (ALIGNED, SHIFTED)]
+    seen = set()
+    for preferred in [(), *others]:
+        with engines.using(spec, preferred) as engine:
+            chosen = tuple(re.findall("native: (.*)", jg.explain(both, *draws[0][0])))
+            assert preferred or chosen == (on_cpu if engine.name == "cpu" else on_cuda)
+            if seen.issuperset(chosen):
+                continue
+            seen.update(chosen)
+            compiled = engine.compile(both, *draws[0][0])
+            for args, results in draws[1:] if preferred else draws:
+                for got, want in zip(compiled(*args), results, strict=True):
+                    reference.assert_same_bits(got, want, nan_payloads=False)
 
 
 @pytest.mark.parametrize("width", [16, 300])

@@ -1,26 +1,54 @@
 """Dependencies run one way, as docs/architecture.md says."""
 
+import ast
 import graphlib
 import re
 
 from tests.toolchain import ROOT
 
+LAYERS = ["_compat", "_core", "_backends", "_sharding", "_dispatch", "_api", "_program"]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
+    for path in ROOT.glob("jaxgather/**/*.py")
+    if not path.name.startswith("__")
+}
+
+
+def imports_of(text):
+    """Each imported name in full, whether it is a module or something in one."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
 
 def test_python_imports_only_from_its_own_layer_or_below():
-    table = (ROOT / "docs/architecture.md").read_text().split("| layer |")[1].split("\n\n")[0]
-    depth = {
-        module: number
-        for number, row in enumerate(table.splitlines())
-        for module in re.findall(r"`(_\w+)`", row)
+    graph = {
+        module: {name if name in MODULES else name.rpartition(".")[0] for name in imports_of(text)}
+        & set(MODULES)
+        for module, text in MODULES.items()
     }
-    imports = {}
-    for path in ROOT.glob("jaxgather/_*.py"):
-        lines = re.findall(r"^\s*from jaxgather(\.\w+| import .*)", path.read_text(), re.M)
-        imports[path.stem] = set(re.findall(r"\b_\w+", " ".join(lines))) & set(depth)
-    assert set(depth) == set(imports) - {"__init__"}
-    assert "_choice" in imports["_lowering"]
-    assert [(a, b) for a in depth for b in imports[a] if depth[b] < depth[a]] == []
-    graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
+    depth = {module: LAYERS.index(module.split(".")[1]) for module in MODULES}
+    assert "jaxgather._dispatch.choice" in graph["jaxgather._dispatch.lowering"]
+    assert [(a, b) for a in graph for b in graph[a] if depth[b] > depth[a]] == []
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+
+
+def modules_with(pattern):
+    return {module for module, text in MODULES.items() if re.search(pattern, text)}
+
+
+def test_one_module_uses_what_is_not_public_in_jax():
+    private = r"(core|interpreters|_src|lib|experimental)\b"
+    pattern = (
+        rf"\bjax\.{private}|from jax import .*\b{private}|jaxlib\.(?!version)\w|module_context"
+    )
+    assert modules_with(pattern) == {"jaxgather._compat"}
+
+
+def test_only_the_back_ends_know_the_platforms():
+    code = r"""(?<![`=])["']cuda["']"""  # but not where a docstring quotes it
+    assert {module.split(".")[1] for module in modules_with(code)} == {"_backends"}
 
 
 def test_kernels_include_nothing_of_xla_or_python():

@@ -12,7 +12,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import jaxgather as jg
-from jaxgather import _native
+from jaxgather._backends import cuda
 from tests import engines, h100
 
 SIZE = 96
@@ -116,7 +116,7 @@ def test_xla_gives_each_result_its_own_buffer_on_an_h100(call):
 @pytest.mark.toolchain
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="older XLA makes no such fusion")
 def test_without_the_barrier_xla_would_overlap_them_on_an_h100():
-    with mock.patch.object(_native, "_in_own_buffer", lambda result: result):
+    with mock.patch.object(cuda, "in_own_buffer", lambda result: result):
         jax.clear_caches()
         fn = program("one layer", "rows", "ffi")
         compiled = h100.compile_for(fn, CACHE, PICKS, donate_argnums=0)

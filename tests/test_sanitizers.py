@@ -6,7 +6,7 @@ import pytest
 
 from tests import cases, engines, sanitized
 
-pytestmark = pytest.mark.toolchain
+pytestmark = [pytest.mark.toolchain, pytest.mark.kernels]
 
 
 @pytest.mark.parametrize("sanitizer", sanitized.SANITIZERS)

@@ -59,6 +59,8 @@ def test_every_small_float_rounds_as_numpy_does(native, dtype):
     reference.assert_same_bits(np.asarray(result)[normal], expected[normal], nan_payloads=False)
 
 
+@pytest.mark.kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", ["uniform", "skewed", "equal", "sorted", "permutation"])
 @pytest.mark.parametrize(
     ("size", "width", "count", "dtype"),
@@ -83,6 +85,8 @@ def test_any_thread_count_gives_the_same_bits(cpu, spread, size, width, count, d
     np.testing.assert_allclose(np.float64(results[0]), exact, rtol=5e-3, atol=2e-2)
 
 
+@pytest.mark.kernels
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [3, 7, 23])
 def test_weighted_rows_that_ranges_cut_keep_their_bits(cpu, width):
     rng, size = np.random.default_rng(3), 150_000 // width

@@ -190,7 +190,7 @@ def test_a_broadcast_axis_is_not_expanded(cpu):
 
 def test_the_choice_carries_over_to_derivatives(cpu):
     x, i, m = inputs()
-    for implementation, expected in (("xla", set()), (None, {"sum", "scatter_add", "dot"})):
+    for implementation, expected in (("xla", set()), (None, {"reduce", "scatter_add", "dot"})):
         gradient = jax.value_and_grad(
             lambda x, k=implementation: CALLS["gather_sum"](x, i, m, implementation=k).sum()
         )

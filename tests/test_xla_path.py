@@ -37,6 +37,16 @@ def window_at(x, start, **options):
         (lambda x, s, j, **k: jg.gather_sum(four_at(x, s), j[None], **k), 4),
         (lambda x, s, j, **k: jg.take(window_at(x, s, **k), j, **k), 4),
         (lambda x, s, j, **k: lax.dynamic_slice(window_at(x, s, **k), (j,), (1,)), [4]),
+        (
+            lambda x, s, j, **k: lax.dynamic_slice(jg.index(x * 2, slice(1, 5), **k), (s,), (2,)),
+            [6, 8],
+        ),
+        (
+            lambda x, s, j, **k: jg.scatter_add(
+                four_at(x, s), j[None, None], x[None, 1:3], WINDOWS, **k
+            ),
+            [5, 7, 6, 7],
+        ),
         (lambda x, s, j, **k: jg.accelerate(lambda: jnp.take(four_at(x, s), j))(), 4),
     ],
 )

@@ -7,6 +7,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "tests"
 COMPILER = os.environ.get("CXX", "c++")
@@ -27,6 +29,20 @@ def version():
     return _run(COMPILER, "--version")
 
 
+def sources(pattern):
+    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern))
+
+
+def attribute_text(attributes):
+    """As tests/attribute_text.h reads it."""
+    return "\n".join(
+        f"{name}={value}"
+        if isinstance(value, str)
+        else f"{name}:{' '.join(map(str, np.ravel(value)))}"
+        for name, value in attributes.items()
+    )
+
+
 def _compile(source, flags):
     command = [COMPILER, "-std=c++17", "-I.", *flags, "-x", "c++", source]
     output = (
@@ -38,13 +54,13 @@ def _compile(source, flags):
     return output
 
 
-def build(name, sources, link_flags):
-    """`sources` are pairs of a path and its flags. Returns the linked file."""
+def build(name, units, link_flags):
+    """`units` are pairs of a path and its flags. Returns the linked file."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers share the files
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(lambda pair: _compile(*pair), sources))
+            objects = list(pool.map(lambda pair: _compile(*pair), units))
         output = CACHE / f"{name}-{_digest(*objects, *link_flags)}"
         if not output.exists():
             _run(COMPILER, *objects, *link_flags, "-o", output)

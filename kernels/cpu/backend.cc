@@ -5,37 +5,22 @@
 #include <stdexcept>
 
 #include "kernels/cpu/level.h"
-#include "kernels/cpu/strategy.h"
-
-JG_DECLARE_LEVEL(baseline)
-JG_DECLARE_LEVEL(avx2)
-JG_DECLARE_LEVEL(avx512)
 
 namespace jaxgather::cpu {
 namespace {
 
-struct Level {
-  const char* name;
-  void (*kernels[4])(const Call&, const Pool&);  // by Op
-};
-
-#define JG_LEVEL_OF(name)                                        \
-  Level {                                                        \
-    #name, { name::gather, name::scatter, name::sum, name::dot } \
-  }
-
-const std::vector<Level>& supported() {
-  static const std::vector<Level> found = [] {
-    std::vector<Level> levels{JG_LEVEL_OF(baseline)};
+const std::vector<const Level*>& supported_levels() {
+  static const std::vector<const Level*> found = [] {
+    std::vector<const Level*> levels{&jaxgather_level_baseline};
 #ifdef JG_HAS_AVX2
     // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return levels;
-    levels.push_back(JG_LEVEL_OF(avx2));
+    levels.push_back(&jaxgather_level_avx2);
 #endif
 #ifdef JG_HAS_AVX512
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
-      levels.push_back(JG_LEVEL_OF(avx512));
+      levels.push_back(&jaxgather_level_avx512);
     }
 #endif
     return levels;
@@ -43,38 +28,74 @@ const std::vector<Level>& supported() {
   return found;
 }
 
-std::atomic<const Level*>& chosen() {
-  static std::atomic<const Level*> level{&supported().back()};
+std::atomic<const Level*>& level_in_use() {
+  static std::atomic<const Level*> level{supported_levels().back()};
   return level;
+}
+
+bool can_run(Kernel kernel, Op op, const Plan& plan) {
+  // clang-format off
+  switch (kernel) {
+    case Kernel::kRowCopies: return op == Op::kGather;
+    case Kernel::kStripCopies: return op == Op::kGather && has_strips(plan, plan.item_bytes);
+    case Kernel::kSections:
+    case Kernel::kBuckets: return op == Op::kScatterAdd;
+    case Kernel::kStripSums: return op == Op::kScatterAdd && has_strips(plan, size_of(plan.sum_type));
+    case Kernel::kBagSums: return op == Op::kReduce;
+    case Kernel::kRowDots: return op == Op::kDot;
+  }
+  // clang-format on
+  return false;
 }
 
 }  // namespace
 
-void run(Op op, const Call& call, const Pool& pool) {
-  if (op > Op::kDot) throw std::invalid_argument("this target has no CPU kernel");
-  if (call.base) std::memcpy(call.table, call.base, call.plan.table_size * call.plan.item_bytes);
-  chosen().load()->kernels[static_cast<int>(op)](call, pool);
+std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes) {
+  const Config common = configured(kConfigFields, changes);
+  std::vector<Candidate> found;
+  for (const std::string_view& name : kKernelNames) {
+    const auto kernel = static_cast<Kernel>(&name - kKernelNames);
+    if (!can_run(kernel, op, plan)) continue;
+    Config config = common;
+    if (set_of(kernel) & kByStrip) {
+      const int bytes = op == Op::kGather ? plan.item_bytes : size_of(plan.sum_type);
+      config.strip_width = strip_width(*along_axis_of(plan), common, bytes);
+    }
+    const bool is_fastest = kernel == fastest_kernel(op, plan, common);
+    found.insert(
+        is_fastest ? found.begin() : found.end(),
+        {name, settings_for(kConfigFields, config, kernel), workspace_bytes(kernel, plan, config)});
+  }
+  return found;
 }
 
-std::string describe(Op op, const Plan& plan) {
-  if (op == Op::kGather) return name_of(gather_strategy(plan));
-  if (op == Op::kScatterAdd) return name_of(scatter_strategy(plan));
-  return op == Op::kSum ? "bag sums" : "row dot products";
+int64_t run(Op op, const Call& call, const Choice& choice, const Pool& pool) {
+  const Plan& plan = call.plan;
+  const Config config = configured(kConfigFields, choice.config);
+  const std::string_view name =
+      choice.kernel.empty() ? kKernelNames[static_cast<int>(fastest_kernel(op, plan, config))]
+                            : choice.kernel;
+  const Kernel kernel =
+      kernel_named<Kernel>(kKernelNames, name, [&](Kernel k) { return can_run(k, op, plan); });
+  if (call.base) std::memcpy(call.table, call.base, plan.table_size * plan.item_bytes);
+  Workspace workspace(call.workspace, call.workspace_bytes);
+  level_in_use().load()->kernels[static_cast<int>(kernel)](call, {config, pool, workspace});
+  return workspace.heap_bytes();
 }
 
 std::vector<std::string> levels() {
   std::vector<std::string> names;
-  for (const Level& level : supported()) names.push_back(level.name);
+  for (const Level* level : supported_levels()) names.push_back(level->name);
   return names;
 }
 
-std::string level() { return chosen().load()->name; }
+std::string level() { return level_in_use().load()->name; }
 
 void set_level(const std::string& name) {
   std::string offered;
-  for (const Level& level : supported()) {
-    if (name == level.name) return chosen().store(&level);
-    offered += (offered.empty() ? "" : ", ") + std::string(level.name);
+  for (const Level* level : supported_levels()) {
+    if (name == level->name) return level_in_use().store(level);
+    offered += (offered.empty() ? "" : ", ") + std::string(level->name);
   }
   throw std::invalid_argument("CPU level '" + name + "' is not available; choose from " + offered);
 }

@@ -1,29 +1,23 @@
-// The CPU kernels, as the handlers see them.
+// The CPU kernels, as the handlers and lowering see them.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
-#include "kernels/plan.h"
+#include "kernels/candidates.h"
+#include "kernels/cpu/parallel.h"
 
 namespace jaxgather::cpu {
 
-struct Pool {
-  int threads;
-  std::function<void(std::function<void()>)> schedule;
-};
+// Every kernel that can run the plan, the fastest first. `changes` replace default settings.
+std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes);
 
-void run(Op op, const Call& call, const Pool& pool);
-
-// The kernel that `run` picks for this plan.
-std::string describe(Op op, const Plan& plan);
+// Returns how many bytes of scratch did not fit the call's workspace, and came from the heap.
+int64_t run(Op op, const Call& call, const Choice& choice, const Pool& pool);
 
 // The instruction sets that this build and this processor have, oldest first.
 std::vector<std::string> levels();
 std::string level();
 void set_level(const std::string& name);
-
-void set_huge_pages(bool enabled);
 
 }  // namespace jaxgather::cpu

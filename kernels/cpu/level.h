@@ -1,13 +1,35 @@
-// gather.cc, scatter.cc and sum.cc are compiled once for each instruction set, into the namespace
-// that JG_LEVEL names. This is what each such namespace offers.
+// The kernels are compiled once for each instruction set, or *level*, into the namespace that
+// JG_LEVEL names. The build then hides every symbol of a level but its `Level` table, so that no
+// other code can be linked against a copy of an inline function that holds newer instructions.
 #pragma once
 
-#include "kernels/cpu/backend.h"
+#include <iterator>
 
-#define JG_DECLARE_LEVEL(name)                      \
-  namespace jaxgather::cpu::name {                  \
-  void gather(const Call& call, const Pool& pool);  \
-  void scatter(const Call& call, const Pool& pool); \
-  void sum(const Call& call, const Pool& pool);     \
-  void dot(const Call& call, const Pool& pool);     \
-  }
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/workspace.h"
+
+namespace jaxgather::cpu {
+
+// What a kernel has to work with, besides the call.
+struct Context {
+  const Config& config;
+  const Pool& pool;
+  Workspace& workspace;
+};
+
+using KernelFunction = void(const Call&, const Context&);
+
+struct Level {
+  const char* name;
+  KernelFunction* kernels[std::size(kKernelNames)];  // by Kernel
+};
+
+extern "C" const Level jaxgather_level_baseline, jaxgather_level_avx2, jaxgather_level_avx512;
+
+#ifdef JG_LEVEL
+namespace JG_LEVEL {
+KernelFunction copy_rows, copy_strips, sum_sections, sum_buckets, sum_strips, sum_bags, dot_rows;
+}
+#endif
+
+}  // namespace jaxgather::cpu

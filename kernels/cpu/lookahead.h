@@ -1,8 +1,8 @@
-// Short rows keep a core busy without touching new memory, and then stall it all at once. Fetching
-// what the next block needs, a little with every few rows, lets the two overlap.
+// Loops that prefetch. A block of short rows keeps a core busy with data that is in the cache, and
+// the next block then stalls on all of its own at once. Fetching a little of the next block's data
+// after every few rows hides that wait.
 #pragma once
 
-#include "kernels/cpu/memory.h"
 #include "kernels/cpu/rows.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
@@ -13,7 +13,7 @@ constexpr int kGroupRows = 16;
 class Lookahead {
  public:
   Lookahead() = default;
-  JG_INLINE Lookahead(std::uintptr_t begin, int64_t bytes, const Block& block)
+  JG_INLINE Lookahead(std::uintptr_t begin, int64_t bytes, const RowBlock& block)
       : next_(begin), due_(begin), step_(bytes ? bytes * kGroupRows / block.count + 1 : 0) {}
 
   JG_INLINE void advance() {
@@ -37,8 +37,8 @@ JG_INLINE void for_each_row(int count, Row row, Streams... streams) {
   for (; t < count; ++t) row(t);
 }
 
-// Calls `row(t)` for each of `count` rows, and `fetch(t)` that many rows earlier unless `lead` is
-// 0.
+// Calls `row(t)` for each of `count` rows, and `fetch(t)` `lead` rows earlier. A lead of 0 fetches
+// nothing.
 template <class Fetch, class Row>
 JG_INLINE void for_each_fetched(int64_t count, int64_t lead, Fetch fetch, Row row) {
   lead = lesser(lead, count);

@@ -1,14 +1,11 @@
 #include "kernels/cpu/memory.h"
 
 #include <atomic>
-#include <new>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #include <unistd.h>
 #endif
-
-#include "kernels/cpu/backend.h"
 
 namespace jaxgather::cpu {
 namespace {
@@ -33,13 +30,6 @@ void advise_huge_pages([[maybe_unused]] void* data, int64_t bytes) {
   const std::uintptr_t end = (reinterpret_cast<std::uintptr_t>(data) + bytes) / page * page;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // refusal is harmless
 #endif
-}
-
-Scratch::Scratch(int64_t bytes) {
-  owned_.reset(std::malloc(bytes + kCacheLine));
-  if (!owned_) throw std::bad_alloc();
-  aligned_ = reinterpret_cast<void*>(round_up(owned_.get(), kCacheLine));
-  advise_huge_pages(aligned_, bytes);
 }
 
 }  // namespace jaxgather::cpu

@@ -6,33 +6,34 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace jaxgather::cpu {
 namespace {
 
-// Each worker starts on a range of its own, so that no two fault in the same huge page, and then
-// helps with the others.
-struct alignas(64) Range {
+// Consecutive tasks. Each worker starts on a queue of its own, so that no two wait for the same
+// huge page to be cleared, and then helps with the others.
+struct alignas(64) Queue {
   std::atomic<int64_t> next;
   int64_t end;
 };
 
-// Helpers that start late find no task, but still read this: they share its ownership.
-struct Job {
-  Job(int workers, int64_t tasks, const TaskBody& body)
-      : ranges(workers), unfinished(tasks), body(&body) {
+// A helper may start after the loop has ended, and must still find this. So helpers share it.
+struct SharedLoop {
+  SharedLoop(int workers, int64_t tasks, const TaskBody& body)
+      : queues(workers), unfinished(tasks), body(&body) {
     for (int w = 0; w < workers; ++w) {
-      ranges[w].next = tasks * w / workers;
-      ranges[w].end = tasks * (w + 1) / workers;
+      queues[w].next = tasks * w / workers;
+      queues[w].end = tasks * (w + 1) / workers;
     }
     std::fegetenv(&float_mode);
   }
 
   void work(int worker) {
     int64_t finished = 0;
-    for (size_t i = 0; i < ranges.size(); ++i) {
-      Range& range = ranges[(worker + i) % ranges.size()];
-      for (int64_t task; (task = range.next.fetch_add(1)) < range.end; ++finished) {
+    for (size_t i = 0; i < queues.size(); ++i) {
+      Queue& queue = queues[(worker + i) % queues.size()];
+      for (int64_t task; (task = queue.next.fetch_add(1)) < queue.end; ++finished) {
         try {
           (*body)(task, worker);
         } catch (...) {
@@ -53,7 +54,7 @@ struct Job {
     std::fesetenv(&own);
   }
 
-  std::vector<Range> ranges;
+  std::vector<Queue> queues;
   std::atomic<int64_t> unfinished;
   const TaskBody* body;
   std::fenv_t float_mode;
@@ -69,15 +70,15 @@ void parallel_for(const Pool& pool, int64_t tasks, const TaskBody& body) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
-  const auto job = std::make_shared<Job>(workers, tasks, body);
+  const auto loop = std::make_shared<SharedLoop>(workers, tasks, body);
   try {
-    for (int w = 1; w < workers; ++w) pool.schedule([job, w] { job->help(w); });
+    for (int w = 1; w < workers; ++w) pool.schedule([loop, w] { loop->help(w); });
   } catch (const std::bad_alloc&) {
     // Helpers may be using `body` already, so carry on with fewer.
   }
-  job->work(0);
-  while (job->unfinished.load()) std::this_thread::yield();
-  if (job->error) std::rethrow_exception(job->error);
+  loop->work(0);
+  while (loop->unfinished.load()) std::this_thread::yield();
+  if (loop->error) std::rethrow_exception(loop->error);
 }
 
 }  // namespace jaxgather::cpu

@@ -1,9 +1,16 @@
 // A parallel loop on somebody else's thread pool.
 #pragma once
 
-#include "kernels/cpu/backend.h"
+#include <functional>
+
+#include "kernels/plan.h"
 
 namespace jaxgather::cpu {
+
+struct Pool {
+  int threads;
+  std::function<void(std::function<void()>)> schedule;
+};
 
 // The threads that `tasks` will be spread over, the caller's included.
 inline int worker_count(const Pool& pool, int64_t tasks) {

@@ -10,7 +10,7 @@ namespace jaxgather::cpu::JG_LEVEL {
 template <class Int>
 struct Rows::Slots {
   Buffers& buffers;
-  Terms<Int>& terms;
+  SlotArrays<Int>& arrays;
   const Position& position;
   int first, count;
   const Int* offsets;  // the sum so far, or null for zeros
@@ -20,15 +20,15 @@ struct Rows::Slots {
   Int stride = 0;
 
   Int* states() {
-    if (clean) std::fill_n(terms.states, count, 0);
+    if (clean) std::fill_n(arrays.states, count, 0);
     clean = false;
-    return terms.states;
+    return arrays.states;
   }
 
   void add_places() {
     if (!places) return;
     const Int *term = std::exchange(places, nullptr), *before = offsets, by = stride;
-    Int* sums = terms.of_slot;
+    Int* sums = arrays.of_slot;
     const int n = count;
     if (before) {
       for (int t = 0; t < n; ++t) sums[t] = before[t] + term[t] * by;
@@ -39,25 +39,23 @@ struct Rows::Slots {
   }
 };
 
-Rows::Rows(const Call& call) : call_(call), plan_(call.plan) {
-  general_ = plan_.tuning == Tuning::kGeneral;
-  if (!general_) span_ = span_of(plan_);
+Rows::Rows(const Call& call, const Config& config)
+    : call_(call), plan_(call.plan), span_(span_of(plan_)) {
   const int rank = plan_.rank - (span_.component >= 0);
   count = plan_.rows / span_.cells;
   length = plan_.run * span_.cells;
 
-  const bool is_miniature = plan_.tuning == Tuning::kMiniature;
-  const int64_t most = is_miniature ? 12 : kBlockRows;
+  const int64_t most = config.block_rows;
   int64_t inner = 1;
   for (cut_ = rank - 1; cut_ > 0 && inner * plan_.extent[cut_] <= most; --cut_) {
     inner *= plan_.extent[cut_];
   }
   cut_steps_ = lesser(plan_.extent[cut_], most / inner);
-  tile_rows_ = static_cast<int>(cut_steps_ * inner);
-  line_rows_ = plan_.extent[cut_] * inner;
+  frame_rows_ = static_cast<int>(cut_steps_ * inner);
+  lap_rows_ = plan_.extent[cut_] * inner;
 
-  const int64_t tile_reach = reach(plan_, cut_ + 1) + (cut_steps_ - 1) * plan_.table.of[cut_];
-  is_narrow_ = tile_reach <= (is_miniature ? 50 : INT32_MAX);
+  const int64_t frame_reach = reach(plan_, cut_ + 1) + (cut_steps_ - 1) * plan_.table.of[cut_];
+  is_narrow_ = frame_reach <= config.narrow_reach;
   for (int c = 0; c < plan_.component_count; ++c) {
     is_narrow_ &= is_narrow(plan_, plan_.components[c]) && plan_.components[c].stride <= INT32_MAX;
   }
@@ -89,7 +87,7 @@ bool Rows::selects(int loop) const {
 
 template <class Int>
 std::vector<Int> Rows::pattern_of(const Strides& strides, int rank) const {
-  std::vector<Int> pattern(tile_rows_ + kSlack);
+  std::vector<Int> pattern(frame_rows_ + kSlack);
   for (int loop = rank - 1, inner = 1; loop >= cut_; --loop) {
     const int size = inner * (loop == cut_ ? cut_steps_ : plan_.extent[loop]);
     for (int t = inner; t < size; ++t) pattern[t] = pattern[t - inner] + strides.of[loop];
@@ -98,7 +96,7 @@ std::vector<Int> Rows::pattern_of(const Strides& strides, int rank) const {
   return pattern;
 }
 
-// A component that only the inner loops move is the same for every tile. If it drops no row, it is
+// A component that only the inner loops move is the same for every frame. If it drops no row, it is
 // resolved here, once.
 template <class Int>
 void Rows::make_table_pattern(int rank) {
@@ -108,14 +106,14 @@ void Rows::make_table_pattern(int rank) {
     const Component& component = plan_.components[c];
     const int64_t* steps = component.steps.of;
     if (component.window_loop >= 0 || *std::max_element(steps, steps + cut_ + 1)) continue;
-    const Axis<int64_t> axis(plan_, component);
+    const AxisBounds<int64_t> axis(plan_, component);
     std::vector<int64_t> places = pattern_of<int64_t>(component.steps, rank);
     with_index_type(component.type, [&](auto* type) {
       const auto* indices = static_cast<decltype(type)>(component.data);
       for (int64_t& at : places) at = axis.place(axis.start(indices[at]));
     });
     folded_[c] = !std::count(places.begin(), places.end(), kOutside);
-    for (int t = 0; folded_[c] && t < tile_rows_; ++t) table[t] += places[t] * component.stride;
+    for (int t = 0; folded_[c] && t < frame_rows_; ++t) table[t] += places[t] * component.stride;
   }
   std::get<std::vector<Int>>(table_) = std::move(table);
 }
@@ -131,18 +129,19 @@ Rows::Walk Rows::walk_of(const Strides& strides, int rank) const {
 
 template <class Int>
 void Rows::load_coordinates(int c, const Slots<Int>& slots, int count) const {
-  Int* __restrict values = slots.terms.coordinates;
+  Int* __restrict values = slots.arrays.coordinates;
   const Component& component = plan_.components[c];
   const int64_t origin = slots.position.offset(component.steps);
   with_index_type(component.type, [&](auto* type) {
     const auto* indices = static_cast<decltype(type)>(component.data) + origin;
-    Axis<Int> axis(plan_, component);
+    AxisBounds<Int> axis(plan_, component);
     const auto load = [&]() JG_INLINED {
       indices_[c].for_each(slots.first, count,
                            [&](int t, int64_t at) { values[t] = axis.start(indices[at]); });
     };
     if (axis.bounds == Bounds::kWrap) return load();
-    axis.bounds = Bounds::kClip;  // all but wrap start alike
+    // Only kWrap changes a start index, so let the compiler drop that branch.
+    axis.bounds = Bounds::kClip;
     load();
   });
   const int loop = component.window_loop;
@@ -155,11 +154,11 @@ void Rows::load_coordinates(int c, const Slots<Int>& slots, int count) const {
 template <class Int>
 void Rows::apply_component(int c, Slots<Int>& slots) const {
   const Component& component = plan_.components[c];
-  const Axis<Int> axis(plan_, component);
+  const AxisBounds<Int> axis(plan_, component);
   const bool is_span = c == span_.component;
   const int64_t last = is_span ? component.size - span_.cells : component.last;
   const int n = slots.count;
-  Int* values = slots.terms.coordinates;
+  Int* values = slots.arrays.coordinates;
   if (slots.places == values) slots.add_places();
 
   if (indices_[c].is_constant() && shifts_[c].is_constant() && !is_span) {
@@ -192,15 +191,15 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
       if (values[t] >= 0 && values[t] <= last) continue;
       slots.buffers.slot_starts[t] = values[t];
       values[t] = 0;
-      if (!states[t]) states[t] = kSplit;
+      if (!states[t]) states[t] = kOverhangs;
     }
     return;
   }
   Int* __restrict states = axis.bounds == Bounds::kDrop ? slots.states() : nullptr;
-  axis.with_rule([&](const Axis<Int> ruled) JG_INLINED {
+  axis.with_constant_rule([&](const AxisBounds<Int> ruled) JG_INLINED {
     for (int t = 0; t < n; ++t) {
       const Int place = ruled.place(values[t]);
-      static_assert(kOutside == ~0);
+      static_assert(kOutside == ~0, "or-ing it in must override any other state");
       if (ruled.bounds == Bounds::kDrop) states[t] |= lesser(place, Int{0});
       values[t] = greater(place, Int{0});
     }
@@ -211,36 +210,48 @@ const void* Rows::weights_of(const Position& position, int skip, int n, char* ro
   const int bytes = size_of(plan_.sum_type);
   const char* all = static_cast<const char*>(call_.weights) + position.offset(plan_.weight) * bytes;
   if (weight_.step == 1) return all + skip * bytes;
-  const auto collect = [&](auto word) {
+  const auto collect = [&](auto bits) {
     weight_.for_each(skip, n, [&](int t, int64_t at) {
-      store(room + t * sizeof(word), load<decltype(word)>(all + at * sizeof(word)));
+      store(room + t * sizeof(bits), load<decltype(bits)>(all + at * sizeof(bits)));
     });
   };
   bytes == 4 ? collect(uint32_t{}) : collect(uint64_t{});
   return room;
 }
 
+// The block that starts at row `first`, and ends with its frame or at row `last`.
+//
+// Take 2x4 windows of a 16x8 table at the starts (3, 1), (20, 0), (5, 2), ..., as in plan.h, with
+// starts out of range dropped and `block_rows` = 6. A frame is then three windows of two rows.
+//
+//   worked out once:  the table's pattern within a frame     0  8   0  8   0  8
+//                     `repeat_` = 2, so each window is a slot
+//   component 0:      coordinates, by slot                    3     20      5
+//                     20 is past the last start: states       0  kOutside   0
+//                     places, times the stride of 8          24      0     40
+//   component 1:      adds its places, times 1               25      0     42
+//   `spread`:         each slot's offset, plus the pattern   25 33   0  8  42 50
+//   `mark_unread`:    states replace offsets                 25 33  -1 -1  42 50
+//
+// Most blocks skip most of this. If there is one component, of int32 indices that are contiguous
+// and in range, the block's `picks` point straight into the index array.
 template <class Int>
-Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const {
-  const int64_t line = first / line_rows_, within = first % line_rows_;
-  const int64_t tile = within / tile_rows_;
-  const int skip = static_cast<int>(within % tile_rows_);
-  const int n = std::min({int64_t{tile_rows_ - skip}, line_rows_ - within, last - first});
-  const Position position(plan_, line * plan_.extent[cut_] + tile * cut_steps_, cut_ + 1);
+RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const {
+  const int64_t lap = first / lap_rows_, within = first % lap_rows_;
+  const int64_t frame = within / frame_rows_;
+  const int skip = static_cast<int>(within % frame_rows_);
+  const int n = std::min({int64_t{frame_rows_ - skip}, lap_rows_ - within, last - first});
+  const Position position(plan_, lap * plan_.extent[cut_] + frame * cut_steps_, cut_ + 1);
 
-  Block block{first, n, false, buffers.offsets, nullptr, 0, 1, buffers.starts, nullptr};
+  RowBlock block{first, n, false, buffers.offsets, nullptr, 0, 1, buffers.starts, nullptr};
   if (plan_.has_weights) block.weights = weights_of(position, skip, n, buffers.weights);
-  if (general_) {
-    for (int t = 0; t < n; ++t) buffers.offsets[t] = locate(call_, first + t);
-    return block;
-  }
 
   const int first_slot = skip / repeat_;
   const int slot_count = (skip + n + repeat_ - 1) / repeat_ - first_slot;
   const std::vector<Int>& table = std::get<std::vector<Int>>(table_);
   const Int* pattern = table.empty() ? nullptr : table.data() + first_slot * repeat_;
-  Terms<Int>& terms = buffers.terms(Int{});
-  Slots<Int> slots{buffers,    terms,      position,
+  SlotArrays<Int>& arrays = buffers.arrays(Int{});
+  Slots<Int> slots{buffers,    arrays,     position,
                    first_slot, slot_count, repeat_ == 1 ? pattern : nullptr};
   for (int c = 0; c < plan_.component_count; ++c) {
     if (!folded_[c]) apply_component(c, slots);
@@ -271,7 +282,7 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
   if constexpr (sizeof(Int) == 4) {
     if (allow_picks && (slots.clean || span_.component < 0)) {
       if (!slots.clean) {
-        Int* marked = terms.of_row + skip % repeat_;
+        Int* marked = arrays.of_row + skip % repeat_;
         mark_unread(slots, skip % repeat_, n, picks, marked);
         picks = marked;
       }
@@ -280,7 +291,7 @@ Block Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buff
       return block;
     }
   }
-  // Nothing here is negative, and unsigned factors are what vectors multiply at once.
+  // Nothing here is negative, and vector units have a widening multiply for unsigned numbers.
   using Unsigned = std::make_unsigned_t<Int>;
   for (int t = 0; t < n; ++t) {
     buffers.offsets[t] = base + uint64_t{Unsigned(picks[t])} * Unsigned(scale);
@@ -295,12 +306,12 @@ const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
   slots.add_places();
   if (!slots.offsets && slots.clean && pattern) return pattern;
   if (!slots.offsets) {
-    std::fill_n(slots.terms.of_slot, slots.count, 0);
-    slots.offsets = slots.terms.of_slot;
+    std::fill_n(slots.arrays.of_slot, slots.count, 0);
+    slots.offsets = slots.arrays.of_slot;
   }
   if (repeat_ == 1) return slots.offsets;
   const Int* starts = slots.offsets;
-  Int* rows = slots.terms.of_row;
+  Int* rows = slots.arrays.of_row;
   const int64_t count = slots.count, repeat = repeat_;
   if (repeat == 2) {
     for (int64_t s = 0; s < count; ++s) {
@@ -308,7 +319,7 @@ const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
     }
     return rows;
   }
-  // What a slot writes past its rows, the next one replaces.
+  // Whole vectors may run past a slot's rows. The next slot overwrites the excess.
   for (int64_t s = 0, at = 0; s < count; ++s, at += repeat) {
     const Int start = starts[s];
     int64_t r = 0;
@@ -324,7 +335,7 @@ const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
 template <class Int, class Offset>
 void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from,
                        Offset* to) const {
-  const Int* __restrict states = slots.terms.states;
+  const Int* __restrict states = slots.arrays.states;
   if (repeat_ == 1 && span_.component < 0) {
     for (int t = 0; t < n; ++t) {
       const Offset state = states[t], offset = from[t];
@@ -335,13 +346,13 @@ void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* f
   for (int s = 0; s < slots.count; ++s) {
     if (!states[s]) continue;
     for (int t = greater(s * repeat_ - skip, 0); t < lesser((s + 1) * repeat_ - skip, n); ++t) {
-      to[t] = states[s] == kSplit ? kSplit - from[t] : states[s];
-      if (states[s] == kSplit) slots.buffers.starts[t] = slots.buffers.slot_starts[s];
+      to[t] = states[s] == kOverhangs ? kOverhangs - from[t] : states[s];
+      if (states[s] == kOverhangs) slots.buffers.starts[t] = slots.buffers.slot_starts[s];
     }
   }
 }
 
-template Block Rows::resolve<int32_t>(int64_t, int64_t, bool, Buffers&) const;
-template Block Rows::resolve<int64_t>(int64_t, int64_t, bool, Buffers&) const;
+template RowBlock Rows::resolve<int32_t>(int64_t, int64_t, bool, Buffers&) const;
+template RowBlock Rows::resolve<int64_t>(int64_t, int64_t, bool, Buffers&) const;
 
 }  // namespace jaxgather::cpu::JG_LEVEL

@@ -1,34 +1,36 @@
 // `locate` for hundreds of rows at a time, in loops that vectorise.
 //
-// Kernels get blocks of table offsets and never see an index type, a mask or a bounds rule. A
-// block lies within one *tile*: the innermost loops, and as many steps of the next as fit. The way
-// each array is walked within a tile is worked out once for the whole call, and the arithmetic has
-// 32 bits if a tile's offsets and the coordinates fit them.
+// Kernels get *blocks* of table offsets and never see an index type, a mask or a bounds rule.
+//
+// The loops are cut into *frames* of at most `block_rows` rows: all of the innermost loops, and as
+// many steps as fit of the next one, the *cut* loop. A *lap* is one whole run of the cut loop. A
+// block is a frame or a part of one. Every frame walks each array in the same way, so those walks
+// are worked out once for the whole call. `Rows::resolve` has an example.
 #pragma once
 
 #include <algorithm>
 #include <tuple>
 #include <vector>
 
+#include "kernels/cpu/tuning.h"
 #include "kernels/resolve.h"
 #include "kernels/views.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
 
-constexpr int kBlockRows = 512;
+// A padded window's row that overhangs the table has the offset `kOverhangs - origin`, where
+// `origin` is its offset at coordinate 0 of the span's axis.
+constexpr int kOverhangs = -3;
+static_assert(kOverhangs < kMasked && kOverhangs < kOutside, "kernels test `offset <= kOverhangs`");
 
-// A padded window's row that overhangs the table has the offset `kSplit - origin`, where `origin`
-// is its offset at coordinate 0 of the span's axis.
-constexpr int kSplit = -3;
-
-struct Block {
+struct RowBlock {
   int64_t first;  // row
   int count;
   bool clean;              // no offset is negative
   const int64_t* offsets;  // or null, and then they are `base + picks[t] * scale`
   const int32_t* picks;    // kOutside and kMasked stand for themselves here too
   int64_t base, scale;
-  const int64_t* starts;  // along the span, for split rows
+  const int64_t* starts;  // along the span, for overhanging rows
   const void* weights;    // one for each row, in the sum type; or null
   // Where the next block's indices are likely to be, for a kernel to fetch as it works.
   std::uintptr_t upcoming = 0;
@@ -50,13 +52,13 @@ struct Block {
 
 class Rows {
  public:
-  explicit Rows(const Call& call);
+  Rows(const Call& call, const Config& config);
 
   int64_t count, length;  // with a padded window's span taken into the row
 
-  // About `rows` rows, in a number that does not cut tiles if that is near.
-  int64_t whole_tiles(int64_t rows) const {
-    return rows < tile_rows_ ? rows : ceil_div(rows, tile_rows_) * tile_rows_;
+  // `rows` rounded up to whole frames, unless it is less than one.
+  int64_t whole_frames(int64_t rows) const {
+    return rows < frame_rows_ ? rows : ceil_div(rows, frame_rows_) * frame_rows_;
   }
 
   // Calls `f(block)` over rows [first, last). Only a caller that passes `kPicks` gets blocks
@@ -65,18 +67,18 @@ class Rows {
   void for_each_block(int64_t first, int64_t last, F f) const {
     Buffers buffers;
     while (first < last) {
-      const Block block = is_narrow_ ? resolve<int32_t>(first, last, kPicks, buffers)
-                                     : resolve<int64_t>(first, last, kPicks, buffers);
+      const RowBlock block = is_narrow_ ? resolve<int32_t>(first, last, kPicks, buffers)
+                                        : resolve<int64_t>(first, last, kPicks, buffers);
       f(block);
       first += block.count;
     }
   }
 
-  // Calls `f(offset in the row, table offset or kOutside, elements)` over a split row.
+  // Calls `f(offset in the row, table offset or kOutside, elements)` over an overhanging row.
   template <class F>
-  void for_each_piece(const Block& block, int t, F f) const {
-    const Axis<int64_t> axis(plan_, plan_.components[span_.component]);
-    const int64_t origin = kSplit - block.offsets[t], run = plan_.run;
+  void for_each_piece(const RowBlock& block, int t, F f) const {
+    const AxisBounds<int64_t> axis(plan_, plan_.components[span_.component]);
+    const int64_t origin = kOverhangs - block.offsets[t], run = plan_.run;
     for (int64_t cell = 0, cells; cell < span_.cells; cell += cells) {
       const int64_t coordinate = block.starts[t] + cell, place = axis.place(coordinate);
       cells = span_.cells - cell;
@@ -92,7 +94,7 @@ class Rows {
   }
 
  private:
-  // An array's offsets within a tile: `t * step`, or else `pattern[t]`.
+  // An array's offsets within a frame: `t * step`, or else `pattern[t]`.
   struct Walk {
     int64_t step = 0;
     std::vector<int64_t> pattern;
@@ -125,9 +127,9 @@ class Rows {
 
   // A *slot* is `repeat_` consecutive rows that share their indices and their mask.
   template <class Int>
-  struct Terms {
+  struct SlotArrays {
     alignas(64) Int coordinates[kBlockRows], of_slot[kBlockRows], of_row[kBlockRows + kSlack];
-    alignas(64) Int states[kBlockRows];  // of slots: 0, kOutside, kMasked or kSplit
+    alignas(64) Int states[kBlockRows];  // of slots: 0, kOutside, kMasked or kOverhangs
   };
 
   struct Buffers {
@@ -135,17 +137,18 @@ class Rows {
     alignas(64) char weights[kBlockRows * 8];
     alignas(64) int64_t starts[kBlockRows], slot_starts[kBlockRows];
     union {
-      Terms<int32_t> narrow;
-      Terms<int64_t> wide;
+      SlotArrays<int32_t> narrow;
+      SlotArrays<int64_t> wide;
     };
 
-    Terms<int32_t>& terms(int32_t) { return narrow; }
-    Terms<int64_t>& terms(int64_t) { return wide; }
+    SlotArrays<int32_t>& arrays(int32_t) { return narrow; }
+    SlotArrays<int64_t>& arrays(int64_t) { return wide; }
   };
 
   template <class Int>
   struct Slots;
 
+  // Whether a step of this loop moves to another slot.
   bool selects(int loop) const;
   template <class Int>
   std::vector<Int> pattern_of(const Strides& strides, int rank) const;
@@ -158,7 +161,7 @@ class Rows {
   void apply_component(int c, Slots<Int>& slots) const;
   const void* weights_of(const Position& position, int skip, int n, char* room) const;
   template <class Int>
-  Block resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const;
+  RowBlock resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const;
   template <class Int>
   const Int* spread(Slots<Int>& slots, const Int* pattern) const;
   template <class Int, class Offset>
@@ -166,15 +169,15 @@ class Rows {
 
   const Call& call_;
   const Plan& plan_;
-  bool general_, is_narrow_;
+  bool is_narrow_;  // a frame's offsets and all coordinates fit 32 bits
   Span span_;
-  int cut_;            // the outermost loop of a tile
-  int64_t cut_steps_;  // how many of its steps a tile has
-  int tile_rows_;
-  int64_t line_rows_;  // rows in one whole run of that loop
-  int repeat_ = 1;
-  bool folded_[kMaxComponents] = {};  // into `table_`
-  // The table's offsets within a tile, in one of the two widths. Empty for a plain list of rows.
+  int cut_;            // the cut loop, which is the outermost of a frame
+  int64_t cut_steps_;  // how many of its steps a frame has
+  int frame_rows_;
+  int64_t lap_rows_;                  // rows in a lap
+  int repeat_ = 1;                    // rows in a slot
+  bool folded_[kMaxComponents] = {};  // the component is already added into `table_`
+  // The table's offsets within a frame, in one of the two widths. Empty for a plain list of rows.
   std::tuple<std::vector<int32_t>, std::vector<int64_t>> table_;
   Walk mask_, weight_, indices_[kMaxComponents], shifts_[kMaxComponents];
 };

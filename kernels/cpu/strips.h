@@ -1,8 +1,7 @@
-// The traversal of column strips (see `strip_width`), shared by gather and scatter.
+// The traversal of column strips (see tuning.h), shared by gather and scatter.
 #pragma once
 
-#include "kernels/cpu/parallel.h"
-#include "kernels/cpu/strategy.h"
+#include "kernels/cpu/level.h"
 #include "kernels/cpu/vectors.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
@@ -14,8 +13,7 @@ struct Strip {
   int64_t outer, column, width;
   void* scratch;
 
-  // A strip's rows are too far apart for the hardware to prefetch.
-  static constexpr int kAhead = 8;
+  static constexpr int kAhead = kStripRowsAhead;
 
   // Calls `f(offset in the table, offset in scratch)` for each of the strip's rows.
   template <class F>
@@ -36,7 +34,7 @@ struct Strip {
   JG_INLINE void for_each_pick(const void* dense, int dense_bytes, Inside inside,
                                Outside outside) const {
     const Component& component = plan.components[0];
-    const Axis<int64_t> axis(plan, component);
+    const AxisBounds<int64_t> axis(plan, component);
     const int64_t n = width;
     with_index_type(component.type, [&](auto* type) {
       for (int64_t p = 0; p < along.picks; ++p) {
@@ -66,16 +64,17 @@ struct Strip {
 };
 
 template <class F>
-void for_each_strip(const Plan& plan, const Pool& pool, int scratch_item_bytes, F f) {
+void for_each_strip(const Plan& plan, const Context& context, int scratch_item_bytes, F f) {
   const AlongAxis along = *along_axis_of(plan);
-  const int64_t width = strip_width(plan, scratch_item_bytes);
+  const int64_t width = strip_width(along, context.config, scratch_item_bytes);
   const int64_t strips = ceil_div(along.inner, width), tasks = along.outer * strips;
-  std::vector<Scratch> scratch(worker_count(pool, tasks));
-  for (Scratch& own : scratch) own = Scratch(along.axis * width * scratch_item_bytes);
-  parallel_for(pool, tasks, [&](int64_t task, int worker) {
+  std::vector<char*> scratch(worker_count(context.pool, tasks));
+  for (char*& own : scratch)
+    own = context.workspace.take<char>(along.axis * width * scratch_item_bytes);
+  parallel_for(context.pool, tasks, [&](int64_t task, int worker) {
     const int64_t column = task % strips * width;
     f(Strip{plan, along, task / strips, column, lesser(width, along.inner - column),
-            scratch[worker].as<void>()});
+            scratch[worker]});
   });
 }
 

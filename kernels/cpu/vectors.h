@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels/cpu/memory.h"
+#include "kernels/cpu/tuning.h"
 #include "kernels/numbers.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
@@ -66,11 +66,16 @@ JG_INLINE void finish_streaming() {
 #endif
 }
 
-// Every line that [from, from + bytes) touches.
+// Every cache line that [from, from + bytes) touches.
 JG_INLINE void prefetch(const void* from, int64_t bytes) {
   const char* begin = static_cast<const char*>(from);
   for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(begin + at);
   if (bytes) __builtin_prefetch(begin + bytes - 1);
+}
+
+// The start of a row. The hardware follows the rest by itself.
+JG_INLINE void prefetch_row(const void* row, int64_t bytes) {
+  prefetch(row, lesser<int64_t>(bytes, kFetchedRowBytes));
 }
 
 // Writes `source(at)`, a vector, over at least one vector's worth of bytes, on aligned addresses.

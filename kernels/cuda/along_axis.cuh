@@ -25,7 +25,7 @@ struct Picker {
   const void* indices;
   const uint8_t* mask;
   Type type;
-  DeviceAxis<int32_t> axis;
+  DeviceBounds<int32_t> axis;
   PickSteps index_steps, mask_steps;
 
   Picker(const Call& call, const AlongAxis& along)
@@ -44,7 +44,7 @@ struct Picker {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) at[i] = index_steps(picks[i]);
     load_starts(indices, type, axis, at, places);
-    axis.with_rule([&](const DeviceAxis<int32_t>& ruled) {
+    axis.with_constant_rule([&](const DeviceBounds<int32_t>& ruled) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) places[i] = ruled.place(places[i]);
     });

@@ -1,8 +1,7 @@
 #include "kernels/cuda/backend.h"
-
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launchers.h"
-#include "kernels/cuda/sorted_layout.h"
+#include "kernels/cuda/scatter/sorted_layout.h"
 
 namespace jaxgather::cuda {
 namespace {
@@ -19,61 +18,96 @@ Device current_device() {
   return device;
 }
 
-void gather(const Call& call, Stream stream) {
-  const Plan& plan = call.plan;
-  // Complex numbers may sit at half their size, which only the general kernel allows for.
-  const bool items_aligned =
-      (address_of(call.table) | address_of(call.dense)) % plan.item_bytes == 0;
-  const auto tile = staged_tile(plan, current_device());
-  if (tile && items_aligned) return gather_staged(call, *tile, stream);
-  if (has_runs(plan, address_of(call.table)) && address_of(call.dense) % 16 == 0) {
-    return gather_runs(call, stream);
+bool can_run(Kernel kernel, Op op, const Plan& plan, const Config& config) {
+  const bool gathers = op == Op::kGather, scatters = op == Op::kScatterAdd;
+  const bool has_runs = gathers && run_bytes(plan, 0) >= 16;
+  // clang-format off
+  switch (kernel) {
+    case Kernel::kStaged: return gathers && staged_tile(plan, config, kH100);
+    case Kernel::kAlignedRuns: return has_runs && run_alignment(plan, 0) == 16;
+    case Kernel::kShiftedRuns: return has_runs && run_alignment(plan, 0) < 16;
+    case Kernel::kDirect: return gathers;
+    case Kernel::kLines: return scatters && has_lines(plan);
+    case Kernel::kSorted: return scatters && SortedLayout(plan).fits(plan);
+    case Kernel::kBagSums: return op == Op::kReduce;
+    case Kernel::kRowDots: return op == Op::kDot;
   }
-  gather_units(call, stream);
+  // clang-format on
+  return false;
+}
+
+// Lowering chose `kernel` for aligned buffers on an H100. It gives way to a more general one if
+// XLA passes a misaligned slice, or if this GPU has too little shared memory.
+void gather(Kernel kernel, const Call& call, const Config& config, Stream stream) {
+  const Plan& plan = call.plan;
+  const std::uintptr_t table = address_of(call.table), dense = address_of(call.dense);
+  if (kernel == Kernel::kStaged) {
+    const auto tile = staged_tile(plan, config, current_device());
+    // Complex numbers may lie at a multiple of half their size.
+    if (tile && (table | dense) % plan.item_bytes == 0) return gather_staged(call, *tile, stream);
+  }
+  const bool table_is_misaligned = run_alignment(plan, table) < run_alignment(plan, 0);
+  if (kernel == Kernel::kStaged || (kernel != Kernel::kDirect && table_is_misaligned)) {
+    kernel = fastest_unstaged(plan, table);
+  }
+  if (kernel == Kernel::kDirect || dense % 16) return gather_direct(call, config, stream);
+  gather_runs(call, config, stream);
+}
+
+Kernel kernel_for(Op op, const Call& call, const Choice& choice, const Config& config) {
+  const bool is_sorted = call.keys != nullptr;
+  const Kernel usual = op != Op::kScatterAdd ? fastest_kernel(op, call.plan, config)
+                       : is_sorted           ? Kernel::kSorted
+                                             : Kernel::kLines;
+  const auto name = choice.kernel.empty() ? kKernelNames[static_cast<int>(usual)] : choice.kernel;
+  return kernel_named<Kernel>(kKernelNames, name, [&](Kernel kernel) {
+    return can_run(kernel, op, call.plan, config) && is_sorted == (kernel == Kernel::kSorted);
+  });
 }
 
 }  // namespace
 
-void run(Op op, const Call& call, Stream stream) {
-  // XLA passes a slice where it lies, even for an operand that the result should alias.
+std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes) {
+  const Config config = configured(kConfigFields, changes);
+  std::vector<Candidate> found;
+  for (const std::string_view& name : kKernelNames) {
+    const auto kernel = static_cast<Kernel>(&name - kKernelNames);
+    if (!can_run(kernel, op, plan, config)) continue;
+    Candidate candidate{name, settings_for(kConfigFields, config, kernel)};
+    candidate.slower_than_xla = why_xla_is_faster(kernel, plan);
+    if (kernel == Kernel::kSorted) {
+      const SortedLayout layout(plan);
+      candidate.workspace_bytes = layout.workspace_bytes(plan);
+      candidate.sort_keys = layout.entries, candidate.sort_phases = layout.phases;
+    }
+    const bool is_fastest = kernel == fastest_kernel(op, plan, config);
+    found.insert(is_fastest ? found.begin() : found.end(), candidate);
+  }
+  return found;
+}
+
+void run(Op op, const Call& call, const Choice& choice, Stream stream) {
+  const Plan& plan = call.plan;
+  const Config config = configured(kConfigFields, choice.config);
+  if (op == Op::kSortKeys) return write_sort_keys(call, config, stream);
+  const Kernel kernel = kernel_for(op, call, choice, config);
+  // XLA passes a slice where it lies, even for a base that the result should alias.
   if (call.base) {
-    check(cudaMemcpyAsync(call.table, call.base, call.plan.table_size * call.plan.item_bytes,
+    check(cudaMemcpyAsync(call.table, call.base, plan.table_size * plan.item_bytes,
                           cudaMemcpyDeviceToDevice, stream));
   }
-  switch (op) {
-    case Op::kGather:
-      return gather(call, stream);
-    case Op::kSum:
-      return sum_bags(call, stream);
-    case Op::kDot:
-      return dot_rows(call, stream);
-    case Op::kScatterKeys:
-      return scatter_keys(call, stream);
-    case Op::kScatterSorted:
-      return scatter_sorted(call, stream);
-    case Op::kScatterAdd:
-      if (const auto tile = line_tile(call.plan, current_device())) {
-        return scatter_lines(call, *tile, stream);
-      }
-      throw std::invalid_argument("this plan's rows must be sorted first");
+  switch (kernel) {
+    case Kernel::kLines:
+      return scatter_lines(call, line_tile(plan, config, current_device()), stream);
+    case Kernel::kSorted:
+      return scatter_sorted(call, config, stream);
+    case Kernel::kBagSums:
+      return sum_bags(call, config, stream);
+    case Kernel::kRowDots:
+      return dot_rows(call, config, stream);
+    default:
+      return gather(kernel, call, config, stream);
   }
-}
-
-std::string describe(Op op, const Plan& plan) {
-  if (op == Op::kSum) return "bag sums";
-  if (op == Op::kDot) return "row dot products";
-  if (op == Op::kScatterAdd && line_tile(plan)) return "sums by line in shared memory";
-  if (op != Op::kGather) return "sums over sorted rows";
-  if (staged_tile(plan, kH100)) return "axis staged in shared memory";
-  if (!has_runs(plan, 0)) return "direct loads";
-  return run_alignment(plan, 0) == 16 ? "aligned runs" : "shifted runs";
-}
-
-std::optional<std::vector<int64_t>> sorted_sizes(const Plan& plan) {
-  if (line_tile(plan)) return std::nullopt;
-  const SortedLayout layout(plan);
-  if (!layout.fits(plan)) return std::vector<int64_t>{};
-  return std::vector<int64_t>{layout.entries, layout.phases, layout.workspace_bytes(plan)};
 }
 
 }  // namespace jaxgather::cuda

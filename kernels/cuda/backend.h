@@ -1,11 +1,9 @@
-// The CUDA kernels, as the handlers see them.
+// The CUDA kernels, as the handlers and lowering see them.
 #pragma once
 
-#include <optional>
-#include <string>
 #include <vector>
 
-#include "kernels/plan.h"
+#include "kernels/candidates.h"
 
 struct CUstream_st;
 
@@ -13,14 +11,11 @@ namespace jaxgather::cuda {
 
 using Stream = CUstream_st*;
 
+// Every kernel that can run the plan, the fastest first. `changes` replace default settings.
+// Needs no GPU.
+std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes);
+
 // Enqueues the work. Throws std::runtime_error if CUDA refuses it.
-void run(Op op, const Call& call, Stream stream);
-
-// The kernel that `run` picks for this plan on an H100, given aligned buffers. Needs no GPU.
-std::string describe(Op op, const Plan& plan);
-
-// If a scatter's rows must be sorted: its entries, phases and workspace bytes, or an empty list if
-// the rows are too many.
-std::optional<std::vector<int64_t>> sorted_sizes(const Plan& plan);
+void run(Op op, const Call& call, const Choice& choice, Stream stream);
 
 }  // namespace jaxgather::cuda

@@ -13,8 +13,8 @@ extern __shared__ uint4 jaxgather_shared[];
 
 namespace jaxgather::cuda {
 
-// Where a kernel also names a number of blocks in its launch bounds, that is the most that fit on
-// a multiprocessor without spilling registers.
+// Threads in a block. Some kernels' launch bounds also ask for a number of resident blocks: the
+// largest for which the compiler spills no register.
 constexpr int kThreads = 256;
 constexpr unsigned kAllLanes = 0xffffffff;
 
@@ -32,6 +32,7 @@ struct Grid {
 
 template <class Params>
 void launch(void (*kernel)(Params), const Grid& grid, Stream stream, const Params& params) {
+  static_assert(sizeof(Params) <= 4096, "the limit on a kernel's parameters");
   if (grid.blocks > INT32_MAX) throw std::invalid_argument("the plan is too large for one grid");
   if (grid.shared_bytes > 48 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -73,26 +74,27 @@ __device__ __forceinline__ Unit fill_at(const Pattern& pattern, uint32_t at) {
   if constexpr (sizeof(Unit) == 16) {
     return bit_cast<Unit>(pattern);
   } else {
-    return static_cast<Unit>((at & 8 ? pattern.words[1] : pattern.words[0]) >> at % 8 * 8);
+    return static_cast<Unit>((at & 8 ? pattern.halves[1] : pattern.halves[0]) >> at % 8 * 8);
   }
 }
 
 // Division by a constant as a multiplication and a shift (Granlund and Montgomery). Exact while
 // the top bit of the dividend is clear.
-template <class Word>
+template <class Offset>
 struct Divider {
-  Word magic;
+  Offset magic;
   int shift;
 
   Divider() = default;
   explicit Divider(int64_t divisor) : shift(0) {
     using Wide = unsigned __int128;
     while ((Wide{1} << shift) < static_cast<Wide>(divisor)) ++shift;
-    magic = static_cast<Word>((((Wide{1} << shift) - divisor) << 8 * sizeof(Word)) / divisor + 1);
+    magic =
+        static_cast<Offset>((((Wide{1} << shift) - divisor) << 8 * sizeof(Offset)) / divisor + 1);
   }
 
-  __device__ __forceinline__ Word operator()(Word n) const {
-    if constexpr (sizeof(Word) == 4) {
+  __device__ __forceinline__ Offset operator()(Offset n) const {
+    if constexpr (sizeof(Offset) == 4) {
       return (__umulhi(n, magic) + n) >> shift;
     } else {
       return (__umul64hi(n, magic) + n) >> shift;

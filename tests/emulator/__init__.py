@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import json
 
 import jax
 import numpy as np
@@ -13,11 +14,11 @@ PREFIX = "jaxgather_emulated_"
 
 
 class Emulator:
-    """Has the interface of `jaxgather._cuda`."""
+    """Offers kernels as `jaxgather._cuda` does."""
 
     def __init__(self, path):
         self.library = library = ctypes.CDLL(str(path))
-        for name in ("target_name", "describe", "run_planted"):
+        for name in ("target_name", "candidates", "run_planted"):
             getattr(library, name).restype = ctypes.c_char_p
         library.target_handler.restype = ctypes.c_void_p
         for i in map(ctypes.c_size_t, range(100)):
@@ -26,13 +27,9 @@ class Emulator:
             handler = ctypes.CFUNCTYPE(None)(library.target_handler(i))
             jax.ffi.register_ffi_target(PREFIX + name.decode(), jax.ffi.pycapsule(handler))
 
-    def describe(self, target, words):
-        return self.library.describe(target.encode(), *_span(words)).decode()
-
-    def sorted_sizes(self, words):
-        sizes = (ctypes.c_int64 * 3)()
-        count = self.library.sorted_sizes(*_span(words), sizes)
-        return None if count < 0 else sizes[:count]
+    def candidates(self, target, attributes):
+        text = toolchain.attribute_text(attributes)
+        return json.loads(self.library.candidates(target.encode(), text.encode()))
 
     def sector_use(self, run):
         """The useful share of the sectors that `run()` loads, and of those that it stores."""
@@ -59,16 +56,10 @@ class Emulator:
         return result, self.library.run_planted(*pointers, fault).decode()
 
 
-def _span(words):
-    return (ctypes.c_int64 * len(words))(*words), ctypes.c_size_t(len(words))
-
-
 @functools.cache
 def load():
     common = ["-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Itests/emulator"]
-    kernels = sorted(
-        f"kernels/cuda/{p.name}" for p in (toolchain.ROOT / "kernels/cuda").glob("*.cu")
-    )
+    kernels = toolchain.sources("kernels/cuda/**/*.cu")
     if "clang" not in toolchain.version():
         common.append("-fno-tree-sra")  # which would split a 16-byte store into four
     checked = [
@@ -79,5 +70,6 @@ def load():
         ("tests/emulator/emulator.cc", [*common, "-O2"]),
         ("tests/emulator/module.cc", [*common, "-isystem", jax.ffi.include_dir()]),
         ("ffi/decode.cc", common),
+        ("ffi/v1.cc", common),
     ]
     return Emulator(toolchain.build("emulator", plain + checked, ["-shared", "-Wl,-z,defs"]))

@@ -239,18 +239,18 @@ void set_shared_bytes(int bytes) { machine.block_shared_bytes = bytes; }
 
 void watch(Traffic* traffic) { machine.traffic = traffic; }
 
-void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results,
-                 const std::function<void()>& launches) {
+void run_checked(const jaxgather::Buffers& buffers, const std::function<void()>& launches) {
   static std::mutex one_gpu;
   const std::lock_guard<std::mutex> lock(one_gpu);
   machine.fault.clear();
   machine.global.clear();
-  for (size_t b = 0; b < buffers.size(); ++b) {
-    const bool writable = b + results >= buffers.size();
-    const size_t bytes = buffers[b].bytes;
-    const std::vector<Touch> touches(writable ? bytes : 0);
-    machine.global.push_back(
-        {static_cast<const char*>(buffers[b].data), bytes, writable, touches, touches});
+  for (const bool writable : {false, true}) {
+    for (const jaxgather::Buffer& buffer : writable ? buffers.results : buffers.arguments) {
+      const size_t bytes = buffer.bytes;
+      const std::vector<Touch> touches(writable ? bytes : 0);
+      machine.global.push_back(
+          {static_cast<const char*>(buffer.data), bytes, writable, touches, touches});
+    }
   }
   launches();
 }

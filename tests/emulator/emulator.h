@@ -4,15 +4,14 @@
 #include <functional>
 #include <vector>
 
-#include "ffi/decode.h"
+#include "ffi/attributes.h"
 #include "tests/emulator/traffic.h"
 
 namespace emulator {
 
-// Runs `launches` with only `buffers` as global memory, of which the last `results` may be
+// Runs `launches` with only `buffers` as global memory, of which only the results may be
 // written. Throws std::runtime_error on the first fault.
-void run_checked(const std::vector<jaxgather::Buffer>& buffers, size_t results,
-                 const std::function<void()>& launches);
+void run_checked(const jaxgather::Buffers& buffers, const std::function<void()>& launches);
 
 // The most shared memory that a block may ask for. It starts as an H100's.
 void set_shared_bytes(int bytes);

@@ -4,6 +4,7 @@
 
 #include "ffi/handler.h"
 #include "kernels/cuda/backend.h"
+#include "tests/attribute_text.h"
 #include "tests/emulator/emulator.h"
 
 void launch_planted(const uint32_t* in, uint32_t* out, int fault);
@@ -15,17 +16,19 @@ using namespace jaxgather;
 struct Emulated {
   template <size_t kIndex>
   static ffi::Error run(ffi::ThreadPool, ffi::RemainingArgs args, ffi::RemainingRets results,
-                        PlanWords words) {
-    constexpr Op op = kTargets[kIndex].op;
-    return handle(
-        kTargets[kIndex], args, results, words, [](const Call& call, const auto& buffers) {
-          // An element that no thread writes must not pass for a zero.
-          for (size_t b = buffers.size() - result_count(op); b < buffers.size(); ++b) {
-            if (!call.plan.has_base || buffers[b].data != call.table)
-              std::memset(buffers[b].data, 0x7b, buffers[b].bytes);
-          }
-          emulator::run_checked(buffers, result_count(op), [&] { cuda::run(op, call, nullptr); });
-        });
+                        XlaAttributes attributes) {
+    return handle(kTargets[kIndex], args, results, attributes,
+                  [](const Decoded& decoded, const Buffers& buffers) {
+                    const Call& call = decoded.call;
+                    // An element that no thread writes must not pass for a zero.
+                    for (const Buffer& result : buffers.results) {
+                      if (!call.plan.has_base || result.data != call.table)
+                        std::memset(result.data, 0x7b, result.bytes);
+                    }
+                    emulator::run_checked(buffers, [&] {
+                      cuda::run(kTargets[kIndex].op, call, decoded.choice, nullptr);
+                    });
+                  });
   }
 
   template <size_t kIndex>
@@ -35,7 +38,7 @@ struct Emulated {
   }
 };
 
-const auto handlers = handlers_of<Emulated>(std::make_index_sequence<std::size(kTargets)>());
+const auto handlers = handlers_of<Emulated>();
 thread_local std::string text;
 emulator::Traffic traffic;
 
@@ -47,14 +50,25 @@ extern "C" {
 const char* target_name(size_t i) { return i < handlers.size() ? handlers[i].first : nullptr; }
 XLA_FFI_Handler* target_handler(size_t i) { return handlers[i].second; }
 
-const char* describe(const char* target, const int64_t* words, size_t count) {
-  text = cuda::describe(op_of(target), decode_plan(op_of(target), words, count));
-  return text.c_str();
-}
-
-int sorted_sizes(const int64_t* words, size_t count, int64_t* sizes) {
-  const auto found = cuda::sorted_sizes(decode_plan(Op::kScatterAdd, words, count));
-  return found ? std::copy(found->begin(), found->end(), sizes) - sizes : -1;
+// As JSON.
+const char* candidates(const char* target, const char* attribute_text) {
+  const Op op = target_named(target).op;
+  const OwnedAttributes attributes = AttributeMaps(attribute_text).owned();
+  const Decoded decoded = decode_plan(op, attributes.all());
+  std::ostringstream json;
+  const char* separator = "";
+  for (const Candidate& one : cuda::candidates(op, decoded.call.plan, decoded.choice.config)) {
+    json << std::exchange(separator, ",") << R"({"kernel":")" << one.kernel
+         << R"(","slower_than_xla":")" << one.slower_than_xla << R"(","workspace_bytes":)"
+         << one.workspace_bytes << R"(,"sort_keys":)" << one.sort_keys << R"(,"sort_phases":)"
+         << one.sort_phases << R"(,"config":{)";
+    for (const Setting& setting : one.config) {
+      json << (&setting == one.config.data() ? "\"" : ",\"") << setting.name
+           << "\":" << setting.value;
+    }
+    json << "}}";
+  }
+  return (text = "[" + json.str() + "]").c_str();
 }
 
 void set_shared_bytes(int bytes) { emulator::set_shared_bytes(bytes); }
@@ -68,7 +82,7 @@ void stop_watching(double* efficiencies) {
 
 const char* run_planted(uint32_t* in, uint32_t* out, int fault) {
   try {
-    emulator::run_checked({{in, 256}, {out, 256}}, 1, [&] { launch_planted(in, out, fault); });
+    emulator::run_checked({{{in, 256}}, {{out, 256}}}, [&] { launch_planted(in, out, fault); });
     return "";
   } catch (const std::exception& error) {
     return (text = error.what()).c_str();

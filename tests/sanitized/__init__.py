@@ -6,13 +6,11 @@ import os
 import struct
 import subprocess
 import threading
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgather import _native
 from tests import engines, toolchain
 
 SANITIZERS = ("address,undefined", "thread")
@@ -35,24 +33,30 @@ def _as_bytes(array):
 
 @contextlib.contextmanager
 def recording(path):
-    call, lock = _native.custom_call, threading.Lock()
+    lock = threading.Lock()
 
-    def write(target, words, in_place, *arrays):
-        header = _sized(target.encode()) + _numbers(in_place, len(words), *words, len(arrays))
+    def write(header, *arrays):
         with lock:
             file.write(header + b"".join(_sized(np.asarray(a).tobytes()) for a in arrays))
 
-    def recorded(target, words, results, args, in_place):
-        outputs = call(target, words, results, args, in_place)
-        arrays = map(_as_bytes, (*args, *outputs))
-        jax.debug.callback(functools.partial(write, target, words, in_place), *arrays)
-        return outputs
+    def recorded(emit, call):
+        results = emit(call)
+        # The replay makes its own choice of kernel, configuration and workspace.
+        attributes = {k: v for k, v in call.all_attributes.items() if not k.startswith("config_")}
+        attributes["results"] = next(iter(call.results))
+        roles, arguments = zip(*call.arguments, strict=True)
+        header = _sized(call.target.encode()) + _sized(
+            toolchain.attribute_text(attributes).encode()
+        )
+        header += _numbers(roles.index("base") if "base" in roles else -1, len(roles))
+        jax.debug.callback(
+            functools.partial(write, header), *map(_as_bytes, (*arguments, results[0]))
+        )
+        return results
 
-    jax.clear_caches()
-    with open(path, "wb") as file, mock.patch.object(_native, "custom_call", recorded):
+    with open(path, "wb") as file, engines.intercepting(recorded):
         yield
         jax.effects_barrier()
-    jax.clear_caches()
 
 
 def _build(sanitizer):
@@ -63,15 +67,21 @@ def _build(sanitizer):
         "-DJG_LEVEL=baseline",
         *["-mavx2", "-mfma", "-mf16c"] * ("avx2" in engines.CPU.levels()),
     ]
-    sources = [(f"kernels/cpu/{name}.cc", level) for name in ("scatter", "gather", "sum", "rows")]
-    sources += [(f"kernels/cpu/{name}.cc", flags) for name in ("backend", "memory", "parallel")]
-    sources += [("ffi/decode.cc", flags), ("tests/sanitized/replay.cc", flags)]
+    by_level = [
+        *toolchain.sources("kernels/cpu/*/*.cc"),
+        "kernels/cpu/rows.cc",
+        "kernels/cpu/level.cc",
+    ]
+    others = [path for path in toolchain.sources("kernels/cpu/*.cc") if path not in by_level]
+    sources = [(path, level) for path in by_level]
+    sources += [(path, flags) for path in (*others, "ffi/decode.cc", "tests/sanitized/replay.cc")]
     return toolchain.build(f"replay-{sanitizer[:6]}", sources, flags)
 
 
 def replay(path, sanitizer, corruptions):
     """Returns how many calls were replayed, and how many corrupt plans refused."""
-    command = [_build(sanitizer), path, str(corruptions)]
+    miniature = {f"config_{name}": value for name, value in engines.MINIATURE_CPU.items()}
+    command = [_build(sanitizer), path, str(corruptions), toolchain.attribute_text(miniature)]
     if sanitizer == "thread":  # older runtimes cannot map their shadow under wide randomisation
         command = ["setarch", os.uname().machine, "-R", *command]
     done = subprocess.run(command, capture_output=True, text=True)

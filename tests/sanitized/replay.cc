@@ -1,9 +1,10 @@
 // Replays recorded calls on the CPU kernels, with no XLA in the process, so that sanitizers see
-// only our code. Each call runs on buffers of exactly its sizes, in every tuning, on one thread and
-// on several, and must give the recorded result. Then its plan is corrupted, and must be refused or
-// stay inside the buffers.
+// only our code. Each call runs on buffers of exactly its sizes, on every kernel that can take it,
+// in the default and in a miniature configuration, and must give the recorded result. Then its
+// attributes are corrupted, and must be refused or stay inside the buffers.
+//
+//   replay CALLS CORRUPTIONS MINIATURE_CONFIG
 #include <cstdio>
-#include <cstring>
 #include <fstream>
 #include <random>
 #include <stdexcept>
@@ -11,18 +12,20 @@
 
 #include "ffi/decode.h"
 #include "kernels/cpu/backend.h"
+#include "tests/attribute_text.h"
 
 namespace {
 
 using namespace jaxgather;
 using Bytes = std::vector<char>;
 
-// As tests/sanitized/__init__.py writes it: sized byte strings, the last being the result.
+// As tests/sanitized/__init__.py writes it.
 struct Record {
   Op op;
-  bool in_place;
-  std::vector<int64_t> words;
-  std::vector<Bytes> buffers;
+  AttributeMaps attributes;
+  int64_t base;  // the argument that the result replaces, or -1
+  std::vector<Bytes> arguments;
+  Bytes result;
 };
 
 int64_t read_number(std::istream& in) {
@@ -31,49 +34,87 @@ int64_t read_number(std::istream& in) {
   return number;
 }
 
-Bytes read_bytes(std::istream& in) {
-  Bytes bytes(read_number(in));
+template <class Sequence>
+Sequence read_sized(std::istream& in) {
+  Sequence bytes(read_number(in), 0);
   in.read(bytes.data(), bytes.size());
   return bytes;
 }
 
 Record read_record(std::istream& in) {
-  const Bytes name = read_bytes(in);
-  Record record{op_of(std::string(name.begin(), name.end()).c_str()), read_number(in) != 0, {}, {}};
-  for (int64_t n = read_number(in); n; --n) record.words.push_back(read_number(in));
-  for (int64_t n = read_number(in); n; --n) record.buffers.push_back(read_bytes(in));
+  const Op op = target_named(read_sized<std::string>(in)).op;
+  Record record{op, AttributeMaps(read_sized<std::string>(in)), read_number(in), {}, {}};
+  for (int64_t n = read_number(in); n; --n) record.arguments.push_back(read_sized<Bytes>(in));
+  record.result = read_sized<Bytes>(in);
   return record;
 }
 
-Bytes run(const Record& record, const std::vector<int64_t>& words, int threads) {
-  std::vector<Bytes> own = record.buffers;
-  std::vector<Buffer> buffers;
-  for (Bytes& bytes : own) buffers.push_back({bytes.data(), static_cast<int64_t>(bytes.size())});
-  Bytes& result = own.back();
-  std::fill(result.begin(), result.end(), 0x7b);
-  if (record.in_place) {
-    result = own[own.size() - 2];
-    buffers[own.size() - 2] = buffers.back();
+Buffer buffer_of(Bytes& bytes) { return {bytes.data(), static_cast<int64_t>(bytes.size())}; }
+
+Buffers buffers_of(Record& record) {
+  Buffers buffers{{}, {buffer_of(record.result)}};
+  for (Bytes& bytes : record.arguments) buffers.arguments.push_back(buffer_of(bytes));
+  return buffers;
+}
+
+struct Outcome {
+  Bytes result;
+  int64_t heap_bytes;
+};
+
+Outcome run(Record record, int64_t workspace_bytes, int threads) {
+  std::fill(record.result.begin(), record.result.end(), 0x7b);
+  if (record.base >= 0) record.result = record.arguments[record.base];
+  Buffers buffers = buffers_of(record);
+  if (record.base >= 0) buffers.arguments[record.base] = buffers.results[0];
+  Bytes workspace(workspace_bytes);
+  if (workspace_bytes) {
+    record.attributes.texts["results"] += " workspace";
+    buffers.results.push_back(buffer_of(workspace));
   }
-  const Call call = decode_call(record.op, words.data(), words.size(), buffers);
+  const OwnedAttributes attributes = record.attributes.owned();
+  const auto [call, choice] = decode_call(record.op, attributes.all(), buffers);
   // A corrupted extent may be safe, with strides of zero, and yet take for ever.
   if (call.plan.rows > 1 << 22) throw std::invalid_argument("too slow");
   std::vector<std::thread> started;
-  cpu::run(record.op, call, {threads, [&](auto task) { started.emplace_back(std::move(task)); }});
+  const int64_t heap_bytes =
+      cpu::run(record.op, call, choice,
+               {threads, [&](auto task) { started.emplace_back(std::move(task)); }});
   for (std::thread& thread : started) thread.join();
-  return result;
+  return {record.result, heap_bytes};
+}
+
+struct Variant {
+  Record record;
+  int64_t workspace_bytes;
+};
+
+// The call once for each kernel that can run it, with `changes` to the default settings.
+std::vector<Variant> variants_of(const Record& record, const AttributeMaps& changes) {
+  Record changed = record;
+  changed.attributes.numbers.insert(changes.numbers.begin(), changes.numbers.end());
+  const OwnedAttributes attributes = changed.attributes.owned();
+  const auto [call, choice] = decode_plan(record.op, attributes.all());
+  std::vector<Variant> variants;
+  for (const Candidate& candidate : cpu::candidates(record.op, call.plan, choice.config)) {
+    AttributeMaps& own =
+        variants.emplace_back(Variant{record, candidate.workspace_bytes}).record.attributes;
+    own.texts["kernel"] = candidate.kernel;
+    for (const auto& [name, value] : candidate.config)
+      own.numbers["config_" + std::string(name)] = {value};
+  }
+  return variants;
 }
 
 // Whether the decoder refuses a result that starts in the last byte of any one argument.
 bool refuses_overlaps(Record record) {
-  std::vector<Buffer> buffers;
-  for (Bytes& bytes : record.buffers)
-    buffers.push_back({bytes.data(), static_cast<int64_t>(bytes.size())});
-  for (size_t b = 0; b + 1 < buffers.size(); ++b) {
-    if (buffers[b].bytes < 2) continue;
-    buffers.back().data = &record.buffers[b].back();
+  const OwnedAttributes attributes = record.attributes.owned();
+  Buffers buffers = buffers_of(record);
+  for (Bytes& argument : record.arguments) {
+    if (argument.size() < 2) continue;
+    buffers.results[0].data = &argument.back();
     try {
-      decode_call(record.op, record.words.data(), record.words.size(), buffers);
+      decode_call(record.op, attributes.all(), buffers);
       return false;
     } catch (const std::invalid_argument&) {
     }
@@ -81,37 +122,56 @@ bool refuses_overlaps(Record record) {
   return true;
 }
 
+void corrupt(AttributeMaps& attributes, std::mt19937_64& random) {
+  const auto any_of = [&](auto& items) -> auto& {
+    return *std::next(std::begin(items), random() % std::size(items));
+  };
+  const char* types[] = {"table_type", "dense_type", "sum_type", "index_types"};
+  const int kind = random() % 16;
+  if (kind < 2) return void(attributes.texts[any_of(types)] = any_of(kTypeNames));
+  if (kind < 3) return void(attributes.texts["bounds"] = any_of(kBoundsNames));
+  if (kind < 4)
+    return void(attributes.numbers.erase(std::string(any_of(attributes.numbers).first)));
+  int64_t& number = any_of(any_of(attributes.numbers).second);
+  const int64_t small = random() % 20;
+  const int64_t choices[] = {
+      0, -1, number ^ 1, number / 2, small, int64_t{1} << random() % 63, INT64_MIN};
+  number = any_of(choices);
+}
+
 }  // namespace
 
 int main(int, char** argv) {
   std::ifstream in(argv[1], std::ios::binary);
   const int corruptions = std::atoi(argv[2]);
+  const AttributeMaps usual(""), miniature(argv[3]);
   std::mt19937_64 random(0);
   int64_t calls = 0, refused = 0;
+  const auto require = [&](bool holds, const char* otherwise) {
+    if (!holds) std::fprintf(stderr, "call %ld %s\n", calls, otherwise), std::exit(1);
+  };
   for (; in.peek() != EOF; ++calls) {
     const Record record = read_record(in);
-    if (!refuses_overlaps(record)) {
-      std::fprintf(stderr, "call %ld may overlap its result with an argument\n", calls);
-      return 1;
+    require(refuses_overlaps(record), "may overlap its result with an argument");
+    std::vector<Variant> variants = variants_of(record, usual);
+    for (const Variant& variant : variants) {
+      require(run(variant.record, variant.workspace_bytes, 1).result == record.result,
+              "gives another result");
     }
-    std::vector<int64_t> words = record.words;
-    for (const Tuning tuning : {Tuning::kDefault, Tuning::kGeneral, Tuning::kMiniature}) {
-      words[0] = static_cast<int64_t>(tuning);
-      if (run(record, words, tuning == Tuning::kMiniature ? 3 : 1) != record.buffers.back()) {
-        std::fprintf(stderr, "call %ld gives another result in tuning %ld\n", calls, words[0]);
-        return 1;
-      }
+    for (const Variant& variant : variants_of(record, miniature)) {
+      // With no workspace, each piece of scratch is an allocation that the sanitizer guards.
+      require(run(variant.record, 0, 3).result == record.result,
+              "gives another result in miniature");
+      const Outcome outcome = run(variant.record, variant.workspace_bytes, 3);
+      require(outcome.result == record.result, "gives another result in its workspace");
+      require(outcome.heap_bytes == 0, "needs more workspace than it declares");
+      variants.push_back(variant);
     }
     for (int attempt = 0; attempt < corruptions; ++attempt) {
-      std::vector<int64_t> broken = words;
-      broken[0] = random() % 3;
-      int64_t& word = broken[random() % broken.size()];
-      const int64_t small = random() % 20;
-      const int64_t choices[] = {
-          0, -1, word ^ 1, word / 2, small, int64_t{1} << random() % 63, INT64_MIN};
-      word = choices[random() % std::size(choices)];
+      Variant broken = variants[random() % variants.size()];
+      corrupt(broken.record.attributes, random);
       try {
-        run(record, broken, 1);
+        run(broken.record, broken.workspace_bytes, 1);
       } catch (const std::invalid_argument&) {
         ++refused;
       }

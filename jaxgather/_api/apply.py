@@ -1,0 +1,69 @@
+"""What the public functions share once they know their geometry: staging, checking and binding."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgather import _compat
+from jaxgather._api.arguments import Options
+from jaxgather._core import primitives
+from jaxgather._core.access import Access, Axis, Geometry, Output
+from jaxgather._core.checked import checked
+from jaxgather._core.job import Inputs, Job
+
+P = ParamSpec("P")
+Body = Callable[Concatenate[Options, P], jax.Array]
+
+
+def staged(body: Body[P]) -> Body[P]:
+    """Makes an eager call of `body(options, static, *arrays)` one cached dispatch.
+
+    In a traced call the body is inlined, so that lowering can see what made the table. With
+    `mode="raise"` it is not compiled at all, so that concrete indices raise an `IndexError`.
+    """
+    jitted = jax.jit(body, static_argnums=(0, 1), inline=_compat.INLINE_WHILE_TRACING)
+
+    @functools.wraps(body)
+    def call(options: Options, /, *args: P.args, **kwargs: P.kwargs) -> jax.Array:
+        if options.mode != "raise":
+            return jitted(options, *args, **kwargs)
+        # The check reads its verdict on the host, and its bounds go to the device as scalars.
+        with jax.transfer_guard("allow"):
+            return body(options, *args, **kwargs)
+
+    return call
+
+
+def apply(
+    geometry: Geometry,
+    inputs: Inputs[jax.Array],
+    options: Options,
+    output: Output = "dense",
+    *,
+    summed_as: np.dtype | None = None,
+) -> jax.Array:
+    """With `summed_as`, the last batch axis is summed over, and the result has that type."""
+    settings = options._asdict()
+    sharding = settings.pop("out_sharding")
+    access = Access(*geometry, summed=summed_as is not None, **settings)
+    if access.mode == "raise":
+        inputs, access = checked(access, inputs), dataclasses.replace(access, mode="clip")
+
+    table = inputs["table" if output == "dense" else "base"]
+    if not jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
+        dtype = table.dtype if summed_as is None else summed_as
+        return primitives.bind(Job(output, np.dtype(dtype), access), inputs, sharding)
+
+    # A PRNG key is an array of integers, whose axes become whole axes of the window.
+    data = jax.random.key_data(table)
+    inner = [Axis(data.shape[a], a, None) for a in range(table.ndim, data.ndim)]
+    access = access.with_axes([*access.axes, *inner], access.indexed, data.shape)
+    gathered = primitives.bind(
+        Job(output, data.dtype, access), inputs.replace(table=data), sharding
+    )
+    return jax.random.wrap_key_data(gathered, impl=jax.random.key_impl(table))

@@ -1,0 +1,47 @@
+"""The CPU back end. Its thresholds are in `kernels/cpu/tuning.h`."""
+
+import dataclasses
+import os
+import warnings
+from typing import Protocol, cast
+
+from jaxgather._backends import loading
+from jaxgather._backends.native import Extension, NativeBackend
+
+
+class CpuExtension(Extension, Protocol):
+    """What `ffi/cpu_module.cc` adds."""
+
+    def levels(self) -> list[str]: ...
+    def level(self) -> str: ...
+    def set_level(self, name: str) -> None: ...
+    def set_huge_pages(self, enabled: bool) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CpuBackend(NativeBackend):
+    extension: CpuExtension | None = None
+
+    runs_on_host = True
+
+    def facts(self) -> list[str]:
+        if self.extension is None:
+            return []
+        offered = ", ".join(self.extension.levels())
+        return [f"instruction set {self.extension.level()} (of {offered})"]
+
+
+def load() -> CpuBackend:
+    try:
+        extension = cast(CpuExtension, loading.load("_cpu", "cpu", "reinstall jaxgather"))
+    except loading.LoadError as error:
+        warnings.warn(f"jaxgather has no CPU kernels: {error}", RuntimeWarning, 1)
+        return CpuBackend(problem=str(error))
+    extension.set_huge_pages(os.environ.get("JAXGATHER_HUGE_PAGES") != "0")
+    if level := os.environ.get("JAXGATHER_CPU_LEVEL"):
+        if level not in extension.levels():
+            raise ValueError(
+                f"JAXGATHER_CPU_LEVEL is {level!r}; unset it, or choose from {extension.levels()}"
+            )
+        extension.set_level(level)
+    return CpuBackend(extension)

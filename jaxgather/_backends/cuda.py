@@ -1,0 +1,101 @@
+"""The CUDA back end. Its thresholds are in `kernels/cuda/tuning.h`."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Protocol, Self, cast
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxgather._backends import encoding, gpus, loading
+from jaxgather._backends.base import Candidate, Offer
+from jaxgather._backends.native import CustomCall, Extension, NativeBackend, custom_call_for
+from jaxgather._core.job import Inputs, Job, Typed
+
+_SORT_LIMITS = (
+    "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of under 2**30 "
+    "elements each, into under 2**32 places"
+)
+
+
+class CudaExtension(Extension, Protocol):
+    """What `ffi/cuda_module.cc` adds."""
+
+    architectures: str
+    compiler_version: int
+
+    def driver_version(self) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CudaBackend(NativeBackend):
+    extension: CudaExtension | None = None
+
+    # XLA's scatter trusts `unique_indices` by dropping its atomics.
+    false_hints_are_harmless = False
+
+    def for_these_devices(self) -> Self:
+        problem = self._device_problem
+        return dataclasses.replace(self, extension=None, problem=problem) if problem else self
+
+    @functools.cached_property
+    def _device_problem(self) -> str | None:
+        """Of any GPU that JAX uses, since JAX may run one lowered program on any of them."""
+        try:
+            capabilities = [device.compute_capability for device in jax.devices("cuda")]
+        except RuntimeError:
+            return None  # we are lowering for another machine's GPU
+        problem = self.problem
+        if self.extension is not None:
+            build = gpus.Build(self.extension.architectures, self.extension.compiler_version)
+            reason = gpus.load_problem(build, self.extension.driver_version(), capabilities)
+            if reason is None:
+                return None
+            problem = f"the CUDA kernels cannot load: {reason}"
+        warnings.warn(f"jaxgather uses XLA's kernels on GPUs here: {problem}", RuntimeWarning, 2)
+        return problem
+
+    def facts(self) -> list[str]:
+        return [] if self.extension is None else [f"compiled for {self.extension.architectures}"]
+
+    def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
+        offer = super().offer(job, inputs)
+        # Direct loads serve every gather, so only a scatter can be left without a kernel.
+        return offer if offer.candidates or offer.obstacle else Offer(obstacle=_SORT_LIMITS)
+
+    def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
+        call = custom_call_for(job, inputs, candidate)
+        if candidate.sort_keys:
+            call = self._with_rows_sorted(call, candidate)
+        return in_own_buffer(self.emit(call)[0])
+
+    def _with_rows_sorted(self, call: CustomCall, candidate: Candidate) -> CustomCall:
+        """One call gives each row of a scatter a key, and XLA sorts those."""
+        selectors = [pair for pair in call.arguments if pair[0] in ("indices", "mask")]
+        wanted = {
+            "keys": jax.ShapeDtypeStruct((candidate.sort_keys,), np.uint32),
+            "phases": jax.ShapeDtypeStruct((candidate.sort_phases,), np.uint32),
+        }
+        keys, phases = self.emit(CustomCall(encoding.SORT_KEYS, call.attributes, selectors, wanted))
+        positions = lax.iota(np.uint32, candidate.sort_keys)
+        keys, order = lax.sort((keys, positions), num_keys=1, is_stable=True)
+        added = [("keys", keys), ("phases", phases), ("order", order)]
+        return call._replace(arguments=[*call.arguments, *added])
+
+
+def in_own_buffer(result: jax.Array) -> jax.Array:
+    """Keeps XLA:GPU from writing a custom call's result straight into a slice of a larger array.
+
+    It does that even if the call also reads that array, as in `x.at[1].set(take(x[1], i))`.
+    """
+    return lax.optimization_barrier(result)
+
+
+def load() -> CudaBackend:
+    remedy = "reinstall jaxgather with JAXGATHER_CUDA=ON"
+    try:
+        return CudaBackend(cast(CudaExtension, loading.load("_cuda", "CUDA", remedy)))
+    except loading.LoadError as error:
+        return CudaBackend(problem=str(error))

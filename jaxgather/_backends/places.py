@@ -1,0 +1,95 @@
+"""Where each slot lands, and what unread slots hold, as `lax` operations.
+
+These are the rules of `kernels/resolve.h`, for the XLA back end and for tables sharded by rows.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgather._core.access import Access, Axis
+from jaxgather._core.job import Job
+
+_INT32_ROOM = 2**30  # for a coordinate plus an axis size or a window position
+
+
+class Places(NamedTuple):
+    """The arrays have the gathered array's rank and broadcast to it."""
+
+    coordinates: dict[int, jax.Array]  # by table axis; any value where `inside` is false
+    inside: jax.Array | None  # None if no slot can be outside
+
+
+def needs_int64(access: Access) -> bool:
+    reaches = (n + m for n, m in zip(access.table_shape, access.slice_sizes, strict=True))
+    return any(isinstance(n, int) and n > _INT32_ROOM for n in reaches)
+
+
+def over_windows(access: Access, array: jax.Array) -> jax.Array:
+    """An array of the batch's rank, with an axis of size 1 for each axis of the window."""
+    return lax.expand_dims(array, access.dimension_numbers.offset_dims)
+
+
+def steps_along(dtype: DTypeLike, axes: Sequence[Axis], position: int) -> jax.Array:
+    shape = [axis.extent if d == position else 1 for d, axis in enumerate(axes)]
+    return lax.broadcasted_iota(dtype, shape, position)
+
+
+def both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+    """`a & b`, where None is all true."""
+    return b if a is None else a if b is None else a & b
+
+
+def select(keep: jax.Array | None, values: jax.Array, otherwise: ArrayLike) -> jax.Array:
+    if keep is None:
+        return values
+    keep, otherwise = (jnp.broadcast_to(x, values.shape) for x in (keep, otherwise))
+    return lax.select(keep, values, otherwise)
+
+
+def _start(access: Access, index: jax.Array, size: jax.Array) -> jax.Array:
+    """An index of any type as a start in the type of `size`, as `AxisBounds::start` makes it."""
+    far = _INT32_ROOM if size.dtype == np.int32 else 2**62
+    if index.dtype.itemsize < size.dtype.itemsize:
+        index = index.astype(size.dtype)
+    if access.mode == "wrap":
+        return (index % size.astype(index.dtype)).astype(size.dtype)
+    if index.dtype != size.dtype or access.padded:
+        low = -far if jnp.issubdtype(index.dtype, jnp.signedinteger) else 0
+        index = lax.clamp(index.dtype.type(low), index, index.dtype.type(far)).astype(size.dtype)
+    return lax.select(index < 0, index + size, index) if access.wrap_negative_indices else index
+
+
+def places_of(job: Job, indices: Sequence[jax.Array], clamp: bool = True) -> Places:
+    """Without `clamp`, clipping is left to the caller."""
+    access, axes, bounds = job.access, job.access.axes, job.access.bounds(job.output)
+    dtype = np.int64 if needs_int64(access) else np.int32
+    columns = [lax.index_in_dim(a, c, -1, False) for a in indices for c in range(a.shape[-1])]
+    coordinates, inside = {}, None
+    for a, column in zip(access.indexed, columns, strict=True):
+        size = jnp.asarray(access.table_shape[a], dtype)
+        last = jnp.asarray(access.last_start(a), dtype)
+        place = _start(access, over_windows(access, column), size)
+        for position, axis in enumerate(axes):
+            if access.padded and axis.table == a:
+                place = place + steps_along(dtype, axes, position)
+                place = place % size if bounds == "wrap" else place
+        if bounds == "clip" and clamp:
+            place = lax.clamp(dtype(0), place, last)
+        elif bounds == "drop":
+            inside = both(inside, (place >= 0) & (place <= last))
+        coordinates[a] = place
+    return Places(coordinates, inside)
+
+
+def with_fills(
+    job: Job, values: jax.Array, inside: jax.Array | None, mask: jax.Array | None
+) -> jax.Array:
+    outside, masked = job.access.fill.values(job.dtype)
+    values = select(inside, values, outside)
+    return values if mask is None else select(over_windows(job.access, mask), values, masked)

@@ -1,0 +1,1 @@
+"""What a call means: accesses, jobs, the primitives and their rules. Nothing here runs one."""

@@ -1,0 +1,192 @@
+"""What a call reads or writes, apart from the values: the parameters of our primitives.
+
+An `Access` is `hlo.gather`'s dimension numbers with three freedoms added.
+
+- The index vector may come as several arrays, each `[*batch, some components]`. They, the mask and
+  the weights have the rank of `batch_shape` and broadcast to it.
+- A batching axis of the table may be longer than its batch axis, whose extent then crops it.
+- In the padded modes a window is read from a larger, virtual table.
+
+It relates a *table*, which `lax` calls the operand, to a *dense* array: a gather's result, or a
+scatter's updates.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jax.lax import GatherDimensionNumbers
+
+Shape = tuple[int, ...]  # under `jax.export` a size may be symbolic, and then acts as an integer
+Implementation = Literal["ffi", "xla"] | None
+
+# The three primitives are the partial derivatives of `sum(weights * table[indices] * dense)`, and
+# each is known by the array that it makes.
+Output = Literal["dense", "table", "weights"]
+
+PADDED_MODES = ("pad", "edge", "wrap")
+
+
+class Axis(NamedTuple):
+    """An axis of the gathered array, and the axis that it walks in the table and in the batch."""
+
+    extent: int
+    table: int | None
+    batch: int | None
+
+
+class Fill(NamedTuple):
+    """The values of slots that are not read, as bytes so that 0.0 and -0.0 are different keys."""
+
+    outside: bytes = b""
+    masked: bytes = b""
+
+    def values(self, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+        return tuple(np.frombuffer(b or bytes(dtype.itemsize), dtype).reshape(()) for b in self)
+
+
+class Geometry(NamedTuple):
+    """The fields of an access that say which axis goes where."""
+
+    dimension_numbers: GatherDimensionNumbers
+    slice_sizes: Shape
+    table_shape: Shape
+    batch_shape: Shape
+
+
+def geometry_of(axes: Sequence[Axis], indexed: Sequence[int], table_shape: Shape) -> Geometry:
+    """The inverse of `Access.axes`. The windows among `axes` must be in the table's order."""
+    windows = {axis.table: axis.extent for axis in axes if axis.batch is None}
+    paired = {a.table: a.batch for a in axes if a.batch is not None and a.table is not None}
+    rank = len(table_shape)
+    numbers = GatherDimensionNumbers(
+        offset_dims=tuple(d for d, axis in enumerate(axes) if axis.batch is None),
+        collapsed_slice_dims=tuple(a for a in range(rank) if a not in {*windows, *paired}),
+        start_index_map=tuple(indexed),
+        operand_batching_dims=tuple(sorted(paired)),
+        start_indices_batching_dims=tuple(paired[a] for a in sorted(paired)),
+    )
+    slice_sizes = tuple(windows.get(a, 1) for a in range(rank))
+    batch_shape = tuple(axis.extent for axis in axes if axis.batch is not None)
+    return Geometry(numbers, slice_sizes, table_shape, batch_shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    dimension_numbers: GatherDimensionNumbers
+    slice_sizes: Shape
+    table_shape: Shape
+    batch_shape: Shape
+    mode: str  # "clip", "fill", "promise_in_bounds" or one of PADDED_MODES
+    wrap_negative_indices: bool = False
+    fill: Fill = Fill()  # noqa: RUF009 (immutable)
+    # If true, the last batch axis is summed over, and so the dense array lacks it. The offset
+    # dimensions then come after the batch, and are the table's last axes, whole.
+    summed: bool = False
+    unique_indices: bool = False
+    indices_are_sorted: bool = False
+    implementation: Implementation = None
+
+    def with_axes(
+        self, axes: Sequence[Axis], indexed: Sequence[int], table_shape: Shape
+    ) -> "Access":
+        return dataclasses.replace(self, **geometry_of(axes, indexed, table_shape)._asdict())
+
+    def without_hints(self) -> "Access":
+        return dataclasses.replace(self, unique_indices=False, indices_are_sorted=False)
+
+    @property
+    def indexed(self) -> tuple[int, ...]:
+        """For each component of the index vector, the table axis that it is a coordinate on."""
+        return self.dimension_numbers.start_index_map
+
+    @property
+    def padded(self) -> bool:
+        return self.mode in PADDED_MODES
+
+    @property
+    def axes(self) -> list[Axis]:
+        """Those of the gathered array, before any sum."""
+        numbers = self.dimension_numbers
+        unseen = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
+        paired = dict(
+            zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+        )
+        windows = (Axis(n, a, None) for a, n in enumerate(self.slice_sizes) if a not in unseen)
+        batches = (Axis(n, paired.get(b), b) for b, n in enumerate(self.batch_shape))
+        rank = len(numbers.offset_dims) + len(self.batch_shape)
+        return [next(windows if d in numbers.offset_dims else batches) for d in range(rank)]
+
+    @property
+    def dense_axes(self) -> list[Axis]:
+        last = len(self.batch_shape) - 1
+        return [axis for axis in self.axes if not (self.summed and axis.batch == last)]
+
+    def shape_of(self, output: Output) -> Shape:
+        if output == "dense":
+            return tuple(axis.extent for axis in self.dense_axes)
+        return self.table_shape if output == "table" else self.batch_shape
+
+    @property
+    def gathered_size(self) -> int:
+        return math.prod(axis.extent for axis in self.axes)
+
+    @property
+    def density(self) -> float:
+        """Elements gathered for each element of the table. The sizes must be static."""
+        return self.gathered_size / max(math.prod(self.table_shape), 1)
+
+    @property
+    def _sizes(self) -> Shape:
+        return (*self.table_shape, *self.batch_shape, *self.slice_sizes)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self._sizes)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self._sizes
+
+    @property
+    def may_collide(self) -> bool:
+        """Whether two slots can land on the same element of the table."""
+        repeats = any(axis.table is None and axis.extent != 1 for axis in self.axes)
+        return repeats or self.mode in ("edge", "wrap")
+
+    def last_start(self, table_axis: int) -> int:
+        """The largest coordinate in bounds: of a window's start, or if padded of an element."""
+        window = 1 if self.padded else self.slice_sizes[table_axis]
+        return self.table_shape[table_axis] - window
+
+    def bounds(self, output: Output) -> Literal["clip", "drop", "wrap"]:
+        """The rule out of bounds. As in `lax`, a broken promise clips reads and drops writes."""
+        if self.mode == "promise_in_bounds":
+            return "drop" if output == "table" else "clip"
+        return (
+            "wrap" if self.mode == "wrap" else "clip" if self.mode in ("clip", "edge") else "drop"
+        )
+
+    def with_table_axis(self, size: int, position: int) -> tuple[list[Axis], list[int], Shape]:
+        """The axes, the indexed axes and the table's shape, once the table has one more axis."""
+        axes = [
+            a if a.table is None else a._replace(table=a.table + (a.table >= position))
+            for a in self.axes
+        ]
+        shape = (*self.table_shape[:position], size, *self.table_shape[position:])
+        return axes, [a + (a >= position) for a in self.indexed], shape
+
+    def batched(self, size: int, table_axis: int | None) -> "Access":
+        """With a new first batch axis, which also walks a new table axis if one is given."""
+        axes, indexed, shape = self.axes, list(self.indexed), self.table_shape
+        if table_axis is not None:
+            axes, indexed, shape = self.with_table_axis(size, table_axis)
+        axes = [a if a.batch is None else a._replace(batch=a.batch + 1) for a in axes]
+        return dataclasses.replace(
+            self.with_axes([Axis(size, table_axis, 0), *axes], indexed, shape),
+            # Two members of a batch that share a table may well pick the same element.
+            unique_indices=self.unique_indices and table_axis is not None,
+            indices_are_sorted=False,
+        )

@@ -1,0 +1,142 @@
+"""`mode="raise"`: finds the first index out of range on the device, and reports it on the host."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.typing import ArrayLike
+
+from jaxgather import _compat
+from jaxgather._compat import ShapedArray, Site
+from jaxgather._core.access import Access
+from jaxgather._core.job import Inputs
+
+_NOWHERE = np.iinfo(np.int32).max
+
+
+def checked(access: Access, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
+    """The same inputs, with a zero added to the indices that exists only once they have passed."""
+    axes = iter(access.indexed)
+    indices = []
+    for array in inputs.indices:
+        zero: ArrayLike = np.zeros((), array.dtype)
+        for c in range(array.shape[-1]):
+            column = lax.index_in_dim(array, c, -1, keepdims=False)
+            zero = zero + _check_column(access, next(axes), column, inputs.mask)
+        indices.append(array + zero)
+    return inputs.replace(indices=tuple(indices))
+
+
+def _check_column(
+    access: Access, axis: int, index: jax.Array, mask: jax.Array | None
+) -> jax.Array | np.ndarray:
+    size, last = access.table_shape[axis], access.last_start(axis)
+    if 0 in access.batch_shape:
+        return np.zeros((), index.dtype)
+    if size == 0 and mask is None:
+        # The result is then a constant, which would not wait for a check.
+        raise IndexError(f"every index is out of range for axis {axis} of size 0")
+
+    def within(low: int, high: int) -> jax.Array:
+        if jax.export.is_symbolic_dim(size):
+            return (index.astype(int) >= low) & (index.astype(int) <= high)
+        info = jnp.iinfo(index.dtype)
+        low, high = max(low, info.min), min(high, info.max)
+        if low > high:
+            return jnp.zeros_like(index, bool)
+        return (index >= index.dtype.type(low)) & (index <= index.dtype.type(high))
+
+    fine = within(0, last)
+    if access.wrap_negative_indices:
+        fine |= within(-size, last - size)
+    bad = ~fine if mask is None else ~fine & mask
+    # Narrow down to the first bad index an axis at a time. Unlike `argmax` of the flattened array,
+    # these reductions work under any sharding.
+    found, position = bad.any(), []
+    for d, extent in enumerate(bad.shape):
+        steps = lax.broadcasted_iota(
+            np.int32, [extent if a == d else 1 for a in range(bad.ndim)], d
+        )
+        position.append(jnp.where(bad, steps, _NOWHERE).min())
+        bad &= steps == position[-1]
+    value = jnp.where(bad, index, np.zeros((), index.dtype)).sum(dtype=index.dtype)
+    sizes = jnp.asarray([size, access.slice_sizes[axis]])
+    return _check_p.bind(value, found, sizes, *position, axis=axis)
+
+
+def _raise_first(*report: ArrayLike, axis: int, shard_axes: int = 0) -> None:
+    """A *report* is the bad index, whether there is one, the sizes of the axis and the window, and
+    the index's position. Each has `shard_axes` leading axes from `shard_map`, then one for each
+    `vmap`.
+    """
+    value, found, sizes, *position = map(np.asarray, report)
+    if not found.any():
+        return
+    first = tuple(np.argwhere(found)[0])
+    where = tuple(int(p) for p in (*first[shard_axes:], *(p[first] for p in position)))
+    size, window = sizes[first]
+    message = f"index {value[first]} at position {where} is out of range"
+    message += f" for axis {axis} of size {size}"
+    raise IndexError(message + (f", with a window of {window}" if window != 1 else ""))
+
+
+def _check_now(*report: jax.Array, axis: int) -> jax.Array:
+    if np.any(report[1]):
+        _raise_first(*report, axis=axis)
+    return jnp.zeros_like(report[0])
+
+
+def _check_batched(
+    mapped: _compat.MappedAxis,
+    report: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    axis: int,
+) -> tuple[jax.Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _check_p.bind(*report, axis=axis), None
+    fronted = [_compat.mapped_axis_first(x, d, mapped) for x, d in zip(report, dims, strict=True)]
+    return _check_p.bind(*fronted, axis=axis), 0
+
+
+def _check_partitioned(result: ShapedArray, *report: jax.Array, axis: int) -> jax.Array:
+    whole = [jax.reshard(x, jax.P()) for x in report]
+    check = functools.partial(_check_p.bind, axis=axis)
+    zeros = jax.shard_map(check, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*whole)
+    return jax.reshard(zeros, result.sharding.spec)
+
+
+def _check_compiled(site: Site, *values: ir.Value, axis: int) -> Sequence[ir.Value]:
+    manual = site.manual_axes
+
+    def check(*report: jax.Array) -> jax.Array:
+        if _compat.jax_partitions() and jax.sharding.get_abstract_mesh().explicit_axes:
+            return _check_partitioned(site.result, *report, axis=axis)
+        # Every device must fail, or the others would wait for it in the next collective.
+        shared = [lax.all_gather(x, manual) for x in report] if manual else report
+        fail = functools.partial(_fail_p.bind, axis=axis, shard_axes=int(bool(manual)))
+        zero = lax.cond(shared[1].any(), fail, lambda *_: np.int32(0), *shared)
+        return jnp.zeros_like(report[0]) + zero.astype(report[0].dtype)
+
+    return site.emit(check, values, site.inputs)
+
+
+def _fail_on_every_device(site: Site, *values: ir.Value, **params: int) -> Sequence[ir.Value]:
+    return site.emit_callback(functools.partial(_raise_first, **params), values)
+
+
+_check_p = Primitive("jaxgather_check_indices")
+_check_p.def_impl(_check_now)
+_check_p.def_abstract_eval(lambda value, *_, axis: value)
+_compat.set_batching_rule(_check_p, _check_batched)
+_compat.set_partitioning_rule(_check_p, _check_partitioned)
+_compat.set_lowering_rule(_check_p, _check_compiled)
+
+_fail_p = Primitive("jaxgather_index_error")
+_fail_p.def_abstract_eval(lambda *_, **__: ShapedArray((), np.int32))
+_compat.set_lowering_rule(_fail_p, _fail_on_every_device)

@@ -1,0 +1,234 @@
+"""The three primitives and their rules.
+
+Gather, scatter-add and the dot products of gathered rows are the partial derivatives of one form,
+`sum(weights * table[indices] * dense)`. So each one's transposes are the other two, and a single
+set of rules serves them all.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgather import _compat
+from jaxgather._compat import Params, ShapedArray, UndefinedPrimal, Zero
+from jaxgather._core import specs
+from jaxgather._core.access import Access, Fill, Output, Shape
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.job import Inputs, Job, Role, with_roles
+
+T = TypeVar("T")
+
+PRIMITIVES: dict[Output, Primitive] = {
+    "dense": Primitive("jaxgather_gather"),
+    "table": Primitive("jaxgather_scatter_add"),
+    "weights": Primitive("jaxgather_gather_dot"),
+}
+
+
+def parameters(
+    job: Job, roles: tuple[Role, ...], out_sharding: NamedSharding | None
+) -> dict[str, object]:
+    """Those of an equation. Fields at their defaults are left out, to keep jaxprs readable."""
+    values = {field: getattr(job.access, field.name) for field in dataclasses.fields(Access)}
+    given = {field.name: value for field, value in values.items() if value != field.default}
+    return {**given, "dtype": job.dtype, "roles": roles, "out_sharding": out_sharding}
+
+
+def unpack(output: Output, args: Sequence[T], params: Params) -> tuple[Job, Inputs[T]]:
+    """The inverse of `parameters`, apart from the sharding."""
+    fields = {k: v for k, v in params.items() if k not in ("dtype", "roles", "out_sharding")}
+    return Job(output, params["dtype"], Access(**fields)), with_roles(params["roles"], args)
+
+
+def _varying(array: jax.Array) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def _without_reduced_axes(array: jax.Array) -> jax.Array:
+    """Drops a sharding's `reduced` axes by `reshard`, whose transpose then handles the gradient."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.spec.reduced:
+        return array
+    return jax.reshard(array, sharding.update(spec=sharding.spec.update(reduced=frozenset())))
+
+
+def bind(
+    job: Job, inputs: Inputs[jax.Array], out_sharding: NamedSharding | None = None
+) -> jax.Array:
+    # Inside `shard_map`, all inputs are cast to vary along the same mesh axes. The transpose of
+    # that cast is what sums a replicated table's gradient over the shards.
+    varying = frozenset().union(*map(_varying, inputs.flat))
+    args = [
+        lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
+        if (missing := varying - _varying(array))
+        else array
+        for array in map(_without_reduced_axes, inputs.flat)
+    ]
+    return PRIMITIVES[job.output].bind(*args, **parameters(job, inputs.roles, out_sharding))
+
+
+@functools.lru_cache(maxsize=1024)
+def lax_gather_shape(
+    table: Shape, indices: Shape, numbers: lax.GatherDimensionNumbers, slice_sizes: Shape
+) -> Shape:
+    """The shape that `lax.gather` gives, or its error."""
+    gather = functools.partial(lax.gather, dimension_numbers=numbers, slice_sizes=slice_sizes)
+    stand_ins = jax.ShapeDtypeStruct(table, np.float32), jax.ShapeDtypeStruct(indices, np.int32)
+    return jax.eval_shape(gather, *stand_ins).shape
+
+
+def _abstract_eval(output: Output, *args: ShapedArray, **params: object) -> ShapedArray:
+    job, avals = unpack(output, args, params)
+    access, numbers = job.access, job.access.dimension_numbers
+    # Check the ordinary gather that this one stands for: table padded or cropped, indices stacked.
+    virtual = [
+        size + window if access.padded or size == 0 else size
+        for size, window in zip(access.table_shape, access.slice_sizes, strict=True)
+    ]
+    for a, b in zip(
+        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+    ):
+        virtual[a] = access.batch_shape[b]
+    stacked = (*access.batch_shape, sum(aval.shape[-1] for aval in avals.indices))
+    lax_gather_shape(tuple(virtual), stacked, numbers, access.slice_sizes)
+
+    sharding = params["out_sharding"]
+    if sharding is None:
+        mesh = specs.explicit_mesh(aval.sharding for aval in args)
+        meshes = [aval.sharding.mesh for aval in args if not aval.sharding.mesh.empty]
+        sharding = (
+            specs.result_sharding(job, avals, mesh)
+            if mesh is not None
+            else NamedSharding(meshes[0] if meshes else args[0].sharding.mesh, PartitionSpec())
+        )
+    like = avals.table if job.only_copies else avals.base
+    weak_type = like is not None and like.weak_type
+    return args[0].update(shape=job.shape, dtype=job.dtype, weak_type=weak_type, sharding=sharding)
+
+
+def _linear_part(access: Access) -> Access:
+    return dataclasses.replace(access, fill=Fill())
+
+
+def _resharded(array: jax.Array, like: ShapedArray) -> jax.Array:
+    sharding = specs.sharding_to_match(like)
+    if sharding is None or jax.typeof(array).sharding == sharding:
+        return array
+    return jax.reshard(array, sharding)
+
+
+def _jvp(
+    output: Output,
+    primals: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | Zero],
+    **params: object,
+) -> tuple[jax.Array, jax.Array | Zero]:
+    job, inputs = unpack(output, primals, params)
+    result = PRIMITIVES[output].bind(*primals, **params)
+    sharding = specs.sharding_to_match(jax.typeof(result))
+    moved = {r: t for r, t in zip(inputs.roles, tangents, strict=True) if not isinstance(t, Zero)}
+    linear = job.with_access(_linear_part(job.access))
+    total = moved.pop("base", None)
+    for role, tangent in moved.items():
+        base = total if output == "table" else None
+        term = bind(linear, inputs.replace(base=base, **{role: tangent}), sharding)
+        total = term if total is None or base is not None else total + term
+    if total is None:
+        return result, Zero(jax.typeof(result).to_tangent_aval())
+    return result, _resharded(total, jax.typeof(result))
+
+
+def _cotangent_dtype(
+    job: Job, role: Output, primal: np.dtype, others: Inputs[jax.Array]
+) -> np.dtype:
+    """A `custom_vjp` may give a result a cotangent of another type. As in JAX, it is passed on."""
+    if role == "weights":
+        return sum_dtype(jnp.finfo(others["dense"].dtype).dtype)
+    return others[job.output].dtype if primal == job.dtype else primal
+
+
+def _transpose(
+    output: Output,
+    cotangent: jax.Array | Zero,
+    *args: jax.Array | UndefinedPrimal,
+    **params: object,
+) -> list[jax.Array | Zero | None]:
+    job, inputs = unpack(output, args, params)
+
+    def cotangent_of(role: Role, aval: ShapedArray) -> jax.Array | Zero:
+        if isinstance(cotangent, Zero):
+            return Zero(aval)
+        if role == "base":
+            return _resharded(cotangent, aval)
+        # The unknown input becomes the output, and the output's cotangent takes its place.
+        made = cast(Output, role)
+        swapped = inputs.replace(**{"base": None, made: None, output: cotangent})
+        others = cast(Inputs[jax.Array], swapped)
+        dtype = _cotangent_dtype(job, made, aval.dtype, others)
+        transposed = Job(made, dtype, _linear_part(job.access))
+        if transposed.shape == aval.shape:
+            return bind(transposed, others, specs.sharding_to_match(aval))
+        broadcast = [d for d, n in enumerate(aval.shape) if n != transposed.shape[d]]
+        return _resharded(bind(transposed, others).sum(broadcast, keepdims=True), aval)
+
+    return [
+        cotangent_of(role, arg.aval) if isinstance(arg, UndefinedPrimal) else None
+        for role, arg in inputs.items()
+    ]
+
+
+def _batch(
+    output: Output,
+    mapped: _compat.MappedAxis,
+    args: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    **params: object,
+) -> tuple[jax.Array, int | None]:
+    if all(dim is None for dim in dims):
+        return PRIMITIVES[output].bind(*args, **params), None
+    job, inputs = unpack(output, args, params)
+    dim_of = dict(zip(inputs.roles, dims, strict=True))
+
+    # A mapped table keeps its new axis where it is, unless that would cut the rows of a sum.
+    table_axis = dim_of.get("table", dim_of.get("base"))
+    rows_from = len(job.access.table_shape) - len(job.access.dimension_numbers.offset_dims)
+    if table_axis is None:
+        table_axis = 0 if output == "table" else None
+    elif job.access.summed and table_axis > rows_from:
+        table_axis = 0
+
+    def placed(role: Role, array: jax.Array, dim: int | None) -> jax.Array:
+        if role in ("table", "base") and dim is not None:
+            return jnp.moveaxis(array, dim, table_axis or 0)
+        if role in ("base", "dense"):
+            return _compat.mapped_axis_first(array, dim, mapped)
+        if dim is None:
+            return array if role == "table" else lax.expand_dims(array, [0])
+        return jnp.moveaxis(array, dim, 0)
+
+    batched = with_roles(inputs.roles, map(placed, inputs.roles, args, dims))
+    result_axis = (table_axis or 0) if output == "table" else 0
+    sharding = cast(NamedSharding | None, params["out_sharding"])
+    if sharding is not None:
+        entries = [*sharding.spec.partitions, *[None] * len(job.shape)][: len(job.shape)]
+        entries.insert(result_axis, mapped.explicit_mesh_axis)
+        sharding = sharding.update(spec=sharding.spec.update(partitions=entries))
+    job = job.with_access(job.access.batched(mapped.size, table_axis))
+    return bind(job, batched, sharding), result_axis
+
+
+for _output, _primitive in PRIMITIVES.items():
+    _primitive.def_abstract_eval(functools.partial(_abstract_eval, _output))
+    _compat.compile_when_eager(_primitive)
+    _compat.set_derivative_rules(
+        _primitive, functools.partial(_jvp, _output), functools.partial(_transpose, _output)
+    )
+    _compat.set_batching_rule(_primitive, functools.partial(_batch, _output))

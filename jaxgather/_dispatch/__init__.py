@@ -1,0 +1,1 @@
+"""Lowering: which back end and which of its kernels runs each job."""

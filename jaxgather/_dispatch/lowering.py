@@ -1,0 +1,119 @@
+"""The lowering rule of all three primitives: it looks around, asks for the choice and emits it."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.extend.mlir import ir
+from jax.sharding import NamedSharding
+
+from jaxgather import _compat
+from jaxgather._backends import places
+from jaxgather._backends.platforms import native_backend
+from jaxgather._compat import ShapedArray, Site
+from jaxgather._core import primitives, specs
+from jaxgather._core.access import Output
+from jaxgather._core.job import Inputs, Job, Typed, with_roles
+from jaxgather._dispatch import cost, producers
+from jaxgather._dispatch.choice import Choice, choose
+from jaxgather._dispatch.surroundings import Surroundings
+from jaxgather._sharding import per_shard
+from jaxgather._sharding.split import split_of
+
+# `explain` listens here.
+observer: contextvars.ContextVar[Callable[[Job, Inputs[Typed], Choice], None] | None]
+observer = contextvars.ContextVar("observer", default=None)
+
+
+def register() -> None:
+    for output, primitive in primitives.PRIMITIVES.items():
+        _compat.set_lowering_rule(primitive, functools.partial(_lower, output))
+        _compat.set_partitioning_rule(primitive, functools.partial(_partition, output))
+
+
+def _run(around: Surroundings, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    choice = choose(job, inputs, around)
+    if notify := observer.get():
+        notify(job, inputs, choice)
+    return choice.backend.run(job, inputs, choice.candidate)
+
+
+def _run_on_mesh(
+    around: Surroundings, job: Job, inputs: Inputs[jax.Array], result: NamedSharding
+) -> jax.Array:
+    run = functools.partial(_run, around)
+    if _compat.jax_partitions():
+        return per_shard.run_without_partitioner(job, inputs, result, run)
+    avals = inputs.map(jax.typeof)
+    how = split_of(job, avals, result)
+    resharded = job.access.implementation != "ffi" and how.needs_resharding(avals, result)
+    if job.access.is_static and not job.access.is_empty and not resharded:
+        return per_shard.run_split(how, inputs, result, run)
+    around = dataclasses.replace(around, needs_resharding=resharded)
+
+    def run_whole(*flat: jax.Array) -> jax.Array:
+        return _run(around, job, with_roles(inputs.roles, flat))
+
+    return jax.sharding.auto_axes(run_whole, out_sharding=result)(*inputs.flat)
+
+
+def _look_around(site: Site, job: Job, values: Inputs[ir.Value]) -> Surroundings:
+    mesh = specs.explicit_mesh([site.result.sharding])
+    explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
+    in_loop, producer = _compat.is_in_loop(), producers.STORED
+    if values.table is not None and job.access.is_static and job.access.density < cost.FUSED_GATHER:
+        producer = producers.producer_of(values.table, site, in_loop)
+    in_host_memory = any(aval.memory_space == jax.memory.Space.Host for aval in site.inputs)
+    return Surroundings(
+        site.platforms[0],
+        is_exported=site.is_exported,
+        is_auto_sharded=site.device_count > explicit,
+        is_offloaded=in_host_memory or _compat.is_offloaded(),
+        in_loop=in_loop,
+        producer=producer,
+    )
+
+
+def _lower(output: Output, site: Site, *args: ir.Value, **params: object) -> Sequence[ir.Value]:
+    job, values = primitives.unpack(output, args, params)
+    avals = with_roles(values.roles, site.inputs)
+    if values.base is not None and producers.is_zeros(values.base, site):
+        values, avals = values.replace(base=None), avals.replace(base=None)
+    wanted, platforms = job.access.implementation, site.platforms
+    if wanted is None and not all(native_backend(p).false_hints_are_harmless for p in platforms):
+        job = job.with_access(job.access.without_hints())
+    around, sharding = _look_around(site, job, values), site.result.sharding
+    mesh = specs.explicit_mesh([sharding])
+
+    def run_on(platform: str, *flat: jax.Array) -> jax.Array:
+        inputs = with_roles(values.roles, flat)
+        there = dataclasses.replace(around, platform=platform)
+        if mesh is None:
+            return _run(there, job, inputs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return _run_on_mesh(there, job, inputs, sharding)
+
+    def run(*flat: jax.Array) -> jax.Array:
+        # Only an export has several platforms, and by default it takes XLA on all of them.
+        if len(platforms) == 1 or wanted != "ffi":
+            return run_on(platforms[0], *flat)
+        return jax.lax.platform_dependent(
+            *flat, **{p: functools.partial(run_on, p) for p in platforms}
+        )
+
+    # Weak types and the varying axes of a `shard_map` matter only while tracing, so drop them.
+    plain = [ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals.flat]
+    with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
+        return site.emit(run, values.flat, plain)
+
+
+def _partition(
+    output: Output, result: ShapedArray, *args: jax.Array, **params: object
+) -> jax.Array:
+    job, inputs = primitives.unpack(output, args, params)
+    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), result.sharding.spec)
+    return per_shard.run_without_partitioner(job, inputs, sharding, primitives.bind)

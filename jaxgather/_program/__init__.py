@@ -1,0 +1,1 @@
+"""Tools that work on a whole function: `accelerate` and `explain`."""

@@ -1,0 +1,109 @@
+"""`accelerate`: runs a function through its rewritten jaxpr."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from jaxgather import _compat
+from jaxgather._program.leaves import Leaves
+from jaxgather._program.rewrite import rewritten
+from jaxgather._program.tracing import TracedCall
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Arguments = tuple[tuple[object, ...], dict[str, object]]
+
+_STATE_REMEDY = (
+    "Pass the state in as an argument and return its new value. With Flax NNX, call nnx.split "
+    "outside the accelerated function, nnx.merge(..., copy=True) and nnx.state inside it, and "
+    'nnx.update after it; docs/api.md has the recipe under "Models with state".'
+)
+
+
+def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn` with its gathers and scatter-adds replaced by jaxgather's, under `implementation=None`.
+
+    It reaches into `jit`, `scan`, `cond`, `while_loop`, `remat`, `shard_map` and custom
+    derivatives. `fn` must be pure, as for `jax.jit`, and is traced at every call. It is not
+    compiled as a whole unless it was before, so put `jax.jit` inside or outside.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {fn!r}")
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
+        arrays = _arrays_of((args, kwargs))
+        try:
+            # JAX's arrays go in as they are, so that a custom derivative may close over them.
+            traced = _trace(fn, (args, kwargs), _is_traceable_numpy)
+        except (TypeError, IndexError):
+            if not any(map(_is_concrete_mask, arrays)):
+                raise
+            # The shape of `x[~mask]` depends on the mask's values. So try again, and compute at
+            # once whatever depends on masks alone.
+            traced = _trace(_folding_constants(fn), (args, kwargs), _is_array_but_no_mask)
+        # Inlining a `jit` would leave its body to run eagerly, unless there is another around it.
+        is_compiled = any(map(_compat.is_being_compiled, arrays))
+        return traced.run(rewritten(traced.jaxpr, inline_calls=is_compiled))
+
+    return accelerated
+
+
+def _arrays_of(tree: object) -> list[jax.Array | np.ndarray]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
+
+
+def _is_traceable_numpy(leaf: object) -> bool:
+    if not isinstance(leaf, np.ndarray):
+        return False
+    if leaf.dtype.kind not in "iu":
+        return leaf.dtype.kind not in "OSUMm"  # objects, strings and dates
+    # Without x64, tracing would keep only the low 32 bits of a large index or hash.
+    narrow = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    return narrow == leaf.dtype or np.array_equal(leaf.astype(narrow), leaf)
+
+
+def _is_concrete_mask(leaf: object) -> bool:
+    is_concrete = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, _compat.Tracer)
+    return is_concrete and getattr(leaf, "dtype", None) == np.bool_
+
+
+def _is_array_but_no_mask(leaf: object) -> bool:
+    is_array = isinstance(leaf, jax.Array) or _is_traceable_numpy(leaf)
+    return is_array and not _is_concrete_mask(leaf)
+
+
+def _folding_constants(fn: Callable[P, R]) -> Callable[P, R]:
+    def folding(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.ensure_compile_time_eval():
+            return fn(*args, **kwargs)
+
+    return folding
+
+
+def _trace(
+    fn: Callable[..., R], arguments: Arguments, is_traced: Callable[[object], bool]
+) -> TracedCall[R]:
+    leaves = Leaves(arguments, is_traced)
+
+    def with_tracers(*tracers: jax.Array) -> R:
+        args, kwargs = copy = leaves.merge(tracers)
+        before = _arrays_of(copy)
+        try:
+            result = fn(*args, **{name: kwargs[name] for name in arguments[1]})  # in their order
+        except Exception as error:
+            if type(error).__name__ == "TraceContextError":  # Flax's, for a model in a closure
+                error.add_note(f"jaxgather.accelerate traces fn, as jit does. {_STATE_REMEDY}")
+            raise
+        if list(map(id, _arrays_of(copy))) != list(map(id, before)):
+            raise ValueError(
+                "fn changed one of its arguments in place, as Flax NNX does in Dropout, BatchNorm "
+                f"and its own transforms, and accelerate cannot pass that on. {_STATE_REMEDY}"
+            )
+        return result
+
+    return TracedCall(with_tracers, leaves.arrays)

@@ -1,0 +1,127 @@
+"""The constructs of JAX that a rewrite may enter, and where each keeps its inner programs.
+
+Any other equation is left whole. It may hold a Pallas kernel, a reducer or some other program in
+which our primitives cannot run.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from jaxgather import _compat
+from jaxgather._compat import Params, Wrapped
+from jaxgather._program.tracing import TracedCall
+
+AnyJaxpr = TypeVar("AnyJaxpr", bound=Jaxpr | ClosedJaxpr)
+
+
+class Rewrite(Protocol):
+    def __call__(self, jaxpr: AnyJaxpr, /) -> AnyJaxpr:
+        """A jaxpr of the same type, or the same object if nothing changed."""
+
+
+Rule = Callable[..., object]
+# From the value of a parameter to that value with its programs rewritten.
+Enter = Callable[[Any, Rewrite], object]
+
+
+def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
+    """`eqn` itself if nothing inside it changed."""
+    params = _entered(eqn.params, _PRIMITIVES.get(eqn.primitive.name, {}), rewrite)
+    return eqn if params is eqn.params else eqn.replace(params=dict(params))
+
+
+def _entered(params: Params, ways: dict[str, Enter], rewrite: Rewrite) -> Params:
+    entered = {
+        name: enter(params[name], rewrite)
+        for name, enter in ways.items()
+        if params.get(name) is not None
+    }
+    unchanged = all(value is params[name] for name, value in entered.items())
+    return params if unchanged else {**params, **entered}
+
+
+def _jaxpr(jaxpr: AnyJaxpr, rewrite: Rewrite) -> AnyJaxpr:
+    return rewrite(jaxpr)
+
+
+def _jaxprs(jaxprs: tuple[AnyJaxpr, ...], rewrite: Rewrite) -> tuple[AnyJaxpr, ...]:
+    changed = tuple(map(rewrite, jaxprs))
+    return jaxprs if all(a is b for a, b in zip(changed, jaxprs, strict=True)) else changed
+
+
+def _traced(traced: jax.stages.Traced, rewrite: Rewrite) -> jax.stages.Traced:
+    jaxpr = rewrite(traced.jaxpr)
+    return traced if jaxpr is traced.jaxpr else _compat.with_jaxpr(traced, jaxpr)
+
+
+# The rules of a custom derivative run only when it is differentiated, so they are rewritten then.
+def _rule(rule: Rule, rewrite: Rewrite) -> Rule:
+    @functools.wraps(rule, updated=())
+    def rewriting(*args: object) -> object:
+        call = TracedCall(lambda: rule(*args))
+        return call.run(rewrite(call.jaxpr))
+
+    return rewriting
+
+
+def _rules(rules: tuple[Rule, ...], rewrite: Rewrite) -> tuple[Rule, ...]:
+    return tuple(_rule(rule, rewrite) for rule in rules)
+
+
+def _backward_rule(wrapped: Wrapped, rewrite: Rewrite) -> Wrapped:
+    if _compat.takes_accumulators(wrapped):
+        return wrapped
+    rule = _rule(wrapped.call_wrapped, rewrite)
+    return _compat.wrapped_like(wrapped, rule)
+
+
+def _jaxpr_thunk(wrapped: Wrapped, rewrite: Rewrite) -> Wrapped:
+    def rewriting(*args: object) -> object:
+        jaxpr, *rest = wrapped.call_wrapped(*args)
+        return rewrite(jaxpr), *rest
+
+    return _compat.wrapped_like(wrapped, rewriting)
+
+
+def _hijax(held: object, rewrite: Rewrite) -> object:
+    construct = _compat.Hijax(held)
+    before = construct.params
+    params = _entered(before, _HIJAX.get(construct.name, {}), rewrite)
+    return held if params is before else construct.with_params(params)
+
+
+_PRIMITIVES: dict[str, dict[str, Enter]] = {
+    "jit": {"jaxpr": _jaxpr},
+    "call": {"call_jaxpr": _jaxpr},
+    "closed_call": {"call_jaxpr": _jaxpr},
+    "eval_jaxpr": {"call_jaxpr": _jaxpr, "jaxpr": _jaxpr},
+    "scan": {"jaxpr": _jaxpr},
+    "while": {"cond_jaxpr": _jaxpr, "body_jaxpr": _jaxpr},
+    "cond": {"branches": _jaxprs},
+    "remat2": {"jaxpr": _jaxpr},
+    "shard_map": {"jaxpr": _jaxpr},
+    "custom_jvp_call": {"call_jaxpr": _jaxpr, "jvp_jaxpr_fun": _jaxpr_thunk},
+    "custom_vjp_call": {
+        "call_jaxpr": _jaxpr,
+        "fwd_jaxpr_thunk": _jaxpr_thunk,
+        "bwd": _backward_rule,
+    },
+    "remat_opt": {"fwd_jaxpr": _jaxpr},
+    "custom_vmap_call": {"call": _jaxpr},
+    "linear_call": {"callee": _jaxpr},
+    "call_hi_primitive": {"_prim": _hijax},
+}
+
+# What the same constructs become under jax_scan3, jax_remat3, jax_custom_jvp3 and jax_custom_vjp3.
+_HIJAX: dict[str, dict[str, Enter]] = {
+    "Scan3": {"jaxpr": _jaxpr},
+    "RematTraced": {"jaxpr": _jaxpr},
+    "CustomJVPTraced": {"traced": _traced, "jvp_rule": _rule, "jvp_fun": _rule},
+    "CustomVJPTraced": {"traced": _traced, "fwd": _rule, "bwd": _rule, "remat_rules": _rules},
+    "OptRemat": {"orig": _hijax, "traced_fwd": _traced},
+    "VmapOf": {"prim": _hijax},
+}

@@ -1,0 +1,26 @@
+"""Separates the arrays of a pytree, which are traced, from its other leaves, which are static."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+import jax
+
+Tree = TypeVar("Tree")
+
+
+class Leaves(Generic[Tree]):
+    """A pytree as the leaves that `is_array` accepts, and everything else."""
+
+    def __init__(self, tree: Tree, is_array: Callable[[object], bool]) -> None:
+        leaves, self.structure = jax.tree.flatten(tree)
+        chosen = [is_array(leaf) for leaf in leaves]
+        self.arrays = [leaf for leaf, taken in zip(leaves, chosen, strict=True) if taken]
+        # None marks the place of an array. It is never a leaf itself.
+        self.others = [None if taken else leaf for leaf, taken in zip(leaves, chosen, strict=True)]
+
+    def merge(self, arrays: Iterable[object]) -> Tree:
+        """A copy of the tree, with these arrays in place of its own."""
+        given = iter(arrays)
+        return jax.tree.unflatten(
+            self.structure, [next(given) if x is None else x for x in self.others]
+        )

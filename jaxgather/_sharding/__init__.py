@@ -1,0 +1,1 @@
+"""Explicit mesh axes: a job as one job for each shard."""

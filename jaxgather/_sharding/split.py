@@ -1,0 +1,91 @@
+"""How a job is divided over a mesh.
+
+The table stays where it is. Each axis of the gathered array is split as the table, the other inputs
+or the result already split it, in that order of preference. If the table is split along an indexed
+axis, each shard looks up the rows that it holds.
+
+Take `take(table, picks, axis=0)` on a mesh of x=2 and y=4, with a table of [1000, 64] and picks of
+[32]. The gathered array is [32, 64].
+
+    table      picks   work      rows     each shard                         collectives
+    whole      x       [x, -]             [1000, 64] at [16]                 none
+    [-, y]     x       [x, y]             [1000, 16] at [16]                 none
+    [y, -]     x       [x, -]    0 by y   [250, 64] at [16], zeros for the   sum over y
+                                          picks that other shards hold
+    [x, -]     x       [-, -]    0 by x   [500, 64] at [32], likewise        gather the picks,
+                                                                             then sum over x
+
+In the last case the picks cannot stay split, because x is taken by the table's rows.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxgather._compat import ShapedArray
+from jaxgather._core import specs
+from jaxgather._core.access import Shape
+from jaxgather._core.job import Inputs, Job, Role
+from jaxgather._core.specs import MeshAxes, Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    job: Job
+    mesh: AbstractMesh
+    work: Spec  # of the gathered array
+    rows: dict[int, MeshAxes]  # of the table's indexed axes that are split
+
+    def spec(self, role: Role, shape: Shape) -> Spec:
+        """How the array with this role must be split."""
+        spec: Spec = [()] * len(shape)
+        for names, own in zip(self.work, specs.walked(self.job, role), strict=True):
+            if own is not None and shape[own] != 1:
+                spec[own] = names
+        if role in ("table", "base"):
+            spec = [self.rows.get(a, names) for a, names in enumerate(spec)]
+        return spec
+
+    @property
+    def row_axes(self) -> set[str]:
+        return specs.used_by(self.rows.values())
+
+    def shards(self, names: MeshAxes) -> int:
+        return math.prod(self.mesh.shape[name] for name in names)
+
+    def needs_resharding(self, avals: Inputs[ShapedArray], result: NamedSharding) -> bool:
+        """Whether an input or the result must cross devices, beyond what split rows always cost."""
+
+        def is_local(have: Spec, want: Spec) -> bool:
+            # Splitting an axis further only drops data. Gathering over a row axis is unavoidable.
+            kept = (tuple(n for n in names if n not in self.row_axes) for names in have)
+            return all(k == w[: len(k)] or h == w for h, k, w in zip(have, kept, want, strict=True))
+
+        job = self.job
+        moves = [
+            (specs.spec_of(aval.sharding, aval.ndim), self.spec(role, aval.shape))
+            for role, aval in avals.items()
+        ]
+        moves.append((self.spec(job.output, job.shape), specs.spec_of(result, len(job.shape))))
+        return not all(is_local(*move) for move in moves)
+
+
+def split_of(job: Job, avals: Inputs[ShapedArray], result: NamedSharding) -> Split:
+    access, given = job.access, specs.specs_of(avals)
+    wanted = specs.spec_of(result, len(job.shape))
+    table = wanted if job.output == "table" else given["table"]
+    # A window that is wider than one element along an indexed axis could span two shards.
+    is_thin = {a: access.slice_sizes[a] == 1 for a in access.indexed}
+    can_split_rows = not access.padded or all(is_thin.values())
+    rows = {a: table[a] for a in access.indexed if table[a] and is_thin[a] and can_split_rows}
+
+    def options(splitters: Iterable[tuple[Role, Spec]]) -> list[list[MeshAxes]]:
+        proposed = zip(specs.proposals(job, splitters), access.axes, strict=True)
+        return [[] if axis.table in access.indexed else found for found, axis in proposed]
+
+    work = specs.completed([()] * len(access.axes), options([("table", table)]))
+    others = options([*given.items(), (job.output, wanted)])
+    work = specs.completed(work, others, taken=specs.used_by(rows.values()))
+    return Split(job, result.mesh.abstract_mesh, work, rows)

@@ -1,0 +1,54 @@
+// Scatter-add: brings each part of the table the updates that land on it, in row order.
+#include "kernels/cpu/level.h"
+#include "kernels/cpu/memory.h"
+#include "kernels/cpu/scatter/buckets.h"
+#include "kernels/cpu/scatter/sections.h"
+#include "kernels/cpu/strips.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+namespace {
+
+template <class Updates, class Sum = typename Updates::Sum>
+void add_by_strip(const Call& call, const Context& context, Updates updates) {
+  const Plan& plan = call.plan;
+  for_each_strip(plan, context, sizeof(Sum), [&](const Strip& strip) {
+    Sum* sums = static_cast<Sum*>(strip.scratch);
+    if (plan.has_base) {
+      strip.for_each_row(call.table, [&](int64_t at, int64_t to) {
+        widen(plan.table_type, call.table, at, sums + to, strip.width);
+      });
+    } else {
+      std::fill_n(sums, strip.along.axis * strip.width, Sum{0});
+    }
+    strip.for_each_pick(
+        call.dense, size_of(plan.dense_type),
+        [sums, updates](int64_t at, int64_t to) { sums[to] += updates[at]; }, [](int64_t) {});
+    strip.for_each_row(call.table, [&](int64_t at, int64_t from) {
+      narrow(sums + from, plan.table_type, call.table, at, strip.width);
+    });
+  });
+}
+
+// Calls `f` with the updates as Numbers.
+template <class F>
+void with_updates(const Call& call, F f) {
+  const Plan& plan = call.plan;
+  if (!plan.has_base) advise_huge_pages(call.table, plan.table_size * plan.item_bytes);
+  with_numbers(plan.sum_type, plan.dense_type, call.dense, f);
+}
+
+}  // namespace
+
+void sum_sections(const Call& call, const Context& context) {
+  with_updates(call, [&](auto updates) { SectionScatter(call, context, updates).run(); });
+}
+
+void sum_buckets(const Call& call, const Context& context) {
+  with_updates(call, [&](auto updates) { BucketScatter(call, context, updates).run(); });
+}
+
+void sum_strips(const Call& call, const Context& context) {
+  with_updates(call, [&](auto updates) { add_by_strip(call, context, updates); });
+}
+
+}  // namespace jaxgather::cpu::JG_LEVEL

@@ -1,0 +1,171 @@
+// The destination side of a scatter: the table in tiles, each summed by one thread with no atomics.
+//
+// A tile is zeroed, or widened to the sum type, just before its updates are added, and rounded once
+// after. A tile with very many updates is split into shares with sums of their own, which are then
+// added in order. Shares follow from the inputs alone, so any thread count gives the same bits.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/level.h"
+#include "kernels/cpu/vectors.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+// Table elements [begin, begin + size) and the work items [first, last) that add to them.
+struct Tile {
+  int64_t begin, size, first, last;
+  int64_t shares;
+  bool sparse = false;  // most elements get no update
+};
+
+template <class Sum>
+class TileSums {
+ public:
+  struct Work {
+    int64_t tiles;
+    int64_t largest;  // tile, in elements
+    int64_t cost;     // in bytes
+    std::function<Tile(int64_t)> tile;
+    // Adds the tile's items to `sums`, which stand for the tile's elements.
+    std::function<void(const Tile&, Sum* sums)> add;
+    // For a sparse tile: visits each range (offset in the tile, count) that `add` changes.
+    std::function<void(const Tile&, const std::function<void(int64_t, int64_t)>&)> touched = {};
+  };
+
+  TileSums(const Call& call, const Context& context, Work work)
+      : call_(call), plan_(call.plan), context_(context), work_(std::move(work)) {}
+
+  void run() const {
+    const Pool& pool = context_.pool;
+    struct Share {
+      Tile part;
+      int64_t sums;
+    };
+    std::vector<Share> shares;
+    std::vector<size_t> hot;  // the first share of each tile that has several
+    int64_t share_elements = 0;
+    for (int64_t t = 0; t < work_.tiles; ++t) {
+      const Tile tile = work_.tile(t);
+      if (tile.shares == 1) continue;
+      hot.push_back(shares.size());
+      const int64_t step = ceil_div(tile.last - tile.first, tile.shares);
+      for (int64_t s = 0; s < tile.shares; ++s) {
+        Tile part = tile;
+        part.first = lesser(tile.first + s * step, tile.last);
+        part.last = lesser(part.first + step, tile.last);
+        shares.push_back({part, share_elements});
+        share_elements += padded_share(tile.size);
+      }
+    }
+    Sum* share_sums = hot.empty() ? nullptr : context_.workspace.take<Sum>(share_elements);
+
+    const int64_t bytes = work_.cost;
+    const int64_t wanted =
+        bytes < kLeastTasks * config_.task_bytes ? 1 : bytes / config_.task_bytes;
+    const int64_t group = ceil_div(work_.tiles, wanted), groups = ceil_div(work_.tiles, group);
+    const int64_t step = config_.tile_bytes / sizeof(Sum), parts = ceil_div(work_.largest, step);
+    // Shares are merged a step at a time. If every tile has them, no thread holds more than that.
+    const bool all_are_hot = static_cast<int64_t>(hot.size()) == work_.tiles;
+    std::vector<Scratch> scratch(greater(pool.threads, 1),
+                                 {all_are_hot ? lesser(step, work_.largest) : work_.largest});
+    const int64_t tasks = shares.size() + (all_are_hot ? 0 : groups);
+    parallel_for(pool, tasks, [&](int64_t task, int worker) {
+      if (task < static_cast<int64_t>(shares.size())) {
+        Sum* sums = share_sums + shares[task].sums;
+        std::fill_n(sums, shares[task].part.size, kNothing);
+        return work_.add(shares[task].part, sums);
+      }
+      const int64_t first = (task - shares.size()) * group;
+      for (int64_t t = first; t < lesser(first + group, work_.tiles); ++t) {
+        const Tile tile = work_.tile(t);
+        if (tile.shares == 1) sum_tile(tile, scratch[worker]);
+      }
+      finish_streaming();
+    });
+
+    parallel_for(pool, hot.size() * parts, [&](int64_t task, int worker) {
+      const Share* own = &shares[hot[task / parts]];
+      const int64_t at = task % parts * step, count = lesser(step, own->part.size - at);
+      if (count <= 0) return;
+      Sum* __restrict sums = sums_for(own->part.begin + at, scratch[worker]);
+      open(own->part.begin + at, count, sums);
+      for (int64_t s = 0; s < own->part.shares; ++s) {
+        const Sum* __restrict more = share_sums + own[s].sums + at;
+        for (int64_t i = 0; i < count; ++i)
+          sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
+      }
+      close(own->part.begin + at, count, sums);
+    });
+  }
+
+ private:
+  // A thread's room for widened sums, taken when it is first needed.
+  struct Scratch {
+    int64_t size;
+    Sum* sums = nullptr;
+  };
+
+  // A share starts as -0.0, because adding +0.0 would change a -0.0 in the table.
+  static constexpr Sum kNothing = -Sum{0};
+
+  // Such an element is skipped, since even adding -0.0 flushes a denormal to zero.
+  JG_INLINE static bool is_nothing(Sum value) {
+    using Bits = std::conditional_t<sizeof(Sum) == 4, uint32_t, uint64_t>;
+    return bit_cast<Bits>(value) == bit_cast<Bits>(kNothing);
+  }
+
+  bool in_place() const { return plan_.item_bytes == sizeof(Sum); }
+  char* address(int64_t element) const {
+    return static_cast<char*>(call_.table) + element * plan_.item_bytes;
+  }
+
+  Sum* sums_for(int64_t begin, Scratch& scratch) const {
+    if (in_place()) return static_cast<Sum*>(call_.table) + begin;
+    if (!scratch.sums) scratch.sums = context_.workspace.take<Sum>(scratch.size);
+    return scratch.sums;
+  }
+
+  // Makes `sums` what these elements of the table start as.
+  void open(int64_t begin, int64_t count, Sum* sums) const {
+    const int64_t bytes = count * sizeof(Sum);
+    if (!plan_.has_base) {
+      return zero_bytes(reinterpret_cast<char*>(sums), bytes, bytes >= config_.stream_bytes);
+    }
+    if (!in_place()) widen(plan_.table_type, call_.table, begin, sums, count);
+  }
+
+  // Rounds `sums` into the table, unless they were added there.
+  void close(int64_t begin, int64_t count, const Sum* sums) const {
+    if (!in_place()) narrow(sums, plan_.table_type, call_.table, begin, count);
+  }
+
+  void sum_tile(const Tile& tile, Scratch& scratch) const {
+    const bool untouched = tile.first == tile.last;
+    if (!plan_.has_base && (untouched || tile.sparse)) {
+      const bool large = plan_.table_size * plan_.item_bytes >= config_.stream_bytes;
+      zero_bytes(address(tile.begin), tile.size * plan_.item_bytes, large);
+    }
+    if (untouched) return;
+    Sum* sums = sums_for(tile.begin, scratch);
+    if (!tile.sparse) {
+      open(tile.begin, tile.size, sums);
+      work_.add(tile, sums);
+      return close(tile.begin, tile.size, sums);
+    }
+    if (in_place()) return work_.add(tile, sums);
+    work_.touched(tile,
+                  [&](int64_t at, int64_t count) { open(tile.begin + at, count, sums + at); });
+    work_.add(tile, sums);
+    work_.touched(tile,
+                  [&](int64_t at, int64_t count) { close(tile.begin + at, count, sums + at); });
+  }
+
+  const Call& call_;
+  const Plan& plan_;
+  const Context& context_;
+  const Config& config_ = context_.config;
+  const Work work_;
+};
+
+}  // namespace jaxgather::cpu::JG_LEVEL

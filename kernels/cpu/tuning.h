@@ -1,0 +1,216 @@
+// Every threshold of the CPU kernels: which kernel a plan gets, and how that kernel cuts its work.
+// Nothing here looks at the thread count, so neither does the order in which a scatter adds.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/candidates.h"
+#include "kernels/views.h"
+
+namespace jaxgather::cpu {
+
+enum class Kernel { kRowCopies, kStripCopies, kSections, kBuckets, kStripSums, kBagSums, kRowDots };
+
+// By Kernel. Stored programs hold these names.
+inline constexpr std::string_view kKernelNames[] = {
+    "row copies",           "column strips", "sums by section",  "sums bucketed by destination",
+    "sums by column strip", "bag sums",      "row dot products",
+};
+
+constexpr int kCacheLine = 64;
+
+// The rows whose offsets are worked out together. Their arrays then fit the L1 cache.
+constexpr int kBlockRows = 512;
+
+// A bucket's records count the elements of a tile in 16 bits.
+constexpr int64_t kLargestTileBytes = 128 << 10;
+
+// What a call can change. The defaults were measured on a core with 512 KiB of L2 cache.
+struct Config {
+  int64_t task_bytes = 128 << 10;      // less work than this is not worth waking a thread for
+  int64_t tile_bytes = 128 << 10;      // this many sums stay in the L2 cache while updates pass by
+  int64_t cached_bytes = 512 << 10;    // a table up to this size takes random access well
+  int64_t level3_bytes = 32 << 20;     // and up to this size it may still fit the L3 cache
+  int64_t stream_bytes = 16 << 20;     // a result this large would only flush the caches
+  int64_t share_bytes = 2 << 20;       // this many updates to a tile repay one more copy of it
+  int64_t short_row_bytes = 128;       // a row up to this size is not worth sorting
+  int64_t block_rows = kBlockRows;     // fewer cost more set-up for each row
+  int64_t narrow_reach = INT32_MAX;    // offsets up to this are worked out in 32 bits
+  int64_t range_grain = kCacheLine;    // elements; two threads must not write to one cache line
+  int64_t strip_width = 0;             // columns, or 0 to derive it from the cache
+  int64_t undeclared_bytes = 1 << 20;  // this little scratch is cheaper to take from the heap
+};
+
+constexpr uint32_t kTiled = set_of(Kernel::kSections, Kernel::kBuckets);
+constexpr uint32_t kByStrip = set_of(Kernel::kStripCopies, Kernel::kStripSums);
+constexpr uint32_t kByBlock = ~kByStrip;
+constexpr int64_t kHuge = int64_t{1} << 40;
+
+inline constexpr ConfigField<Config> kConfigFields[] = {
+    {"task_bytes", &Config::task_bytes, 16, kHuge, kByBlock},
+    {"tile_bytes", &Config::tile_bytes, 16, kLargestTileBytes, kTiled},
+    {"cached_bytes", &Config::cached_bytes, 0, kHuge,
+     set_of(Kernel::kRowCopies, Kernel::kSections)},
+    {"level3_bytes", &Config::level3_bytes, 0, kHuge, set_of(Kernel::kSections)},
+    {"stream_bytes", &Config::stream_bytes, 0, kHuge, kTiled | set_of(Kernel::kRowCopies)},
+    {"share_bytes", &Config::share_bytes, 16, kHuge, kTiled},
+    {"block_rows", &Config::block_rows, 1, kBlockRows, kByBlock},
+    {"narrow_reach", &Config::narrow_reach, 0, INT32_MAX, kByBlock},
+    {"range_grain", &Config::range_grain, 1, kCacheLine, set_of(Kernel::kSections)},
+    {"strip_width", &Config::strip_width, 0, 1 << 20, kByStrip},
+    // Only lowering reads these.
+    {"short_row_bytes", &Config::short_row_bytes, 0, kHuge, 0},
+    {"undeclared_bytes", &Config::undeclared_bytes, 0, kHuge, 0},
+};
+
+// --- Threads ---
+
+constexpr int kLeastTasks = 4;           // a call with fewer runs faster on the caller's thread
+constexpr int kLeastRowCost = 8;         // bytes; finding a row costs as much as moving these
+constexpr int kLeastSummedRowCost = 16;  // the same, with its weight and its bag to keep track of
+constexpr int kMostShares = 64;          // enough for any machine's threads to share one hot tile
+constexpr int kMostRanges = 16;          // beyond this, looking through the rows is all the work
+constexpr int kMostSortParts = 64;       // each has a counter for every tile, which must stay small
+constexpr int kWorkspaceThreads = 64;    // scratch is declared for this many; more use the heap
+
+// --- Prefetching. A core keeps a few dozen cache lines on their way at once. ---
+
+constexpr int kTinyRowBytes = 16;  // the core overlaps the misses of such rows by itself
+constexpr int kTinyRowReach = 16;  // in a table of up to this many times `cached_bytes`
+constexpr int kFetchedRowBytes = 4 * kCacheLine;     // the hardware follows a row after this many
+constexpr int kFetchedRecordBytes = 8 * kCacheLine;  // more, as each record starts a new stream
+constexpr int kStripRowsAhead = 8;  // a strip's rows are too far apart for the hardware
+constexpr int kMostSummedRowsAhead = 32;
+
+constexpr int kCopiedLinesAhead = 64;  // a copy does little with a row, so it looks furthest
+constexpr int kAddedLinesAhead = 24;   // these lines are written too, and so are held longer
+constexpr int kReadLinesAhead = 32;
+
+// How many rows of `row_bytes` to fetch early, so that about `lines` cache lines are on their way.
+inline int rows_ahead(int lines, int64_t row_bytes) {
+  return greater<int64_t>(lines / ceil_div(row_bytes, kCacheLine), 2);
+}
+
+// A bag's sum makes several passes over a long row, and each fetches only its own part.
+inline int summed_rows_ahead(int64_t row_bytes) {
+  return std::clamp<int64_t>(kCopiedLinesAhead * kCacheLine / row_bytes, 8, kMostSummedRowsAhead);
+}
+
+// --- Gathers ---
+
+// Streaming a part of a cache line is slow, so only rows this long may start or end in one.
+constexpr int kLongRowBytes = 1024;
+
+// The most that a sweep fetches, since the stretch in use and the next must both fit the cache.
+inline int64_t largest_stretch_bytes(const Config& config) { return config.cached_bytes / 2; }
+
+// --- Column strips ---
+//
+// Along an axis that is not the last, every element is on a cache line of its own. A strip of
+// columns, copied to scratch memory, fits the cache.
+
+inline bool has_strips(const Plan& plan, int item_bytes) {
+  const auto along = along_axis_of(plan);
+  return along && along->index.inner == 1 && !plan.has_mask && item_bytes <= 8;
+}
+
+inline bool strips_pay(const Plan& plan, const Config& config, int item_bytes) {
+  if (!has_strips(plan, item_bytes)) return false;
+  const AlongAxis along = *along_axis_of(plan);
+  const bool is_cached_as_it_is = along.axis * along.inner * item_bytes <= config.cached_bytes;
+  const bool most_is_unread = along.picks * 4 < along.axis;
+  const bool is_one_strip = along.inner * item_bytes < 2 * kCacheLine;
+  const bool no_strip_fits = along.axis * kCacheLine > 4 * config.cached_bytes;
+  return !is_cached_as_it_is && !most_is_unread && !is_one_strip && !no_strip_fits;
+}
+
+inline int64_t strip_width(const AlongAxis& along, const Config& config, int item_bytes) {
+  if (config.strip_width) return lesser(config.strip_width, along.inner);
+  // Four cache lines of a row repay finding its page. A short axis takes more, up to a tile.
+  const int64_t column = along.axis * kCacheLine, per_line = kCacheLine / item_bytes;
+  const int64_t lines =
+      greater(std::clamp<int64_t>(config.cached_bytes / column, 1, 4), config.tile_bytes / column);
+  return lesser(greater<int64_t>(lesser(lines, along.inner / (2 * per_line)), 1) * per_line,
+                along.inner);
+}
+
+// --- Scatters ---
+
+// Of a row's sums, with a padded window's span taken into the row.
+inline int64_t row_bytes_of(const Plan& plan) {
+  return plan.run * span_of(plan).cells * size_of(plan.sum_type);
+}
+
+// Whether the table's type is narrower than its sums, which then need memory of their own.
+inline bool is_widened(const Plan& plan) { return plan.item_bytes != size_of(plan.sum_type); }
+
+// Into how many shares, each with its own copy of the sums, the rows of one section are split. The
+// copies take no more memory than the dense array, and beyond two no more than a quarter of it.
+inline int64_t shares_per_section(const Plan& plan, const Config& config,
+                                  const Sections& sections) {
+  const int64_t sum_bytes = size_of(plan.sum_type), updates = sections.rows * plan.run;
+  // For a larger section ranges are better: they need no copies, and its rows are worth picking.
+  const bool has_tiny_rows = row_bytes_of(plan) <= kTinyRowBytes;
+  const int64_t largest = has_tiny_rows ? config.level3_bytes : config.cached_bytes;
+  if (sections.size * sum_bytes > largest) return 1;
+  const int64_t density = updates / plan.bag / sections.size;
+  const int64_t most =
+      std::min({greater(lesser<int64_t>(density, 2), density / 4), kMostShares / sections.count,
+                updates * sum_bytes / config.share_bytes});
+  int64_t shares = 1;
+  while (2 * shares <= most) shares *= 2;
+  return shares;
+}
+
+// Whether a section's sums stay in the cache while its updates pass through it.
+inline bool stays_cached(int64_t section_bytes, const Config& config) {
+  return section_bytes <= config.cached_bytes / 2;
+}
+
+// Picking out a row of this many elements costs as much as adding it, unless it misses the cache.
+constexpr int kLongestUnpickedRow = 4;
+
+// Tiny sections are summed several to a tile, up to this size, which repays a tile's set-up.
+inline int64_t grouped_section_bytes(const Config& config) { return config.tile_bytes / 8; }
+
+// If `records` reach under a third of a tile, only what they touch is widened and rounded.
+inline bool is_sparse_tile(int64_t records, int64_t row_length, int64_t tile_size) {
+  return records * greater<int64_t>(row_length, kCacheLine) * 3 < tile_size;
+}
+
+inline bool sections_beat_buckets(const Plan& plan, const Config& config) {
+  const int sum_bytes = size_of(plan.sum_type);
+  const int64_t updates = plan.rows * plan.run, section_bytes = sections_of(plan).size * sum_bytes;
+  const bool widened = is_widened(plan);
+  // Narrow types are summed in a wider copy of each section, which few updates do not repay.
+  if (widened && updates * 4 < plan.table_size) return false;
+  const bool is_small_call = plan.has_base && !widened && updates * sum_bytes <= config.task_bytes;
+  if (is_small_call || section_bytes <= config.cached_bytes) return true;
+  // Buckets read each row from a random place, which for a short row costs what adding it to one
+  // does. Beyond the L3 cache they still win for lone values, and they need no wider copy.
+  const int64_t row_bytes = row_bytes_of(plan);
+  return row_bytes <= config.short_row_bytes &&
+         (section_bytes <= config.level3_bytes || (row_bytes > sum_bytes && !widened));
+}
+
+// --- Sums and dot products ---
+
+// Whole bags. Rows are only read, which is quick, so a task takes four times the usual bytes.
+inline int64_t bag_rows_per_task(const Plan& plan, const Config& config) {
+  const int64_t cost = plan.bag * greater<int64_t>(plan.run * plan.item_bytes, kLeastSummedRowCost);
+  return ceil_div(4 * config.task_bytes, cost) * plan.bag;
+}
+
+// --- The choice ---
+
+inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
+  if (op == Op::kReduce) return Kernel::kBagSums;
+  if (op == Op::kDot) return Kernel::kRowDots;
+  if (op == Op::kGather) {
+    return strips_pay(plan, config, plan.item_bytes) ? Kernel::kStripCopies : Kernel::kRowCopies;
+  }
+  if (strips_pay(plan, config, size_of(plan.sum_type))) return Kernel::kStripSums;
+  return sections_beat_buckets(plan, config) ? Kernel::kSections : Kernel::kBuckets;
+}
+
+}  // namespace jaxgather::cpu

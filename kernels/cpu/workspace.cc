@@ -1,0 +1,115 @@
+#include "kernels/cpu/workspace.h"
+
+#include <new>
+#include <utility>
+
+#include "kernels/cpu/memory.h"
+
+namespace jaxgather::cpu {
+
+void* Workspace::take_bytes(int64_t bytes) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  void* taken = next_ ? std::align(kCacheLine, bytes, next_, left_) : nullptr;
+  if (taken) {
+    next_ = static_cast<char*>(taken) + bytes, left_ -= bytes;
+  } else {
+    size_t room = bytes + kCacheLine;
+    taken = from_heap_.emplace_back(std::malloc(room), &std::free).get();
+    if (!taken) throw std::bad_alloc();
+    std::align(kCacheLine, bytes, taken, room);
+    heap_bytes_ += bytes;
+  }
+  advise_huge_pages(taken, bytes);
+  return taken;
+}
+
+namespace {
+
+// Aligning what is taken may skip this much.
+constexpr int64_t padded(int64_t bytes) { return bytes + kCacheLine; }
+
+// Scratch that each thread has for itself. A cache's worth does not grow with the input.
+int64_t for_each_thread(int64_t bytes, int64_t tasks, const Config& config) {
+  if (bytes <= config.undeclared_bytes) return 0;
+  return lesser<int64_t>(tasks, kWorkspaceThreads) * padded(bytes);
+}
+
+int64_t strip_bytes(const Plan& plan, const Config& config, int item_bytes) {
+  const AlongAxis along = *along_axis_of(plan);
+  const int64_t width = strip_width(along, config, item_bytes);
+  const int64_t tasks = along.outer * ceil_div(along.inner, width);
+  return for_each_thread(along.axis * width * item_bytes, tasks, config);
+}
+
+int64_t section_bytes(const Plan& plan, const Config& config) {
+  const Sections sections = sections_of(plan);
+  const int64_t sum_bytes = size_of(plan.sum_type);
+  const int64_t shares = shares_per_section(plan, config, sections);
+  // However a section is cut into ranges, their padded sums take no more than this.
+  const int64_t one = (sections.size + 2 * kMostRanges * kCacheLine) * sum_bytes;
+  if (shares > 1) {
+    const int64_t merged = for_each_thread(config.tile_bytes, kWorkspaceThreads, config);
+    return padded(sections.count * shares * one) + (is_widened(plan) ? merged : 0);
+  }
+  const int64_t tile = greater(one, grouped_section_bytes(config));
+  return is_widened(plan) ? for_each_thread(tile, sections.count, config) : 0;
+}
+
+// A row makes one record for each tile that each of its contiguous pieces touches.
+int64_t most_records_per_row(const Plan& plan, int64_t tile_size) {
+  const Span span = span_of(plan);
+  const int64_t length = plan.run * span.cells;
+  int64_t pieces = 1;
+  if (span.component < 0) {
+    if (rows_are_cells(plan) && tile_size % length == 0) return 1;
+  } else if (plan.bounds == Bounds::kClip) {
+    pieces = span.cells;  // each repeat of an edge is a piece
+  } else if (plan.bounds == Bounds::kWrap) {
+    pieces = lesser(span.cells / plan.components[span.component].size + 2, span.cells);
+  }
+  return lesser(length, (length + pieces * (tile_size - 2)) / tile_size + pieces);
+}
+
+int64_t bucket_bytes(const Plan& plan, const Config& config) {
+  const BucketTiles tiles(plan, config);
+  const int64_t sum_bytes = size_of(plan.sum_type), length = row_bytes_of(plan) / sum_bytes;
+  const int64_t rows = plan.rows * plan.run / length;
+  const int64_t records = rows * most_records_per_row(plan, tiles.size);
+  const int64_t parts = std::clamp<int64_t>(rows * kLeastTasks / tiles.count, 1, kMostSortParts);
+  const int64_t updates = records * lesser(length, tiles.size) / plan.bag * sum_bytes;
+  const int64_t shares = lesser(updates / config.share_bytes, tiles.count * kMostShares);
+  const int64_t tile_bytes = padded_share(lesser(tiles.size, plan.table_size)) * sum_bytes;
+  return padded(parts * tiles.counters * sizeof(int64_t)) +
+         padded((tiles.count + 1) * sizeof(int64_t)) +
+         padded(records * record_bytes(sum_bytes, length == 1)) + padded(shares * tile_bytes) +
+         (is_widened(plan) ? for_each_thread(tile_bytes, kWorkspaceThreads, config) : 0);
+}
+
+int64_t needed_bytes(Kernel kernel, const Plan& plan, const Config& config) {
+  const int sum_bytes = size_of(plan.sum_type);
+  const auto for_bags = [&](int64_t sums) {
+    const int64_t tasks = ceil_div(plan.rows, bag_rows_per_task(plan, config));
+    return for_each_thread(sums * sum_bytes, tasks, config);
+  };
+  // clang-format off
+  switch (kernel) {
+    case Kernel::kRowCopies: return 0;
+    case Kernel::kStripCopies: return strip_bytes(plan, config, plan.item_bytes);
+    case Kernel::kSections: return section_bytes(plan, config);
+    case Kernel::kBuckets: return bucket_bytes(plan, config);
+    case Kernel::kStripSums: return strip_bytes(plan, config, sum_bytes);
+    case Kernel::kBagSums: return for_bags(bag_scratch(plan.run));
+    case Kernel::kRowDots: return for_bags(plan.run);
+  }
+  // clang-format on
+  return 0;
+}
+
+}  // namespace
+
+int64_t workspace_bytes(Kernel kernel, const Plan& plan, const Config& config) {
+  const int64_t bytes = needed_bytes(kernel, plan, config);
+  return bytes > config.undeclared_bytes ? bytes : 0;
+}
+
+}  // namespace jaxgather::cpu

@@ -1,0 +1,69 @@
+// Scratch memory: how much each kernel needs, and how it takes it.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kernels/cpu/tuning.h"
+
+namespace jaxgather::cpu {
+
+// Hands out the workspace buffer of one call. What does not fit there comes from the heap: scratch
+// too small to declare, and all that of a `_v1` call, which has no such buffer.
+class Workspace {
+ public:
+  Workspace(void* data, int64_t bytes) : next_(data), left_(bytes) {}
+
+  // Uninitialised memory that starts on a cache line and lasts for the call. Any thread may ask.
+  template <class T>
+  T* take(int64_t count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+
+  int64_t heap_bytes() const { return heap_bytes_; }
+
+ private:
+  void* take_bytes(int64_t bytes);
+
+  std::mutex mutex_;
+  void* next_;
+  size_t left_;
+  std::vector<std::unique_ptr<void, decltype(&std::free)>> from_heap_;
+  int64_t heap_bytes_ = 0;
+};
+
+// The size of the workspace buffer to declare. It is enough for any indices.
+int64_t workspace_bytes(Kernel kernel, const Plan& plan, const Config& config);
+
+// The sizes below are shared by that function and the kernels.
+
+// The table in the tiles that updates are bucketed by.
+struct BucketTiles {
+  int shift;
+  int64_t size, count;
+  int64_t counters;  // of one part of the rows, padded so that no two parts share a cache line
+
+  BucketTiles(const Plan& plan, const Config& config)
+      : shift(63 - __builtin_clzll(config.tile_bytes / size_of(plan.sum_type))),
+        size(int64_t{1} << shift),
+        count(ceil_div(plan.table_size, size)),
+        counters(count + kCacheLine / sizeof(int64_t)) {}
+};
+
+// A bucket's record holds a place and a sum, and for rows of several elements also their source.
+constexpr int record_bytes(int sum_bytes, bool lone_values) {
+  return 2 * sum_bytes + (lone_values ? 0 : sizeof(int64_t));
+}
+
+// A share's sums, padded so that no two threads write to one cache line.
+constexpr int64_t padded_share(int64_t elements) {
+  return ceil_div(elements, kCacheLine) * kCacheLine;
+}
+
+// A bag's sums as they lie in registers, which may overshoot the row, and then as a plain row.
+constexpr int kMostOvershoot = 512;
+constexpr int64_t bag_scratch(int64_t run) { return 2 * run + kMostOvershoot; }
+
+}  // namespace jaxgather::cpu

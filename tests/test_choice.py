@@ -128,6 +128,7 @@ def test_the_module_reports_on_itself():
     assert "cuda: " in report
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_hits_in_a_new_process(tmp_path):
     code = """
 import jax, numpy as np, jaxgather as jg

@@ -71,6 +71,7 @@ def test_an_empty_axis_gives_the_fill_value(along, take):
 
 
 @pytest.mark.parametrize("spec", [name for name in engines.MAIN if name != "xla"])
+@pytest.mark.slow
 def test_offsets_past_two_to_the_31(spec):
     with engines.using(spec) as engine:
         last = np.arange(65536).astype(np.uint8)

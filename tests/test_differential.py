@@ -11,6 +11,7 @@ from tests import cases, engines
 
 @settings(max_examples=50)
 @given(random=st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_dimension_numbers(engine, random):
     cases.check("gather", random, engine)
 

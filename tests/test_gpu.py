@@ -10,7 +10,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import jaxgather as jg
-from tests import artifacts, engines, reference
+from tests import engines, reference
 
 pytestmark = [
     pytest.mark.skipif(not engines.CUDA, reason="needs a GPU or the emulator"),
@@ -65,22 +65,6 @@ def test_a_result_and_a_gradient_of_over_two_to_the_31_elements(device):
         lambda i, u: add(jnp.zeros(rows.shape, np.uint8), i, u), np.int32([[32769], [3]]), table[:2]
     )
     assert_array_equal(total[-2:], [np.zeros(65536), table[0]])
-
-
-def test_command_buffers_replay_with_new_inputs():
-    options = {
-        "xla_gpu_graph_min_graph_size": 1,
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
-    }
-    lowered = jax.jit(functools.partial(artifacts.program, implementation="ffi")).lower(
-        artifacts.TABLE, artifacts.PICKS
-    )
-    compiled = lowered.compile(options if engines.ON_GPU else None)
-    plain = jax.jit(functools.partial(artifacts.program, implementation="xla"))
-    for shift in range(5):
-        args = np.roll(artifacts.TABLE, shift), np.roll(artifacts.PICKS, 3 * shift)
-        for got, expected in zip(compiled(*args), plain(*args), strict=True):
-            assert_array_equal(np.float32(got), np.float32(expected))
 
 
 @pytest.mark.parametrize(

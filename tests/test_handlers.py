@@ -202,6 +202,7 @@ def hammer():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the CPU affinity")
 @pytest.mark.parametrize("cores", [1, 64])
+@pytest.mark.slow
 def test_concurrent_calls_neither_deadlock_nor_race(cores):
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     code = f"""

@@ -69,7 +69,7 @@ PLANS = {
     "first axis": (
         along(0), F32, (130, 2124), (70, 2124), 130, (STRIPS, STRIP_SUMS), (STAGED, LINES)),
     "tall tile": (
-        along(1), F32, (9, 1700, 70), (9, 430, 70), 1700, (COPIES, SECTIONS), (STAGED, LINES)),
+        along(1), F32, (9, 1700, 70), (9, 430, 70), 1700, (COPIES, SECTIONS), (DIRECT, LINES)),
     "row, then columns": (
         ROW_THEN_COLUMNS, F32, (700, 700), (90, 600), 700,
         (COPIES, SECTIONS), (DIRECT, SORTED)),

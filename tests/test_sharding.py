@@ -257,6 +257,7 @@ assert (np.asarray(shard.data)[:, 0] == np.bincount(picks)[shard.index[0]]).all(
 """
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -213,6 +213,7 @@ def test_jet_needs_accelerate_outside_it(cpu):
     assert_allclose(fast(x), series(jnp.take, x), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_sparsify_passes_only_dense_arrays(cpu):
     sparse = pytest.importorskip("jax.experimental.sparse")
     x, picks = inputs()[0], np.int32([3, 0])

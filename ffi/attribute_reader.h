@@ -50,11 +50,13 @@ class AttributeReader {
  public:
   explicit AttributeReader(const Attributes& attributes) : all_(attributes) {
     if (all_.size() > 64) fail("the call has too many attributes");
+    for (size_t a = 0; a < all_.size(); ++a) by_hash_[hash(all_[a].name)] |= uint64_t{1} << a;
   }
 
   // Null if the call has none of this name.
   const Attribute* find(std::string_view name) {
-    for (size_t a = 0; a < all_.size(); ++a) {
+    for (uint64_t left = by_hash_[hash(name)]; left; left &= left - 1) {
+      const int a = __builtin_ctzll(left);
       if (all_[a].name == name) return read_ |= uint64_t{1} << a, &all_[a];
     }
     return nullptr;
@@ -97,8 +99,15 @@ class AttributeReader {
   }
 
  private:
+  // Searching all the attributes for each name would double the cost of a small call.
+  static size_t hash(std::string_view name) {
+    return name.empty() ? 0 : (name.size() + 3 * name[0]) % 32;
+  }
+
   const Attributes& all_;
-  uint64_t read_ = 0;  // a bit for each
+  // Sets of attributes, with a bit for each.
+  uint64_t by_hash_[32] = {};
+  uint64_t read_ = 0;
 };
 
 }  // namespace jaxgather

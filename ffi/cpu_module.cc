@@ -1,7 +1,8 @@
 // jaxgather._cpu: the CPU handlers.
+#include "ffi/module.h"
+// Python's header, which that includes, must come before any standard one.
 #include <atomic>
 
-#include "ffi/module.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/memory.h"
 

@@ -1,7 +1,8 @@
 // jaxgather._cuda: the CUDA handlers. Loading it needs no driver.
+#include "ffi/module.h"
+// Python's header, which that includes, must come before any standard one.
 #include <cuda_runtime_api.h>
 
-#include "ffi/module.h"
 #include "kernels/cuda/backend.h"
 
 namespace jaxgather {

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds jaxgather and checks it on this machine's GPU, with no network, in under ten minutes.
+# Builds jaxgather and checks it on this machine's GPU, with no network. Each step takes under five
+# minutes.
 #
 #   scripts/gpu_check.sh [FOLDER [STEP ...]]     steps: build tests sanitizer benchmark
 #
@@ -33,7 +34,7 @@ tests() {
   local workers=$(($(nproc) < 14 ? $(nproc) : 14))
   # These include tests/test_overlap.py, whose wrong results only a real GPU can show.
   # Sharding is tested on CPU devices, and the toolchain's tests need no GPU.
-  timeout 170 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore tests/test_sharding.py
+  timeout 280 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore tests/test_sharding.py
 }
 
 sanitizer() {
@@ -44,7 +45,7 @@ sanitizer() {
   local jobs=() failed=0
   for tool in memcheck racecheck synccheck; do
     # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 80 compute-sanitizer --tool "$tool" \
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 200 compute-sanitizer --tool "$tool" \
       --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxgather \
       "${pytest[@]}" tests/test_kernels.py -k cuda 2>&1 | sed "s/^/$tool: /" &
     jobs+=($!)

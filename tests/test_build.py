@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,8 @@ def test_a_checkout_uses_the_installed_extension_only_if_its_sources_match(tmp_p
     assert "cpu: not loaded: jaxgather._cpu was built from other sources" in report()
 
 
-def test_the_changelog_starts_with_this_version():
+def test_the_package_the_project_and_the_changelog_have_one_version():
+    project = tomllib.loads((toolchain.ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == jaxgather.__version__
     first = (toolchain.ROOT / "CHANGELOG.md").read_text().split("\n## ")[1]
     assert first.startswith(jaxgather.__version__.split(".dev")[0])

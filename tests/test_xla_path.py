@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 from numpy.testing import assert_array_equal
 
 import jaxgather as jg
+from jaxgather._backends import platforms
 
 EIGHT = np.arange(8, dtype=np.float32)
 WINDOWS = lax.ScatterDimensionNumbers((1,), (), (0,))
@@ -126,6 +127,7 @@ def in_host_memory(fn):
     return lambda *args: fn(*jax.device_put(args, jax.memory.Space.Host))
 
 
+@pytest.mark.skipif(not platforms.NATIVE["cuda"].extension, reason="needs the CUDA extension")
 @pytest.mark.parametrize("offloaded", [on_host, in_host_memory])
 def test_work_that_a_gpu_offloads_to_the_host_is_left_to_xla(offloaded):
     """XLA would look for the CUDA handlers on the host, and abort."""

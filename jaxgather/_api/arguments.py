@@ -55,6 +55,8 @@ def as_indices(
     name: str, value: object, periods: Callable[[Shape], Shape] | None = None
 ) -> jax.Array:
     """In mode "wrap", `periods` gives the sizes of the indexed axes from the indices' shape."""
+    if isinstance(value, jax.Array) and value.dtype in _INDEX_TYPES:
+        return value  # the usual case, first because an eager call pays for each test
     if isinstance(value, list | tuple | range | int):
         value = _from_python(name, value)
     if isinstance(value, np.ndarray | np.generic):

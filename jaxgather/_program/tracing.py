@@ -61,6 +61,8 @@ def _parts_of(value: object) -> Iterable[object]:
     """What `value` holds, apart from things through which the whole process can be reached."""
     if isinstance(value, types.FunctionType):
         return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return value.node_data(), *value.children()
     if isinstance(value, type):
         return vars(value).values() if "<locals>" in value.__qualname__ else ()
     if isinstance(value, np.ndarray):

@@ -101,8 +101,26 @@ inline int summed_rows_ahead(int64_t row_bytes) {
 // Streaming a part of a cache line is slow, so only rows this long may start or end in one.
 constexpr int kLongRowBytes = 1024;
 
-// The most that a sweep fetches, since the stretch in use and the next must both fit the cache.
-inline int64_t largest_stretch_bytes(const Config& config) { return config.cached_bytes / 2; }
+// A piece of a row is streamed only if most of it is whole cache lines.
+constexpr int kLeastStreamedBytes = 4 * kCacheLine;
+
+// Up to this size, copying an unread row and then filling it beats a mispredicted branch.
+constexpr int kLongestBranchFreeRow = kCacheLine;
+
+// A sweep fetches a whole stretch of the table, which pays if `picks` come to one for each cache
+// line. The stretch in use and the next must both fit the cache.
+inline bool sweep_pays(int64_t stretch_bytes, double picks, const Config& config) {
+  return stretch_bytes <= config.cached_bytes / 2 && picks * kCacheLine >= stretch_bytes;
+}
+
+// If indices choose the stretches, each block must locate the next one. That pays only if a
+// stretch lasts for much of a block, and the table does not stay in the cache anyway.
+inline bool locating_stretches_pays(int64_t picks, int64_t table_bytes, const Config& config) {
+  return picks > kBlockRows / 2 && table_bytes > 2 * config.cached_bytes;
+}
+
+// A sweep over tiny stretches runs this far ahead, so that its fetches have time to arrive.
+constexpr int kLeastSweepLead = 2048;
 
 // --- Column strips ---
 //

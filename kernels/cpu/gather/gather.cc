@@ -180,7 +180,7 @@ class RowCopier {
 
   template <class Move>
   void copy_mixed(const RowBlock& block, Move move) const {
-    if (block.picks && move.bytes() <= kCacheLine && !streaming_)
+    if (block.picks && move.bytes() <= kLongestBranchFreeRow && !streaming_)
       return copy_then_fill(block, move);
     char* to = dense_ + block.first * move.bytes();
     const char* fills[] = {masked_.data(), outside_.data()};
@@ -209,7 +209,8 @@ class RowCopier {
       if (bytes <= 0) return;
       if (offset < 0) return (offset == kMasked ? masked_ : outside_).write(row + from, bytes);
       const char* source = table_ + ((offset - at) * plan_.item_bytes + from);
-      if (streaming_ && bytes >= 4 * kCacheLine) return stream_bytes(row + from, source, bytes);
+      if (streaming_ && bytes >= kLeastStreamedBytes)
+        return stream_bytes(row + from, source, bytes);
       copy_bytes(row + from, source, bytes);
     };
     if (block.offset(t) <= kOverhangs) return rows_.for_each_piece(block, t, piece);

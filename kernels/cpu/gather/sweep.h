@@ -11,10 +11,10 @@ class Sweep {
  public:
   Sweep(const Call& call, const Config& config, const Rows& rows) : call_(call), plan_(call.plan) {
     if (rows.length * plan_.item_bytes > kTinyRowBytes) return;
-    const int64_t most = largest_stretch_bytes(config);
     const int64_t table_bytes = plan_.table_size * plan_.item_bytes;
     const Sections sections = sections_of(plan_);
-    if (sections.size * plan_.item_bytes <= most && rows.count * kCacheLine >= table_bytes) {
+    if (sweep_pays(sections.size * plan_.item_bytes,
+                   static_cast<double>(rows.count) / sections.count, config)) {
       stretch_bytes_ = sections.size * plan_.item_bytes;
       bytes_per_row_ = sections.count > 1 ? static_cast<double>(table_bytes) / rows.count : 0;
       return;
@@ -30,8 +30,9 @@ class Sweep {
       if (component.steps.of[inner]) stretch += component.last * component.stride;
     }
     const int64_t bytes = stretch * plan_.item_bytes, picks = plan_.extent[inner];
-    if (picks <= kBlockRows / 2 || bytes > lesser(most, picks * kCacheLine)) return;
-    if (table_bytes <= 4 * most || table_bytes % bytes) return;
+    if (!sweep_pays(bytes, picks, config) || !locating_stretches_pays(picks, table_bytes, config))
+      return;
+    if (table_bytes % bytes) return;
     stretch_bytes_ = bytes, stretch_rows_ = picks;
     bytes_per_row_ = static_cast<double>(bytes) / picks;
   }
@@ -49,7 +50,8 @@ class Sweep {
       begin = next * plan_.item_bytes / stretch_bytes_ * stretch_bytes_;
       begin += bytes_per_row_ * (block.first % stretch_rows_);
     } else {
-      begin = bytes_per_row_ * block.first + greater(stretch_bytes_, lesser<int64_t>(length, 2048));
+      begin = bytes_per_row_ * block.first +
+              greater(stretch_bytes_, lesser<int64_t>(length, kLeastSweepLead));
     }
     return {reinterpret_cast<std::uintptr_t>(call_.table) + begin, length, block};
   }
@@ -58,8 +60,8 @@ class Sweep {
   const Call& call_;
   const Plan& plan_;
   int64_t stretch_bytes_ = 0;
-  int64_t stretch_rows_ =
-      0;  // rows for each stretch, or 0 if the stretches are the sections in order
+  // The rows that pick from each stretch, or 0 if the stretches are the sections in order.
+  int64_t stretch_rows_ = 0;
   double bytes_per_row_ = 0;
 };
 

@@ -24,8 +24,8 @@ class TileSums {
  public:
   struct Work {
     int64_t tiles;
-    int64_t largest;  // tile, in elements
-    int64_t cost;     // in bytes
+    int64_t largest;  // the size of the largest tile
+    int64_t cost;     // as `scatter_cost` gives it
     std::function<Tile(int64_t)> tile;
     // Adds the tile's items to `sums`, which stand for the tile's elements.
     std::function<void(const Tile&, Sum* sums)> add;

@@ -22,7 +22,7 @@ struct Cpu {
                     const cpu::Pool pool{
                         forced ? forced : static_cast<int>(threads.num_threads()),
                         [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
-                    cpu::run(kTargets[kIndex].op, decoded.call, decoded.choice, pool);
+                    cpu::run(kTargets[kIndex].op, decoded.call, decoded.request, pool);
                   });
   }
 

@@ -14,7 +14,7 @@ struct Cuda {
                         XlaAttributes attributes) {
     return handle(kTargets[kIndex], args, results, attributes,
                   [&](const Decoded& decoded, const Buffers&) {
-                    cuda::run(kTargets[kIndex].op, decoded.call, decoded.choice, stream);
+                    cuda::run(kTargets[kIndex].op, decoded.call, decoded.request, stream);
                   });
   }
 

@@ -41,7 +41,7 @@ class Roles {
 };
 
 // What the attributes say about the buffers, beyond the plan.
-struct Sources {
+struct BufferRoles {
   Roles arguments, results;
   int64_t index_buffers[kMaxComponents] = {};  // for each component, among those of role "indices"
   int64_t index_offsets[kMaxComponents] = {};
@@ -56,13 +56,13 @@ void read_types(Op op, AttributeReader& reader, Plan& plan) {
   plan.table_type = type("table_type");
   plan.dense_type = type("dense_type");
   plan.sum_type = type("sum_type");
-  const auto pattern = [&](std::string_view name) {
+  const auto fill = [&](std::string_view name) {
     int64_t halves[2] = {};
     reader.numbers(name, 2, halves, INT64_MIN, INT64_MAX);
-    return Pattern{{static_cast<uint64_t>(halves[0]), static_cast<uint64_t>(halves[1])}};
+    return FillValue{{static_cast<uint64_t>(halves[0]), static_cast<uint64_t>(halves[1])}};
   };
-  plan.outside_fill = pattern("outside_fill");
-  plan.masked_fill = pattern("masked_fill");
+  plan.outside_fill = fill("outside_fill");
+  plan.masked_fill = fill("masked_fill");
 }
 
 void read_loops(AttributeReader& reader, Plan& plan) {
@@ -78,7 +78,7 @@ void read_loops(AttributeReader& reader, Plan& plan) {
   for (int loop = 0; loop < plan.rank; ++loop) plan.rows = product(plan.rows, plan.extent[loop]);
 }
 
-void read_components(AttributeReader& reader, Plan& plan, Sources& sources) {
+void read_components(AttributeReader& reader, Plan& plan, BufferRoles& roles) {
   int count = 0;
   for (std::string_view types = reader.text("index_types"); !types.empty(); ++count) {
     in_range("the component count", count + 1, 0, kMaxComponents);
@@ -91,8 +91,8 @@ void read_components(AttributeReader& reader, Plan& plan, Sources& sources) {
   int64_t strides[kMaxComponents] = {}, steps[kMaxComponents * kMaxLoops];
   std::fill_n(loops, count, -1);
   std::fill_n(steps, count * plan.rank, 0);
-  reader.numbers("index_buffers", count, sources.index_buffers, 0);
-  reader.numbers("index_offsets", count, sources.index_offsets, 0);
+  reader.numbers("index_buffers", count, roles.index_buffers, 0);
+  reader.numbers("index_offsets", count, roles.index_offsets, 0);
   reader.numbers("window_loops", count, loops, -1, plan.rank - 1);
   reader.numbers("axis_sizes", count, sizes, 0);
   reader.numbers("last_starts", count, lasts, 0);
@@ -100,10 +100,10 @@ void read_components(AttributeReader& reader, Plan& plan, Sources& sources) {
   reader.numbers("index_strides", count * plan.rank, steps, 0);
 
   const int buffers =
-      in_range("the index buffer count", sources.arguments.count("indices"), 0, kMaxComponents);
+      in_range("the index buffer count", roles.arguments.count("indices"), 0, kMaxComponents);
   for (int c = 0; c < count; ++c) {
     Component& component = plan.components[c];
-    in_range("index_buffers", sources.index_buffers[c], 0, buffers - 1);
+    in_range("index_buffers", roles.index_buffers[c], 0, buffers - 1);
     component.window_loop = loops[c];
     component.size = in_range("axis_sizes", sizes[c], 1, plan.table_size);
     const int64_t end = component.size - 1;
@@ -116,18 +116,18 @@ void read_components(AttributeReader& reader, Plan& plan, Sources& sources) {
 
 // Reads what is left. An attribute that we do not know may change the call's meaning, so it is an
 // error, unless it is a setting.
-Choice read_choice(AttributeReader& reader) {
+KernelRequest read_request(AttributeReader& reader) {
   constexpr std::string_view kPrefix = "config_";
-  Choice choice{reader.text("kernel"), {}};
-  choice.config.reserve(16);
+  KernelRequest request{reader.text("kernel"), {}};
+  request.config.reserve(16);
   reader.for_each_unread([&](const Attribute& attribute) {
     if (attribute.name.substr(0, kPrefix.size()) != kPrefix || attribute.count != 1) {
       fail("this jaxgather does not know the attribute ", attribute.name,
            "; if a later one made the program, upgrade");
     }
-    choice.config.push_back({attribute.name.substr(kPrefix.size()), attribute.numbers[0]});
+    request.config.push_back({attribute.name.substr(kPrefix.size()), attribute.numbers[0]});
   });
-  return choice;
+  return request;
 }
 
 void check_loops(const Plan& plan) {
@@ -178,13 +178,14 @@ void check_types(Op op, const Plan& plan) {
   }
 }
 
-Sources read_checked(Op op, const Attributes& attributes, Decoded& decoded) {
+BufferRoles read_checked(Op op, const Attributes& attributes, Decoded& decoded) {
   AttributeReader reader(attributes);
   Plan& plan = decoded.call.plan;
-  Sources sources{Roles(reader.required("arguments").text), Roles(reader.required("results").text)};
-  plan.has_mask = sources.arguments.count("mask");
-  plan.has_weights = sources.arguments.count("weights");
-  plan.has_base = sources.arguments.count("base");
+  BufferRoles roles{Roles(reader.required("arguments").text),
+                    Roles(reader.required("results").text)};
+  plan.has_mask = roles.arguments.count("mask");
+  plan.has_weights = roles.arguments.count("weights");
+  plan.has_base = roles.arguments.count("base");
   plan.bounds = named<Bounds>("bounds", reader.text("bounds"), kBoundsNames);
   plan.wrap_negative = reader.number("wrap_negative", 0, 0, 1);
   const std::string_view reduction = reader.text("reduction");
@@ -193,11 +194,11 @@ Sources read_checked(Op op, const Attributes& attributes, Decoded& decoded) {
   }
   read_types(op, reader, plan);
   read_loops(reader, plan);
-  read_components(reader, plan, sources);
-  decoded.choice = read_choice(reader);
+  read_components(reader, plan, roles);
+  decoded.request = read_request(reader);
   check_loops(plan);
   check_types(op, plan);
-  return sources;
+  return roles;
 }
 
 // Hands out a call's arguments, or its results, by role. Each is checked for size.
@@ -252,17 +253,17 @@ class BufferReader {
 };
 
 // The indices, the mask and the weights.
-void take_selectors(Call& call, const Sources& sources, BufferReader& arguments) {
+void take_selectors(Call& call, const BufferRoles& roles, BufferReader& arguments) {
   Plan& plan = call.plan;
   Buffer indices[kMaxComponents];
-  for (int b = 0, n = sources.arguments.count("indices"); b < n; ++b)
+  for (int b = 0, n = roles.arguments.count("indices"); b < n; ++b)
     indices[b] = arguments.next("indices");
   for (int c = 0; c < plan.component_count; ++c) {
     Component& component = plan.components[c];
     const int bytes = size_of(component.type);
-    const int64_t offset = sources.index_offsets[c];
+    const int64_t offset = roles.index_offsets[c];
     const int64_t count = offset + last_offset(plan, component.steps) + 1;
-    void* data = BufferReader::holding(indices[sources.index_buffers[c]], "indices", count, bytes);
+    void* data = BufferReader::holding(indices[roles.index_buffers[c]], "indices", count, bytes);
     component.data = static_cast<const char*>(data) + offset * bytes;
   }
   if (plan.has_mask) {
@@ -275,22 +276,23 @@ void take_selectors(Call& call, const Sources& sources, BufferReader& arguments)
   }
 }
 
-// `holder` has the keys and phases: the results of the call that makes them, or else the arguments.
-void take_sorted(Op op, Call& call, BufferReader& holder) {
+// `keys_side` has the keys and phases: the results of the call that makes them, or else the
+// arguments.
+void take_sorted(Op op, Call& call, BufferReader& keys_side) {
   const cuda::SortedLayout layout(call.plan);
   if (!layout.fits(call.plan)) fail("the plan has too many rows or cells to sort");
-  call.keys = static_cast<uint32_t*>(holder.exactly("keys", layout.entries, 4));
-  call.phases = static_cast<uint32_t*>(holder.exactly("phases", layout.phases, 4));
+  call.keys = static_cast<uint32_t*>(keys_side.exactly("keys", layout.entries, 4));
+  call.phases = static_cast<uint32_t*>(keys_side.exactly("phases", layout.phases, 4));
   if (op == Op::kSortKeys) return;
-  call.order = static_cast<uint32_t*>(holder.exactly("order", layout.entries, 4));
+  call.order = static_cast<uint32_t*>(keys_side.exactly("order", layout.entries, 4));
   BufferReader::holding({call.workspace, call.workspace_bytes}, "workspace",
                         layout.workspace_bytes(call.plan), 1);
 }
 
-void take_data(Op op, Call& call, const Sources& sources, BufferReader& arguments,
+void take_data(Op op, Call& call, const BufferRoles& roles, BufferReader& arguments,
                BufferReader& results) {
   const Plan& plan = call.plan;
-  if (sources.results.count("workspace")) {
+  if (roles.results.count("workspace")) {
     const Buffer& workspace = results.next("workspace");
     call.workspace = workspace.data, call.workspace_bytes = workspace.bytes;
   }
@@ -309,7 +311,7 @@ void take_data(Op op, Call& call, const Sources& sources, BufferReader& argument
     void* base = arguments.exactly("base", plan.table_size, plan.item_bytes);
     call.base = base == call.table ? nullptr : base;
   }
-  if (makes_table && sources.arguments.count("keys")) take_sorted(op, call, arguments);
+  if (makes_table && roles.arguments.count("keys")) take_sorted(op, call, arguments);
 }
 
 bool overlap(const Buffer& a, const Buffer& b) {
@@ -320,9 +322,9 @@ bool overlap(const Buffer& a, const Buffer& b) {
 
 // Kernels read their arguments while they write their results, so shared memory would give wrong
 // values. The one exception is a scatter in place, whose base is its table.
-void check_disjoint(const Sources& sources, const Buffers& buffers) {
+void check_disjoint(const BufferRoles& roles, const Buffers& buffers) {
   const auto refuse = [&](size_t result, std::string_view other) {
-    fail("the ", sources.results[result], " buffer overlaps the ", other,
+    fail("the ", roles.results[result], " buffer overlaps the ", other,
          " buffer in memory, which would give wrong values. If the program was exported, export it "
          "again with this jaxgather, or compile it with "
          "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
@@ -331,13 +333,12 @@ void check_disjoint(const Sources& sources, const Buffers& buffers) {
     const Buffer& result = buffers.results[r];
     for (size_t a = 0; a < buffers.arguments.size(); ++a) {
       if (!overlap(result, buffers.arguments[a])) continue;
-      const bool is_base_and_table =
-          sources.arguments[a] == "base" && sources.results[r] == "table";
+      const bool is_base_and_table = roles.arguments[a] == "base" && roles.results[r] == "table";
       if (!is_base_and_table || result.data != buffers.arguments[a].data)
-        refuse(r, sources.arguments[a]);
+        refuse(r, roles.arguments[a]);
     }
     for (size_t other = 0; other < r; ++other) {
-      if (overlap(result, buffers.results[other])) refuse(r, sources.results[other]);
+      if (overlap(result, buffers.results[other])) refuse(r, roles.results[other]);
     }
   }
 }
@@ -359,14 +360,14 @@ Decoded decode_plan(Op op, const Attributes& attributes) {
 
 Decoded decode_call(Op op, const Attributes& attributes, const Buffers& buffers) {
   Decoded decoded{};
-  const Sources sources = read_checked(op, attributes, decoded);
-  BufferReader arguments("argument", sources.arguments, buffers.arguments);
-  BufferReader results("result", sources.results, buffers.results);
-  take_selectors(decoded.call, sources, arguments);
-  take_data(op, decoded.call, sources, arguments, results);
+  const BufferRoles roles = read_checked(op, attributes, decoded);
+  BufferReader arguments("argument", roles.arguments, buffers.arguments);
+  BufferReader results("result", roles.results, buffers.results);
+  take_selectors(decoded.call, roles, arguments);
+  take_data(op, decoded.call, roles, arguments, results);
   arguments.finish();
   results.finish();
-  check_disjoint(sources, buffers);
+  check_disjoint(roles, buffers);
   return decoded;
 }
 

@@ -60,10 +60,10 @@ const Target& target_named(std::string_view name);
 
 struct Decoded {
   Call call;
-  Choice choice;  // it points into the attributes
+  KernelRequest request;  // it points into the attributes
 };
 
-// The plan, checked for consistency, and the choice. It has no pointers to buffers.
+// The plan, checked for consistency, and the request. It has no pointers to buffers.
 Decoded decode_plan(Op op, const Attributes& attributes);
 
 // Once this returns, no index value can take a kernel outside `buffers`. Nor does a result overlap

@@ -54,7 +54,7 @@ inline void define_module(nb::module_& module, std::vector<NamedHandler> handler
     const OwnedAttributes attributes = attributes_of(given);
     const Decoded decoded = decode_plan(op, attributes.all());
     nb::list found;
-    for (const Candidate& candidate : candidates(op, decoded.call.plan, decoded.choice.config)) {
+    for (const Candidate& candidate : candidates(op, decoded.call.plan, decoded.request.config)) {
       found.append(to_python(candidate));
     }
     return found;

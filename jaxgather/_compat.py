@@ -6,24 +6,26 @@ and if JAX drops a piece, only that feature or some speed is lost, and a test of
 
 import copy
 import dataclasses
+import enum
 import functools
 import importlib
 import inspect
 import math
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast
 
 import jax
 import jaxlib.version
 import numpy as np
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Primitive, find_top_trace
+from jax.extend import core
+from jax.extend.core import Jaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.ad import UndefinedPrimal, Zero
 
-__all__ = ["ShapedArray", "Tracer", "UndefinedPrimal", "Zero"]
+__all__ = ["ClosedJaxpr", "ShapedArray", "Tracer", "UndefinedPrimal", "Zero"]
 
 # The parameters of an equation. Each primitive has its own.
 Params = Mapping[str, Any]
@@ -169,12 +171,18 @@ def _optional(module: str, name: str) -> Any:
 
 # --- Tracing ---
 
+if TYPE_CHECKING:
+    from jax.extend.core import ClosedJaxpr
+else:
+    # Newer versions have one class for both, and this name only as an alias.
+    ClosedJaxpr = _optional("jax.extend.core", "ClosedJaxpr") or Jaxpr
+
 # From JAX 0.11, `jit(inline=True)` waits until lowering, where a function cannot see its caller.
 INLINE_WHILE_TRACING: bool = getattr(_optional("jax", "Inline"), "JAX_EARLY", True)
 
 
 def is_of_current_trace(tracer: Tracer) -> bool:
-    return tracer._trace is find_top_trace(())
+    return tracer._trace is core.find_top_trace(())
 
 
 def is_being_compiled(array: object) -> bool:
@@ -203,6 +211,59 @@ def reads_static_ds_as_slice() -> bool:
 
 
 # --- The insides of JAX's constructs ---
+
+
+class Holder(enum.Enum):
+    """How a parameter of an equation holds an inner program."""
+
+    JAXPR = enum.auto()
+    JAXPRS = enum.auto()
+    TRACED = enum.auto()  # a `jax.stages.Traced`
+    RULE = enum.auto()  # a Python function
+    RULES = enum.auto()
+    BACKWARD_RULE = enum.auto()  # a `Wrapped` function
+    JAXPR_THUNK = enum.auto()  # a `Wrapped` function whose first result is a jaxpr
+    HIJAX = enum.auto()
+
+
+# The constructs in which our primitives can run, by the name of their primitive, and the parameters
+# that hold their programs.
+CONSTRUCTS: dict[str, dict[str, Holder]] = {
+    "jit": {"jaxpr": Holder.JAXPR},
+    "call": {"call_jaxpr": Holder.JAXPR},
+    "closed_call": {"call_jaxpr": Holder.JAXPR},
+    "eval_jaxpr": {"call_jaxpr": Holder.JAXPR, "jaxpr": Holder.JAXPR},
+    "scan": {"jaxpr": Holder.JAXPR},
+    "while": {"cond_jaxpr": Holder.JAXPR, "body_jaxpr": Holder.JAXPR},
+    "cond": {"branches": Holder.JAXPRS},
+    "remat2": {"jaxpr": Holder.JAXPR},
+    "shard_map": {"jaxpr": Holder.JAXPR},
+    "custom_jvp_call": {"call_jaxpr": Holder.JAXPR, "jvp_jaxpr_fun": Holder.JAXPR_THUNK},
+    "custom_vjp_call": {
+        "call_jaxpr": Holder.JAXPR,
+        "fwd_jaxpr_thunk": Holder.JAXPR_THUNK,
+        "bwd": Holder.BACKWARD_RULE,
+    },
+    "remat_opt": {"fwd_jaxpr": Holder.JAXPR},
+    "custom_vmap_call": {"call": Holder.JAXPR},
+    "linear_call": {"callee": Holder.JAXPR},
+    "call_hi_primitive": {"_prim": Holder.HIJAX},
+}
+
+# What the same constructs become under jax_scan3, jax_remat3, jax_custom_jvp3 and jax_custom_vjp3.
+HIJAX_CONSTRUCTS: dict[str, dict[str, Holder]] = {
+    "Scan3": {"jaxpr": Holder.JAXPR},
+    "RematTraced": {"jaxpr": Holder.JAXPR},
+    "CustomJVPTraced": {"traced": Holder.TRACED, "jvp_rule": Holder.RULE, "jvp_fun": Holder.RULE},
+    "CustomVJPTraced": {
+        "traced": Holder.TRACED,
+        "fwd": Holder.RULE,
+        "bwd": Holder.RULE,
+        "remat_rules": Holder.RULES,
+    },
+    "OptRemat": {"orig": Holder.HIJAX, "traced_fwd": Holder.TRACED},
+    "VmapOf": {"prim": Holder.HIJAX},
+}
 
 
 def is_unused(variable: object) -> bool:

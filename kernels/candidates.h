@@ -31,7 +31,7 @@ struct Candidate {
 };
 
 // What a call asks for. If it names no kernel, as a `_v1` call does not, it gets the usual one.
-struct Choice {
+struct KernelRequest {
   std::string_view kernel;
   Settings config;
 };

@@ -82,7 +82,7 @@ struct Component {
 };
 
 // A value repeated to 16 bytes, so that it fills an access of any width.
-struct alignas(16) Pattern {
+struct alignas(16) FillValue {
   uint64_t halves[2];
 };
 
@@ -102,7 +102,7 @@ struct Plan {
   int64_t extent[kMaxLoops];
   Strides table, mask, weight;
   Component components[kMaxComponents];
-  Pattern outside_fill, masked_fill;
+  FillValue outside_fill, masked_fill;
 };
 
 // A plan and the buffers that it was checked against.

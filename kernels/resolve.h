@@ -16,7 +16,7 @@ template <class Int>
 constexpr Int kFar = Int{1} << (sizeof(Int) * 8 - 2);
 
 // Whether 32-bit arithmetic is exact for this component.
-inline bool is_narrow(const Plan& plan, const Component& component) {
+inline bool fits_int32(const Plan& plan, const Component& component) {
   const int64_t window = component.window_loop < 0 ? 1 : plan.extent[component.window_loop];
   return component.size + window <= kFar<int32_t>;
 }

@@ -38,15 +38,15 @@ NATIVE = [
 # threads, tiles and kernels that are meant for large ones, and "general" gives every input the
 # kernels that can run any.
 MINIATURE_CPU = {
-    **{"task_bytes": 32, "tile_bytes": 64, "cached_bytes": 128, "level3_bytes": 512},
+    **{"task_bytes": 32, "tile_bytes": 64, "cached_bytes": 128, "l3_cache_bytes": 512},
     **{"stream_bytes": 256, "share_bytes": 64, "short_row_bytes": 12, "block_rows": 12},
-    **{"narrow_reach": 50, "range_grain": 1, "strip_width": 3, "undeclared_bytes": 0},
+    **{"int32_reach": 50, "range_grain": 1, "strip_width": 3, "undeclared_bytes": 0},
 }
 VARIANTS = {
     "cpu": {
         "default": ({}, ()),
         "miniature": (MINIATURE_CPU, ("column strips", "sums by column strip")),
-        "general": ({"narrow_reach": 0}, ("row copies", "sums bucketed by destination")),
+        "general": ({"int32_reach": 0}, ("row copies", "sums bucketed by destination")),
     },
     "cuda": {
         "default": ({}, ()),

@@ -89,3 +89,25 @@ def test_scratch_that_grows_with_the_input_is_declared(cpu, fn, args, least, mos
     declared = cpu.compile(fn, *args).memory_analysis().temp_size_in_bytes / 2**20
     assert least < declared < most
     assert "MiB of workspace" in jg.explain(fn, *args)
+
+
+@pytest.mark.parametrize("mode", ["clip", "pad", "edge", "wrap"])
+@pytest.mark.parametrize(
+    ("table", "count", "window"),
+    [
+        ((100_000_000,), 128, (32000,)),
+        ((4096, 4096, 3), 64, (224, 224, 3)),
+        ((9_000_000, 2), 900, (1, 4000)),
+    ],
+)
+def test_the_workspace_is_in_proportion_to_the_updates(cpu, table, count, window, mode):
+    if mode == "clip":
+        window = tuple(map(min, window, table))
+    call = functools.partial(
+        jg.gather_windows, window_shape=window, mode=mode, implementation="ffi"
+    )
+    args = like(count, len(table), dtype=np.int32), like(count, *window)
+    declared = (
+        cpu.compile(gradient_of(call, like(*table)), *args).memory_analysis().temp_size_in_bytes
+    )
+    assert declared <= 5 * args[1].size * 4

@@ -168,6 +168,9 @@ def test_the_limits_of_the_cuda_kernels_are_reported():
     gradient = jax.grad(lambda x, i: jg.take(x, i, axis=0).sum())
     too_many = like(10**6, dtype=jnp.bfloat16), like(2**16, 2**15)
     assert "XLA:    the CUDA scatter sorts" in jg.explain(gradient, *too_many, platform="cuda")
+    along = jax.grad(lambda x, i: jg.take_along_axis(x, i).sum())
+    too_many = like(4, 100, dtype=jnp.bfloat16), like(4, 2**29)
+    assert "XLA:    few warps" in jg.explain(along, *too_many, platform="cuda")
     long_bags = like(500, 64, dtype=np.float32), like(4, 2000)
     assert "XLA:    a few very long bags" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
 

@@ -113,7 +113,8 @@ def test_the_partitioning_flag_is_seen():
 @pytest.mark.slow
 def test_jaxgather_works_without_everything_that_is_optional():
     code = """
-import jax, jax.extend.linear_util, jax.interpreters.partial_eval, jax.interpreters.xla, jaxlib._jax
+import jax, jax.extend.core, jax.extend.linear_util
+import jax.interpreters.partial_eval, jax.interpreters.xla, jaxlib._jax
 import numpy as np
 jax.devices()
 for module, name in [
@@ -126,7 +127,9 @@ for module, name in [
     vars(module).pop(name, None)
 register = jax.interpreters.mlir.register_lowering
 jax.interpreters.mlir.register_lowering = lambda primitive, rule: register(primitive, rule)
+needed_later = vars(jax.extend.core).pop("find_top_trace")
 import jaxgather
+jax.extend.core.find_top_trace = needed_later
 total = jaxgather.accelerate(lambda x: jax.nn.relu(x[np.array([1, 1])]).sum())
 print(jaxgather.index(np.arange(4), [2], implementation="ffi"), jax.grad(total)(np.ones(2)))
 """

@@ -45,7 +45,7 @@ def kernel_sum_dtype(job: Job, inputs: Inputs[Typed]) -> np.dtype:
     return dtype
 
 
-def _pattern(value: bytes) -> list[int]:
+def _repeated(value: bytes) -> list[int]:
     return np.frombuffer(((value or b"\0") * 16)[:16], np.int64).tolist()
 
 
@@ -72,8 +72,8 @@ def encode(job: Job, inputs: Inputs[Typed], plan: Plan) -> Attributes:
         windows = {loop.window_of: number for number, loop in enumerate(loops)}
         attributes["window_loops"] = [windows.get(c, -1) for c in range(len(components))]
     lists = {
-        "outside_fill": _pattern(access.fill.outside),
-        "masked_fill": _pattern(access.fill.masked),
+        "outside_fill": _repeated(access.fill.outside),
+        "masked_fill": _repeated(access.fill.masked),
         "extents": [loop.extent for loop in loops],
         "table_strides": [loop.table for loop in loops],
         "mask_strides": [loop.mask for loop in loops],

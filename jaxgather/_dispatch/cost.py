@@ -12,7 +12,7 @@ from jaxgather._dispatch.surroundings import Surroundings
 # A pass over a smaller table stays in the cache, and costs little more than a call.
 LARGE_TABLE_BYTES = 2**20
 
-# The others are densities: elements gathered for each element of the table.
+# The thresholds below are densities: elements gathered for each element of the table.
 
 # XLA computes only the elements of a table that it reads, which is less work up to here.
 FUSED_GATHER = 1

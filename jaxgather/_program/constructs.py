@@ -1,4 +1,4 @@
-"""The constructs of JAX that a rewrite may enter, and where each keeps its inner programs.
+"""Enters the constructs of JAX that are known to be safe, to rewrite their inner programs.
 
 Any other equation is left whole. It may hold a Pallas kernel, a reducer or some other program in
 which our primitives cannot run.
@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather import _compat
-from jaxgather._compat import Params, Wrapped
+from jaxgather._compat import ClosedJaxpr, Holder, Params, Wrapped
 from jaxgather._program.tracing import TracedCall
 
 AnyJaxpr = TypeVar("AnyJaxpr", bound=Jaxpr | ClosedJaxpr)
@@ -30,14 +30,14 @@ Enter = Callable[[Any, Rewrite], object]
 
 def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
     """`eqn` itself if nothing inside it changed."""
-    params = _entered(eqn.params, _PRIMITIVES.get(eqn.primitive.name, {}), rewrite)
+    params = _entered(eqn.params, _compat.CONSTRUCTS.get(eqn.primitive.name, {}), rewrite)
     return eqn if params is eqn.params else eqn.replace(params=dict(params))
 
 
-def _entered(params: Params, ways: dict[str, Enter], rewrite: Rewrite) -> Params:
+def _entered(params: Params, holders: dict[str, Holder], rewrite: Rewrite) -> Params:
     entered = {
-        name: enter(params[name], rewrite)
-        for name, enter in ways.items()
+        name: _WAYS[holder](params[name], rewrite)
+        for name, holder in holders.items()
         if params.get(name) is not None
     }
     unchanged = all(value is params[name] for name, value in entered.items())
@@ -90,38 +90,17 @@ def _jaxpr_thunk(wrapped: Wrapped, rewrite: Rewrite) -> Wrapped:
 def _hijax(held: object, rewrite: Rewrite) -> object:
     construct = _compat.Hijax(held)
     before = construct.params
-    params = _entered(before, _HIJAX.get(construct.name, {}), rewrite)
+    params = _entered(before, _compat.HIJAX_CONSTRUCTS.get(construct.name, {}), rewrite)
     return held if params is before else construct.with_params(params)
 
 
-_PRIMITIVES: dict[str, dict[str, Enter]] = {
-    "jit": {"jaxpr": _jaxpr},
-    "call": {"call_jaxpr": _jaxpr},
-    "closed_call": {"call_jaxpr": _jaxpr},
-    "eval_jaxpr": {"call_jaxpr": _jaxpr, "jaxpr": _jaxpr},
-    "scan": {"jaxpr": _jaxpr},
-    "while": {"cond_jaxpr": _jaxpr, "body_jaxpr": _jaxpr},
-    "cond": {"branches": _jaxprs},
-    "remat2": {"jaxpr": _jaxpr},
-    "shard_map": {"jaxpr": _jaxpr},
-    "custom_jvp_call": {"call_jaxpr": _jaxpr, "jvp_jaxpr_fun": _jaxpr_thunk},
-    "custom_vjp_call": {
-        "call_jaxpr": _jaxpr,
-        "fwd_jaxpr_thunk": _jaxpr_thunk,
-        "bwd": _backward_rule,
-    },
-    "remat_opt": {"fwd_jaxpr": _jaxpr},
-    "custom_vmap_call": {"call": _jaxpr},
-    "linear_call": {"callee": _jaxpr},
-    "call_hi_primitive": {"_prim": _hijax},
-}
-
-# What the same constructs become under jax_scan3, jax_remat3, jax_custom_jvp3 and jax_custom_vjp3.
-_HIJAX: dict[str, dict[str, Enter]] = {
-    "Scan3": {"jaxpr": _jaxpr},
-    "RematTraced": {"jaxpr": _jaxpr},
-    "CustomJVPTraced": {"traced": _traced, "jvp_rule": _rule, "jvp_fun": _rule},
-    "CustomVJPTraced": {"traced": _traced, "fwd": _rule, "bwd": _rule, "remat_rules": _rules},
-    "OptRemat": {"orig": _hijax, "traced_fwd": _traced},
-    "VmapOf": {"prim": _hijax},
+_WAYS: dict[Holder, Enter] = {
+    Holder.JAXPR: _jaxpr,
+    Holder.JAXPRS: _jaxprs,
+    Holder.TRACED: _traced,
+    Holder.RULE: _rule,
+    Holder.RULES: _rules,
+    Holder.BACKWARD_RULE: _backward_rule,
+    Holder.JAXPR_THUNK: _jaxpr_thunk,
+    Holder.HIJAX: _hijax,
 }

@@ -7,12 +7,12 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgather import _compat
 from jaxgather._api.arguments import as_fill, as_mode
 from jaxgather._api.lax import gather_geometry, scatter_geometry
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ClosedJaxpr, ShapedArray
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Access, Fill, Output
 from jaxgather._core.dtypes import bit_width

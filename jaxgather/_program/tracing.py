@@ -7,9 +7,10 @@ from typing import Generic, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.extend import core
 
 from jaxgather import _compat
+from jaxgather._compat import ClosedJaxpr
 from jaxgather._program.leaves import Leaves
 
 Result = TypeVar("Result")
@@ -31,7 +32,7 @@ class TracedCall(Generic[Result]):
 
     def run(self, jaxpr: ClosedJaxpr) -> Result:
         """The call's result, computed by `jaxpr` in place of `self.jaxpr`."""
-        return self._result.merge(jaxpr_as_fun(jaxpr)(*self._arrays))
+        return self._result.merge(core.jaxpr_as_fun(jaxpr)(*self._arrays))
 
 
 def _is_traced_here(value: object) -> bool:
@@ -67,5 +68,5 @@ def _parts_of(value: object) -> Iterable[object]:
         return vars(value).values() if "<locals>" in value.__qualname__ else ()
     if isinstance(value, np.ndarray):
         return value.flat if value.dtype == object else ()
-    ends = (types.ModuleType, types.FrameType, Jaxpr, ClosedJaxpr, jax.Array, _compat.Tracer)
+    ends = (types.ModuleType, types.FrameType, core.Jaxpr, ClosedJaxpr, jax.Array, _compat.Tracer)
     return () if isinstance(value, ends) else gc.get_referents(value)

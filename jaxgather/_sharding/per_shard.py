@@ -60,11 +60,11 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
     local = access.with_axes(axes, access.indexed, shape)
 
     inside = None
-    if how.rows:
+    if how.indexed:
         # First apply the bounds of the whole table. Then count from this shard's first row, so
         # that another shard's rows are out of range here, and are dropped or read as zeros.
         coordinates, inside = places.places_of(job, inputs.indices)
-        for a, names in how.rows.items():
+        for a, names in how.indexed.items():
             coordinates[a] -= lax.axis_index(names) * shape[a]
         windows = access.dimension_numbers.offset_dims
         starts = tuple(lax.squeeze(c, windows)[..., None] for c in coordinates.values())
@@ -72,7 +72,7 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
         local = dataclasses.replace(local, mode="fill", wrap_negative_indices=False, fill=Fill())
 
     kept = specs.used_by(how.spec(job.output, job.shape))
-    reduced = tuple(sorted((specs.used_by(how.work) | how.row_axes) - kept))
+    reduced = tuple(sorted((specs.used_by(how.work) | how.summed_axes) - kept))
     if not reduced:
         return run(job.with_access(local), inputs)
     if job.only_copies:

@@ -7,15 +7,14 @@ axis, each shard looks up the rows that it holds.
 Take `take(table, picks, axis=0)` on a mesh of x=2 and y=4, with a table of [1000, 64] and picks of
 [32]. The gathered array is [32, 64].
 
-    table      picks   work      rows     each shard                         collectives
-    whole      x       [x, -]             [1000, 64] at [16]                 none
-    [-, y]     x       [x, y]             [1000, 16] at [16]                 none
-    [y, -]     x       [x, -]    0 by y   [250, 64] at [16], zeros for the   sum over y
-                                          picks that other shards hold
-    [x, -]     x       [-, -]    0 by x   [500, 64] at [32], likewise        gather the picks,
-                                                                             then sum over x
+    table    picks   work     indexed         each shard looks up    collectives
+    whole    x       [x, -]                   [1000, 64] at [16]     none
+    [-, y]   x       [x, y]                   [1000, 16] at [16]     none
+    [y, -]   x       [x, -]   axis 0 over y   [250, 64] at [16]      sum over y
+    [x, -]   x       [-, -]   axis 0 over x   [500, 64] at [32]      all-gather, sum over x
 
-In the last case the picks cannot stay split, because x is taken by the table's rows.
+In the last two cases a shard gives zeros for the picks that other shards hold, and the sum fills
+them in. In the very last, the picks are all-gathered, because the table has taken x.
 """
 
 import dataclasses
@@ -36,7 +35,7 @@ class Split:
     job: Job
     mesh: AbstractMesh
     work: Spec  # of the gathered array
-    rows: dict[int, MeshAxes]  # of the table's indexed axes that are split
+    indexed: dict[int, MeshAxes]  # the table's indexed axes that are split, and over what
 
     def spec(self, role: Role, shape: Shape) -> Spec:
         """How the array with this role must be split."""
@@ -45,22 +44,24 @@ class Split:
             if own is not None and shape[own] != 1:
                 spec[own] = names
         if role in ("table", "base"):
-            spec = [self.rows.get(a, names) for a, names in enumerate(spec)]
+            spec = [self.indexed.get(a, names) for a, names in enumerate(spec)]
         return spec
 
     @property
-    def row_axes(self) -> set[str]:
-        return specs.used_by(self.rows.values())
+    def summed_axes(self) -> set[str]:
+        """The mesh axes that split an indexed axis, over which a lookup must be summed."""
+        return specs.used_by(self.indexed.values())
 
     def shards(self, names: MeshAxes) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
 
     def needs_resharding(self, avals: Inputs[ShapedArray], result: NamedSharding) -> bool:
-        """Whether an input or the result must cross devices, beyond what split rows always cost."""
+        """Whether an input or the result must cross devices, beyond what `indexed` always costs."""
 
         def is_local(have: Spec, want: Spec) -> bool:
-            # Splitting an axis further only drops data. Gathering over a row axis is unavoidable.
-            kept = (tuple(n for n in names if n not in self.row_axes) for names in have)
+            # Splitting an axis further only drops data. An all-gather over a summed axis is
+            # unavoidable.
+            kept = (tuple(n for n in names if n not in self.summed_axes) for names in have)
             return all(k == w[: len(k)] or h == w for h, k, w in zip(have, kept, want, strict=True))
 
         job = self.job
@@ -78,8 +79,8 @@ def split_of(job: Job, avals: Inputs[ShapedArray], result: NamedSharding) -> Spl
     table = wanted if job.output == "table" else given["table"]
     # A window that is wider than one element along an indexed axis could span two shards.
     is_thin = {a: access.slice_sizes[a] == 1 for a in access.indexed}
-    can_split_rows = not access.padded or all(is_thin.values())
-    rows = {a: table[a] for a in access.indexed if table[a] and is_thin[a] and can_split_rows}
+    can_split = not access.padded or all(is_thin.values())
+    indexed = {a: table[a] for a in access.indexed if table[a] and is_thin[a] and can_split}
 
     def options(splitters: Iterable[tuple[Role, Spec]]) -> list[list[MeshAxes]]:
         proposed = zip(specs.proposals(job, splitters), access.axes, strict=True)
@@ -87,5 +88,5 @@ def split_of(job: Job, avals: Inputs[ShapedArray], result: NamedSharding) -> Spl
 
     work = specs.completed([()] * len(access.axes), options([("table", table)]))
     others = options([*given.items(), (job.output, wanted)])
-    work = specs.completed(work, others, taken=specs.used_by(rows.values()))
-    return Split(job, result.mesh.abstract_mesh, work, rows)
+    work = specs.completed(work, others, taken=specs.used_by(indexed.values()))
+    return Split(job, result.mesh.abstract_mesh, work, indexed)

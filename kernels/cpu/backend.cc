@@ -69,12 +69,12 @@ std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& chang
   return found;
 }
 
-int64_t run(Op op, const Call& call, const Choice& choice, const Pool& pool) {
+int64_t run(Op op, const Call& call, const KernelRequest& request, const Pool& pool) {
   const Plan& plan = call.plan;
-  const Config config = configured(kConfigFields, choice.config);
+  const Config config = configured(kConfigFields, request.config);
   const std::string_view name =
-      choice.kernel.empty() ? kKernelNames[static_cast<int>(fastest_kernel(op, plan, config))]
-                            : choice.kernel;
+      request.kernel.empty() ? kKernelNames[static_cast<int>(fastest_kernel(op, plan, config))]
+                             : request.kernel;
   const Kernel kernel =
       kernel_named<Kernel>(kKernelNames, name, [&](Kernel k) { return can_run(k, op, plan); });
   if (call.base) std::memcpy(call.table, call.base, plan.table_size * plan.item_bytes);

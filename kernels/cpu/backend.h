@@ -13,7 +13,7 @@ namespace jaxgather::cpu {
 std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes);
 
 // Returns how many bytes of scratch did not fit the call's workspace, and came from the heap.
-int64_t run(Op op, const Call& call, const Choice& choice, const Pool& pool);
+int64_t run(Op op, const Call& call, const KernelRequest& request, const Pool& pool);
 
 // The instruction sets that this build and this processor have, oldest first.
 std::vector<std::string> levels();

@@ -9,12 +9,12 @@ namespace jaxgather::cpu::JG_LEVEL {
 // The slots of a block, as the components are applied to them one by one.
 template <class Int>
 struct Rows::Slots {
-  Buffers& buffers;
+  BlockScratch& scratch;
   SlotArrays<Int>& arrays;
   const Position& position;
   int first, count;
   const Int* offsets;  // the sum so far, or null for zeros
-  int64_t base = 0;
+  int64_t origin = 0;
   bool clean = true;
   const Int* places = nullptr;  // a term not yet added to the offsets
   Int stride = 0;
@@ -55,11 +55,12 @@ Rows::Rows(const Call& call, const Config& config)
   lap_rows_ = plan_.extent[cut_] * inner;
 
   const int64_t frame_reach = reach(plan_, cut_ + 1) + (cut_steps_ - 1) * plan_.table.of[cut_];
-  is_narrow_ = frame_reach <= config.narrow_reach;
+  fits_int32_ = frame_reach <= config.int32_reach;
   for (int c = 0; c < plan_.component_count; ++c) {
-    is_narrow_ &= is_narrow(plan_, plan_.components[c]) && plan_.components[c].stride <= INT32_MAX;
+    fits_int32_ &=
+        fits_int32(plan_, plan_.components[c]) && plan_.components[c].stride <= INT32_MAX;
   }
-  is_narrow_ ? make_table_pattern<int32_t>(rank) : make_table_pattern<int64_t>(rank);
+  fits_int32_ ? make_table_pattern<int32_t>(rank) : make_table_pattern<int64_t>(rank);
 
   int slot_rank = rank;
   while (slot_rank - 1 > cut_ && !selects(slot_rank - 1)) repeat_ *= plan_.extent[--slot_rank];
@@ -164,7 +165,7 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   if (indices_[c].is_constant() && shifts_[c].is_constant() && !is_span) {
     load_coordinates(c, slots, 1);
     const Int place = axis.place(values[0]);
-    if (place != kOutside) slots.base += place * component.stride;
+    if (place != kOutside) slots.origin += place * component.stride;
     if (place == kOutside) std::fill_n(slots.states(), n, kOutside);
     return;
   }
@@ -189,7 +190,7 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
     Int* states = slots.states();
     for (int t = 0; t < n; ++t) {
       if (values[t] >= 0 && values[t] <= last) continue;
-      slots.buffers.slot_starts[t] = values[t];
+      slots.scratch.slot_starts[t] = values[t];
       values[t] = 0;
       if (!states[t]) states[t] = kOverhangs;
     }
@@ -234,24 +235,25 @@ const void* Rows::weights_of(const Position& position, int skip, int n, char* ro
 //   `mark_unread`:    states replace offsets                 25 33  -1 -1  42 50
 //
 // Most blocks skip most of this. If there is one component, of int32 indices that are contiguous
-// and in range, the block's `picks` point straight into the index array.
+// and in range, the block's `relative` points straight into the index array.
 template <class Int>
-RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const {
+RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_relative,
+                       BlockScratch& scratch) const {
   const int64_t lap = first / lap_rows_, within = first % lap_rows_;
   const int64_t frame = within / frame_rows_;
   const int skip = static_cast<int>(within % frame_rows_);
   const int n = std::min({int64_t{frame_rows_ - skip}, lap_rows_ - within, last - first});
   const Position position(plan_, lap * plan_.extent[cut_] + frame * cut_steps_, cut_ + 1);
 
-  RowBlock block{first, n, false, buffers.offsets, nullptr, 0, 1, buffers.starts, nullptr};
-  if (plan_.has_weights) block.weights = weights_of(position, skip, n, buffers.weights);
+  RowBlock block{first, n, false, scratch.offsets, nullptr, 0, 1, scratch.starts, nullptr};
+  if (plan_.has_weights) block.weights = weights_of(position, skip, n, scratch.weights);
 
   const int first_slot = skip / repeat_;
   const int slot_count = (skip + n + repeat_ - 1) / repeat_ - first_slot;
   const std::vector<Int>& table = std::get<std::vector<Int>>(table_);
   const Int* pattern = table.empty() ? nullptr : table.data() + first_slot * repeat_;
-  SlotArrays<Int>& arrays = buffers.arrays(Int{});
-  Slots<Int> slots{buffers,    arrays,     position,
+  SlotArrays<Int>& arrays = scratch.arrays(Int{});
+  Slots<Int> slots{scratch,    arrays,     position,
                    first_slot, slot_count, repeat_ == 1 ? pattern : nullptr};
   for (int c = 0; c < plan_.component_count; ++c) {
     if (!folded_[c]) apply_component(c, slots);
@@ -267,7 +269,7 @@ RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& b
 
   if (const int c = plan_.component_count - 1; c >= 0 && !folded_[c]) {
     const int bytes = size_of(plan_.components[c].type);
-    const int64_t step = lesser<int64_t>(indices_[c].step, 4);
+    const int64_t step = lesser<int64_t>(indices_[c].step, kWidestFetchedIndexStep);
     const int64_t next =
         position.offset(plan_.components[c].steps) + (first_slot + slot_count) * step;
     block.upcoming = reinterpret_cast<std::uintptr_t>(plan_.components[c].data) + next * bytes;
@@ -275,28 +277,28 @@ RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_picks, Buffers& b
   }
 
   const bool is_one_term = slots.places && !slots.offsets && repeat_ == 1;
-  const Int* picks = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
-  const int64_t base = position.offset(plan_.table) + slots.base;
+  const Int* relative = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
+  const int64_t origin = position.offset(plan_.table) + slots.origin;
   const int64_t scale = is_one_term ? slots.stride : 1;
   block.clean = slots.clean;
   if constexpr (sizeof(Int) == 4) {
-    if (allow_picks && (slots.clean || span_.component < 0)) {
+    if (allow_relative && (slots.clean || span_.component < 0)) {
       if (!slots.clean) {
         Int* marked = arrays.of_row + skip % repeat_;
-        mark_unread(slots, skip % repeat_, n, picks, marked);
-        picks = marked;
+        mark_unread(slots, skip % repeat_, n, relative, marked);
+        relative = marked;
       }
       block.offsets = nullptr;
-      block.picks = picks, block.base = base, block.scale = scale;
+      block.relative = relative, block.origin = origin, block.scale = scale;
       return block;
     }
   }
   // Nothing here is negative, and vector units have a widening multiply for unsigned numbers.
   using Unsigned = std::make_unsigned_t<Int>;
   for (int t = 0; t < n; ++t) {
-    buffers.offsets[t] = base + uint64_t{Unsigned(picks[t])} * Unsigned(scale);
+    scratch.offsets[t] = origin + uint64_t{Unsigned(relative[t])} * Unsigned(scale);
   }
-  if (!slots.clean) mark_unread(slots, skip % repeat_, n, buffers.offsets, buffers.offsets);
+  if (!slots.clean) mark_unread(slots, skip % repeat_, n, scratch.offsets, scratch.offsets);
   return block;
 }
 
@@ -347,12 +349,12 @@ void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* f
     if (!states[s]) continue;
     for (int t = greater(s * repeat_ - skip, 0); t < lesser((s + 1) * repeat_ - skip, n); ++t) {
       to[t] = states[s] == kOverhangs ? kOverhangs - from[t] : states[s];
-      if (states[s] == kOverhangs) slots.buffers.starts[t] = slots.buffers.slot_starts[s];
+      if (states[s] == kOverhangs) slots.scratch.starts[t] = slots.scratch.slot_starts[s];
     }
   }
 }
 
-template RowBlock Rows::resolve<int32_t>(int64_t, int64_t, bool, Buffers&) const;
-template RowBlock Rows::resolve<int64_t>(int64_t, int64_t, bool, Buffers&) const;
+template RowBlock Rows::resolve<int32_t>(int64_t, int64_t, bool, BlockScratch&) const;
+template RowBlock Rows::resolve<int64_t>(int64_t, int64_t, bool, BlockScratch&) const;
 
 }  // namespace jaxgather::cpu::JG_LEVEL

@@ -3,7 +3,7 @@
 // Kernels get *blocks* of table offsets and never see an index type, a mask or a bounds rule.
 //
 // The loops are cut into *frames* of at most `block_rows` rows: all of the innermost loops, and as
-// many steps as fit of the next one, the *cut* loop. A *lap* is one whole run of the cut loop. A
+// many steps as fit of the next one, the *cut* loop. A *lap* is all the steps of the cut loop. A
 // block is a frame or a part of one. Every frame walks each array in the same way, so those walks
 // are worked out once for the whole call. `Rows::resolve` has an example.
 #pragma once
@@ -26,10 +26,10 @@ static_assert(kOverhangs < kMasked && kOverhangs < kOutside, "kernels test `offs
 struct RowBlock {
   int64_t first;  // row
   int count;
-  bool clean;              // no offset is negative
-  const int64_t* offsets;  // or null, and then they are `base + picks[t] * scale`
-  const int32_t* picks;    // kOutside and kMasked stand for themselves here too
-  int64_t base, scale;
+  bool clean;               // no offset is negative
+  const int64_t* offsets;   // or null, and then they are `origin + relative[t] * scale`
+  const int32_t* relative;  // kOutside and kMasked stand for themselves here too
+  int64_t origin, scale;
   const int64_t* starts;  // along the span, for overhanging rows
   const void* weights;    // one for each row, in the sum type; or null
   // Where the next block's indices are likely to be, for a kernel to fetch as it works.
@@ -38,15 +38,17 @@ struct RowBlock {
 
   JG_INLINE int64_t offset(int64_t t) const {
     if (offsets) return offsets[t];
-    const int64_t pick = picks[t], unread = pick >> 63;  // a branch would be hard to predict
-    return (pick & unread) | ((base + pick * scale) & ~unread);
+    const int64_t own = relative[t], unread = own >> 63;  // a branch would be hard to predict
+    return (own & unread) | ((origin + own * scale) & ~unread);
   }
 
   // Calls `f` with `offset`, or a quicker function that does the same for this block.
   template <class F>
   JG_INLINE void with_offsets(F f) const {
     if (offsets || !clean) return f([block = *this](int64_t t) { return block.offset(t); });
-    f([picks = picks, base = base, scale = scale](int64_t t) { return base + picks[t] * scale; });
+    f([relative = relative, origin = origin, scale = scale](int64_t t) {
+      return origin + relative[t] * scale;
+    });
   }
 };
 
@@ -61,14 +63,14 @@ class Rows {
     return rows < frame_rows_ ? rows : ceil_div(rows, frame_rows_) * frame_rows_;
   }
 
-  // Calls `f(block)` over rows [first, last). Only a caller that passes `kPicks` gets blocks
+  // Calls `f(block)` over rows [first, last). Only a caller that passes `kRelative` gets blocks
   // without `offsets`.
-  template <bool kPicks = false, class F>
+  template <bool kRelative = false, class F>
   void for_each_block(int64_t first, int64_t last, F f) const {
-    Buffers buffers;
+    BlockScratch scratch;
     while (first < last) {
-      const RowBlock block = is_narrow_ ? resolve<int32_t>(first, last, kPicks, buffers)
-                                        : resolve<int64_t>(first, last, kPicks, buffers);
+      const RowBlock block = fits_int32_ ? resolve<int32_t>(first, last, kRelative, scratch)
+                                         : resolve<int64_t>(first, last, kRelative, scratch);
       f(block);
       first += block.count;
     }
@@ -132,17 +134,17 @@ class Rows {
     alignas(64) Int states[kBlockRows];  // of slots: 0, kOutside, kMasked or kOverhangs
   };
 
-  struct Buffers {
+  struct BlockScratch {
     alignas(64) int64_t offsets[kBlockRows];
     alignas(64) char weights[kBlockRows * 8];
     alignas(64) int64_t starts[kBlockRows], slot_starts[kBlockRows];
     union {
-      SlotArrays<int32_t> narrow;
-      SlotArrays<int64_t> wide;
+      SlotArrays<int32_t> in_32_bits;
+      SlotArrays<int64_t> in_64_bits;
     };
 
-    SlotArrays<int32_t>& arrays(int32_t) { return narrow; }
-    SlotArrays<int64_t>& arrays(int64_t) { return wide; }
+    SlotArrays<int32_t>& arrays(int32_t) { return in_32_bits; }
+    SlotArrays<int64_t>& arrays(int64_t) { return in_64_bits; }
   };
 
   template <class Int>
@@ -161,7 +163,7 @@ class Rows {
   void apply_component(int c, Slots<Int>& slots) const;
   const void* weights_of(const Position& position, int skip, int n, char* room) const;
   template <class Int>
-  RowBlock resolve(int64_t first, int64_t last, bool allow_picks, Buffers& buffers) const;
+  RowBlock resolve(int64_t first, int64_t last, bool allow_relative, BlockScratch& scratch) const;
   template <class Int>
   const Int* spread(Slots<Int>& slots, const Int* pattern) const;
   template <class Int, class Offset>
@@ -169,7 +171,7 @@ class Rows {
 
   const Call& call_;
   const Plan& plan_;
-  bool is_narrow_;  // a frame's offsets and all coordinates fit 32 bits
+  bool fits_int32_;  // a frame's offsets and all coordinates fit 32 bits
   Span span_;
   int cut_;            // the cut loop, which is the outermost of a frame
   int64_t cut_steps_;  // how many of its steps a frame has

@@ -30,12 +30,12 @@ struct Config {
   int64_t task_bytes = 128 << 10;      // less work than this is not worth waking a thread for
   int64_t tile_bytes = 128 << 10;      // this many sums stay in the L2 cache while updates pass by
   int64_t cached_bytes = 512 << 10;    // a table up to this size takes random access well
-  int64_t level3_bytes = 32 << 20;     // and up to this size it may still fit the L3 cache
+  int64_t l3_cache_bytes = 32 << 20;   // and up to this size it may still fit the L3 cache
   int64_t stream_bytes = 16 << 20;     // a result this large would only flush the caches
   int64_t share_bytes = 2 << 20;       // this many updates to a tile repay one more copy of it
   int64_t short_row_bytes = 128;       // a row up to this size is not worth sorting
   int64_t block_rows = kBlockRows;     // fewer cost more set-up for each row
-  int64_t narrow_reach = INT32_MAX;    // offsets up to this are worked out in 32 bits
+  int64_t int32_reach = INT32_MAX;     // offsets up to this are worked out in 32 bits
   int64_t range_grain = kCacheLine;    // elements; two threads must not write to one cache line
   int64_t strip_width = 0;             // columns, or 0 to derive it from the cache
   int64_t undeclared_bytes = 1 << 20;  // this little scratch is cheaper to take from the heap
@@ -51,11 +51,11 @@ inline constexpr ConfigField<Config> kConfigFields[] = {
     {"tile_bytes", &Config::tile_bytes, 16, kLargestTileBytes, kTiled},
     {"cached_bytes", &Config::cached_bytes, 0, kHuge,
      set_of(Kernel::kRowCopies, Kernel::kSections)},
-    {"level3_bytes", &Config::level3_bytes, 0, kHuge, set_of(Kernel::kSections)},
+    {"l3_cache_bytes", &Config::l3_cache_bytes, 0, kHuge, set_of(Kernel::kSections)},
     {"stream_bytes", &Config::stream_bytes, 0, kHuge, kTiled | set_of(Kernel::kRowCopies)},
     {"share_bytes", &Config::share_bytes, 16, kHuge, kTiled},
     {"block_rows", &Config::block_rows, 1, kBlockRows, kByBlock},
-    {"narrow_reach", &Config::narrow_reach, 0, INT32_MAX, kByBlock},
+    {"int32_reach", &Config::int32_reach, 0, INT32_MAX, kByBlock},
     {"range_grain", &Config::range_grain, 1, kCacheLine, set_of(Kernel::kSections)},
     {"strip_width", &Config::strip_width, 0, 1 << 20, kByStrip},
     // Only lowering reads these.
@@ -69,7 +69,7 @@ constexpr int kLeastTasks = 4;           // a call with fewer runs faster on the
 constexpr int kLeastRowCost = 8;         // bytes; finding a row costs as much as moving these
 constexpr int kLeastSummedRowCost = 16;  // the same, with its weight and its bag to keep track of
 constexpr int kMostShares = 64;          // enough for any machine's threads to share one hot tile
-constexpr int kMostRanges = 16;          // beyond this, looking through the rows is all the work
+constexpr int kMostRanges = 16;          // every range scans all the rows, so more gain nothing
 constexpr int kMostSortParts = 64;       // each has a counter for every tile, which must stay small
 constexpr int kWorkspaceThreads = 64;    // scratch is declared for this many; more use the heap
 
@@ -77,10 +77,12 @@ constexpr int kWorkspaceThreads = 64;    // scratch is declared for this many; m
 
 constexpr int kTinyRowBytes = 16;  // the core overlaps the misses of such rows by itself
 constexpr int kTinyRowReach = 16;  // in a table of up to this many times `cached_bytes`
-constexpr int kFetchedRowBytes = 4 * kCacheLine;     // the hardware follows a row after this many
-constexpr int kFetchedRecordBytes = 8 * kCacheLine;  // more, as each record starts a new stream
-constexpr int kStripRowsAhead = 8;  // a strip's rows are too far apart for the hardware
-constexpr int kMostSummedRowsAhead = 32;
+constexpr int kFetchedRowBytes = 4 * kCacheLine;  // the hardware follows a row after this many
+// A bucket's rows are long and start at random addresses, so more of each is fetched.
+constexpr int kFetchedRecordBytes = 8 * kCacheLine;
+constexpr int kStripRowsAhead = 8;          // a strip's rows are too far apart for the hardware
+constexpr int kMostSummedRowsAhead = 32;    // further ahead, short rows leave the L1 cache unused
+constexpr int kWidestFetchedIndexStep = 4;  // indices further apart would waste what is fetched
 
 constexpr int kCopiedLinesAhead = 64;  // a copy does little with a row, so it looks furthest
 constexpr int kAddedLinesAhead = 24;   // these lines are written too, and so are held longer
@@ -100,6 +102,9 @@ inline int summed_rows_ahead(int64_t row_bytes) {
 
 // Streaming a part of a cache line is slow, so only rows this long may start or end in one.
 constexpr int kLongRowBytes = 1024;
+
+// A row of up to this size nearly always lies in one cache line, and gets one prefetch.
+constexpr int kOneLineRowBytes = 8;
 
 // A piece of a row is streamed only if most of it is whole cache lines.
 constexpr int kLeastStreamedBytes = 4 * kCacheLine;
@@ -154,7 +159,7 @@ inline int64_t strip_width(const AlongAxis& along, const Config& config, int ite
 
 // --- Scatters ---
 
-// Of a row's sums, with a padded window's span taken into the row.
+// The bytes of one row in the sum type, including its span.
 inline int64_t row_bytes_of(const Plan& plan) {
   return plan.run * span_of(plan).cells * size_of(plan.sum_type);
 }
@@ -167,9 +172,10 @@ inline bool is_widened(const Plan& plan) { return plan.item_bytes != size_of(pla
 inline int64_t shares_per_section(const Plan& plan, const Config& config,
                                   const Sections& sections) {
   const int64_t sum_bytes = size_of(plan.sum_type), updates = sections.rows * plan.run;
-  // For a larger section ranges are better: they need no copies, and its rows are worth picking.
+  // A larger section is cut into ranges instead, which need no copies: each thread scans all the
+  // rows, and adds only its own.
   const bool has_tiny_rows = row_bytes_of(plan) <= kTinyRowBytes;
-  const int64_t largest = has_tiny_rows ? config.level3_bytes : config.cached_bytes;
+  const int64_t largest = has_tiny_rows ? config.l3_cache_bytes : config.cached_bytes;
   if (sections.size * sum_bytes > largest) return 1;
   const int64_t density = updates / plan.bag / sections.size;
   const int64_t most =
@@ -185,8 +191,9 @@ inline bool stays_cached(int64_t section_bytes, const Config& config) {
   return section_bytes <= config.cached_bytes / 2;
 }
 
-// Picking out a row of this many elements costs as much as adding it, unless it misses the cache.
-constexpr int kLongestUnpickedRow = 4;
+// For cached rows of up to this many elements, testing whether one is in a range costs as much as
+// adding it, so their section stays one range. One prefetch also covers such a row.
+constexpr int kTinyRowLength = 4;
 
 // Tiny sections are summed several to a tile, up to this size, which repays a tile's set-up.
 inline int64_t grouped_section_bytes(const Config& config) { return config.tile_bytes / 8; }
@@ -208,12 +215,13 @@ inline bool sections_beat_buckets(const Plan& plan, const Config& config) {
   // does. Beyond the L3 cache they still win for lone values, and they need no wider copy.
   const int64_t row_bytes = row_bytes_of(plan);
   return row_bytes <= config.short_row_bytes &&
-         (section_bytes <= config.level3_bytes || (row_bytes > sum_bytes && !widened));
+         (section_bytes <= config.l3_cache_bytes || (row_bytes > sum_bytes && !widened));
 }
 
 // --- Sums and dot products ---
 
-// Whole bags. Rows are only read, which is quick, so a task takes four times the usual bytes.
+// The rows in one task, always a whole number of bags. They are only read, which is quick, so a
+// task takes four times the usual bytes.
 inline int64_t bag_rows_per_task(const Plan& plan, const Config& config) {
   const int64_t cost = plan.bag * greater<int64_t>(plan.run * plan.item_bytes, kLeastSummedRowCost);
   return ceil_div(4 * config.task_bytes, cost) * plan.bag;

@@ -239,7 +239,7 @@ void widen(Numbers<Stored, Sum> from, int64_t first, Sum* __restrict to, int64_t
 }
 
 template <class Stored, class Sum>
-void narrow(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, int64_t count) {
+void round_into(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, int64_t count) {
   int64_t i = 0;
 #ifdef __AVX2__
   for (; std::is_same_v<Stored, BFloat16> && i + 16 <= count; i += 16) {
@@ -264,8 +264,8 @@ void widen(Type type, void* from, int64_t first, Sum* to, int64_t count) {
 }
 
 template <class Sum>
-void narrow(const Sum* from, Type type, void* to, int64_t first, int64_t count) {
-  with_numbers_as<Sum>(type, to, [&](auto numbers) { narrow(from, numbers, first, count); });
+void round_into(const Sum* from, Type type, void* to, int64_t first, int64_t count) {
+  with_numbers_as<Sum>(type, to, [&](auto numbers) { round_into(from, numbers, first, count); });
 }
 
 }  // namespace jaxgather::cpu::JG_LEVEL

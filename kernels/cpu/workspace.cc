@@ -28,7 +28,7 @@ namespace {
 // Aligning what is taken may skip this much.
 constexpr int64_t padded(int64_t bytes) { return bytes + kCacheLine; }
 
-// Scratch that each thread has for itself. A cache's worth does not grow with the input.
+// Scratch that each thread has for itself. Up to `undeclared_bytes` of it comes from the heap.
 int64_t for_each_thread(int64_t bytes, int64_t tasks, const Config& config) {
   if (bytes <= config.undeclared_bytes) return 0;
   return lesser<int64_t>(tasks, kWorkspaceThreads) * padded(bytes);
@@ -55,18 +55,11 @@ int64_t section_bytes(const Plan& plan, const Config& config) {
   return is_widened(plan) ? for_each_thread(tile, sections.count, config) : 0;
 }
 
-// A row makes one record for each tile that each of its contiguous pieces touches.
+// A row makes one record for each tile that each of its pieces touches.
 int64_t most_records_per_row(const Plan& plan, int64_t tile_size) {
   const Span span = span_of(plan);
-  const int64_t length = plan.run * span.cells;
-  int64_t pieces = 1;
-  if (span.component < 0) {
-    if (rows_are_cells(plan) && tile_size % length == 0) return 1;
-  } else if (plan.bounds == Bounds::kClip) {
-    pieces = span.cells;  // each repeat of an edge is a piece
-  } else if (plan.bounds == Bounds::kWrap) {
-    pieces = lesser(span.cells / plan.components[span.component].size + 2, span.cells);
-  }
+  const int64_t length = plan.run * span.cells, pieces = most_pieces_per_row(plan);
+  if (span.component < 0 && rows_are_cells(plan) && tile_size % length == 0) return 1;
   return lesser(length, (length + pieces * (tile_size - 2)) / tile_size + pieces);
 }
 
@@ -76,7 +69,7 @@ int64_t bucket_bytes(const Plan& plan, const Config& config) {
   const int64_t rows = plan.rows * plan.run / length;
   const int64_t records = rows * most_records_per_row(plan, tiles.size);
   const int64_t parts = std::clamp<int64_t>(rows * kLeastTasks / tiles.count, 1, kMostSortParts);
-  const int64_t updates = records * lesser(length, tiles.size) / plan.bag * sum_bytes;
+  const int64_t updates = records * tiles.record_length / plan.bag * sum_bytes;
   const int64_t shares = lesser(updates / config.share_bytes, tiles.count * kMostShares);
   const int64_t tile_bytes = padded_share(lesser(tiles.size, plan.table_size)) * sum_bytes;
   return padded(parts * tiles.counters * sizeof(int64_t)) +

@@ -39,17 +39,29 @@ int64_t workspace_bytes(Kernel kernel, const Plan& plan, const Config& config);
 
 // The sizes below are shared by that function and the kernels.
 
+// A row is contiguous in the table, unless it is a padded window's and overhangs.
+inline int64_t most_pieces_per_row(const Plan& plan) {
+  const Span span = span_of(plan);
+  if (span.component < 0 || plan.bounds == Bounds::kDrop) return 1;
+  if (plan.bounds == Bounds::kClip) return span.cells;  // each repeat of the edge is a piece
+  return lesser(span.cells / plan.components[span.component].size + 2, span.cells);
+}
+
 // The table in the tiles that updates are bucketed by.
 struct BucketTiles {
   int shift;
   int64_t size, count;
   int64_t counters;  // of one part of the rows, padded so that no two parts share a cache line
+  // The elements that a record is taken to hold, when a tile's shares are counted. It is that of a
+  // row cut into the most pieces, so that many short records cannot ask for too many shares.
+  int64_t record_length;
 
   BucketTiles(const Plan& plan, const Config& config)
       : shift(63 - __builtin_clzll(config.tile_bytes / size_of(plan.sum_type))),
         size(int64_t{1} << shift),
         count(ceil_div(plan.table_size, size)),
-        counters(count + kCacheLine / sizeof(int64_t)) {}
+        counters(count + kCacheLine / sizeof(int64_t)),
+        record_length(lesser(size, plan.run * span_of(plan).cells / most_pieces_per_row(plan))) {}
 };
 
 // A bucket's record holds a place and a sum, and for rows of several elements also their source.

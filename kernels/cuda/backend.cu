@@ -54,12 +54,12 @@ void gather(Kernel kernel, const Call& call, const Config& config, Stream stream
   gather_runs(call, config, stream);
 }
 
-Kernel kernel_for(Op op, const Call& call, const Choice& choice, const Config& config) {
+Kernel kernel_for(Op op, const Call& call, const KernelRequest& request, const Config& config) {
   const bool is_sorted = call.keys != nullptr;
   const Kernel usual = op != Op::kScatterAdd ? fastest_kernel(op, call.plan, config)
                        : is_sorted           ? Kernel::kSorted
                                              : Kernel::kLines;
-  const auto name = choice.kernel.empty() ? kKernelNames[static_cast<int>(usual)] : choice.kernel;
+  const auto name = request.kernel.empty() ? kKernelNames[static_cast<int>(usual)] : request.kernel;
   return kernel_named<Kernel>(kKernelNames, name, [&](Kernel kernel) {
     return can_run(kernel, op, call.plan, config) && is_sorted == (kernel == Kernel::kSorted);
   });
@@ -86,11 +86,11 @@ std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& chang
   return found;
 }
 
-void run(Op op, const Call& call, const Choice& choice, Stream stream) {
+void run(Op op, const Call& call, const KernelRequest& request, Stream stream) {
   const Plan& plan = call.plan;
-  const Config config = configured(kConfigFields, choice.config);
+  const Config config = configured(kConfigFields, request.config);
   if (op == Op::kSortKeys) return write_sort_keys(call, config, stream);
-  const Kernel kernel = kernel_for(op, call, choice, config);
+  const Kernel kernel = kernel_for(op, call, request, config);
   // XLA passes a slice where it lies, even for a base that the result should alias.
   if (call.base) {
     check(cudaMemcpyAsync(call.table, call.base, plan.table_size * plan.item_bytes,

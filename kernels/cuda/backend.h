@@ -16,6 +16,6 @@ using Stream = CUstream_st*;
 std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes);
 
 // Enqueues the work. Throws std::runtime_error if CUDA refuses it.
-void run(Op op, const Call& call, const Choice& choice, Stream stream);
+void run(Op op, const Call& call, const KernelRequest& request, Stream stream);
 
 }  // namespace jaxgather::cuda

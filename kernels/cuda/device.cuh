@@ -68,13 +68,13 @@ void with_unit(int bytes, F f) {
   // clang-format on
 }
 
-// The bytes of `pattern` that belong at byte `at` of a result.
+// The bytes of `fill` that belong at byte `at` of a result.
 template <class Unit>
-__device__ __forceinline__ Unit fill_at(const Pattern& pattern, uint32_t at) {
+__device__ __forceinline__ Unit fill_at(const FillValue& fill, uint32_t at) {
   if constexpr (sizeof(Unit) == 16) {
-    return bit_cast<Unit>(pattern);
+    return bit_cast<Unit>(fill);
   } else {
-    return static_cast<Unit>((at & 8 ? pattern.halves[1] : pattern.halves[0]) >> at % 8 * 8);
+    return static_cast<Unit>((at & 8 ? fill.halves[1] : fill.halves[0]) >> at % 8 * 8);
   }
 }
 

@@ -173,13 +173,13 @@ void with_offset_type(const Plan& plan, const Config& config, int64_t count, F f
   const Position last(plan, plan.rows - 1, plan.rank);
   int64_t largest = greater(greater(count, plan.rows), plan.table_size);
   largest = greater(largest, greater(last.offset(plan.mask), last.offset(plan.weight)));
-  bool narrow = config.offset_bits == 32 && plan.bounds != Bounds::kWrap;
+  bool fits = config.offset_bits == 32 && plan.bounds != Bounds::kWrap;
   for (int c = 0; c < plan.component_count; ++c) {
-    narrow &= is_narrow(plan, plan.components[c]);
+    fits &= fits_int32(plan, plan.components[c]);
     largest = greater(largest, last.offset(plan.components[c].steps));
   }
   // The margin is for the threads of a last block that run past the end.
-  if (narrow && largest < INT32_MAX - (1 << 20)) return f(uint32_t{});
+  if (fits && largest < INT32_MAX - (1 << 20)) return f(uint32_t{});
   f(uint64_t{});
 }
 

@@ -46,8 +46,9 @@ struct Config {
   int64_t pack_bytes = 16;        // sums load this much at once if aligned; less means one element
   int64_t tile_bytes = 16 << 10;  // a dozen blocks with such a tile fit on a multiprocessor
   int64_t strip_bytes = 128;      // a tile's rows are whole cache lines, if the tile then fits
-  int64_t waves = 2;              // tiles grow only while each multiprocessor gets this many
-  int64_t least_lines = 4096;     // lines grow only while this many warps have one
+  // Small tiles and lines are grouped, but only while the GPU has enough of them to stay busy.
+  int64_t waves = 2;           // blocks for each multiprocessor
+  int64_t least_lines = 4096;  // one for each warp
 };
 
 constexpr uint32_t kInSharedMemory = set_of(Kernel::kStaged, Kernel::kLines);
@@ -80,7 +81,7 @@ inline int run_alignment(const Plan& plan, std::uintptr_t address) {
   return width_dividing(elements * plan.item_bytes | address);
 }
 
-// Runs that are 16-byte accesses by themselves gain nothing from a span.
+// Ignores the span if each run is already whole, aligned 16-byte vectors.
 inline Span useful_span(const Plan& plan, std::uintptr_t table) {
   return run_alignment(plan, table) == 16 ? Span{} : span_of(plan);
 }
@@ -112,15 +113,16 @@ inline std::optional<AlongAxis> shared_axis_of(const Plan& plan) {
   return all <= INT32_MAX ? along : std::nullopt;
 }
 
-// A block holds table[group of outer, whole axis, width columns] and serves `picks` picks of each.
+// A block holds table[group of outer, whole axis, width columns] and serves `picks` of the picks of
+// each.
 struct StagedTile {
   AlongAxis along;
   int group, width, picks;
   int threads, shared_bytes, shared_limit;
 
   int64_t strips() const { return ceil_div(along.inner, width); }
-  int64_t parts() const { return ceil_div(along.picks, picks); }
-  int64_t blocks() const { return ceil_div(along.outer, group) * strips() * parts(); }
+  int64_t pick_groups() const { return ceil_div(along.picks, picks); }
+  int64_t blocks() const { return ceil_div(along.outer, group) * strips() * pick_groups(); }
 };
 
 // Nothing if no tile fits the device.
@@ -149,11 +151,11 @@ inline std::optional<StagedTile> staged_tile(const Plan& plan, const Config& con
     group = config.tile_bytes / (greater(along->axis, picks) * width * item);
     group = greater<int64_t>(lesser(group, along->outer / least_blocks), 1);
   }
-  // Long lists of picks are split. Each part copies the tile again, which four picks for each of
+  // Long lists of picks are split. Each group copies the tile again, which four picks for each of
   // its elements repay.
-  const int64_t part =
+  const int64_t enough =
       ceil_div(greater(4 * along->axis, config.tile_bytes / (width * item)), 16) * 16;
-  if (picks > 2 * part) picks = part;
+  if (picks > 2 * enough) picks = enough;
 
   // Fewer blocks fit beside a larger tile, so each needs more threads to keep loads in flight.
   const int bytes = static_cast<int>(group * width * column + 16);
@@ -187,7 +189,8 @@ struct LineTile {
   int shared_bytes, shared_limit;
 };
 
-// Whether one line fits on any GPU. Stored programs rely on this, so it may only grow.
+// Whether one line fits on any GPU. Stored programs rely on it: every plan accepted today must stay
+// accepted.
 inline bool has_lines(const Plan& plan) {
   const auto along = shared_axis_of(plan);
   return along && along->axis < kPortableSharedBytes / 2 / size_of(plan.sum_type);
@@ -241,7 +244,7 @@ inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
   return lines_pay(plan) ? Kernel::kLines : Kernel::kSorted;
 }
 
-// Why XLA's own kernel is faster than this one, or nothing. docs/choice.md lists these for users.
+// Why XLA's own kernel is faster than this one, or nothing. docs/request.md lists these for users.
 inline std::string_view why_xla_is_faster(Kernel kernel, const Plan& plan) {
   if (kernel == Kernel::kBagSums) {
     // One thread sums a whole bag, and it takes thousands of threads to fill the GPU.
@@ -249,13 +252,13 @@ inline std::string_view why_xla_is_faster(Kernel kernel, const Plan& plan) {
     return is_serial ? "a few very long bags would leave the GPU to a few threads" : "";
   }
   if (kernel != Kernel::kLines && kernel != Kernel::kSorted) return "";
+  if (kernel == Kernel::kLines && !lines_pay(plan)) return "few warps would do all the additions";
   // XLA adds narrow floats by compare-and-swap, and stores the rows of a bag's gradient.
   const bool has_atomics = is_integer(plan.table_type) || plan.item_bytes >= 4;
   if (!has_atomics || plan.bag > 1 || plan.has_weights) return "";
   // Atomics beat a sort. Lines beat atomics, unless they pass over a table that is mostly
   // untouched.
-  const bool lines_win =
-      kernel == Kernel::kLines && lines_pay(plan) && 8 * plan.rows * plan.run >= plan.table_size;
+  const bool lines_win = kernel == Kernel::kLines && 8 * plan.rows * plan.run >= plan.table_size;
   return lines_win ? "" : "XLA adds this type faster with atomics, though not repeatably";
 }
 

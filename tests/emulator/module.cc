@@ -26,7 +26,7 @@ struct Emulated {
                         std::memset(result.data, 0x7b, result.bytes);
                     }
                     emulator::run_checked(buffers, [&] {
-                      cuda::run(kTargets[kIndex].op, call, decoded.choice, nullptr);
+                      cuda::run(kTargets[kIndex].op, call, decoded.request, nullptr);
                     });
                   });
   }
@@ -57,7 +57,7 @@ const char* candidates(const char* target, const char* attribute_text) {
   const Decoded decoded = decode_plan(op, attributes.all());
   std::ostringstream json;
   const char* separator = "";
-  for (const Candidate& one : cuda::candidates(op, decoded.call.plan, decoded.choice.config)) {
+  for (const Candidate& one : cuda::candidates(op, decoded.call.plan, decoded.request.config)) {
     json << std::exchange(separator, ",") << R"({"kernel":")" << one.kernel
          << R"(","slower_than_xla":")" << one.slower_than_xla << R"(","workspace_bytes":)"
          << one.workspace_bytes << R"(,"sort_keys":)" << one.sort_keys << R"(,"sort_phases":)"

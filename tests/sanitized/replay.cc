@@ -73,12 +73,12 @@ Outcome run(Record record, int64_t workspace_bytes, int threads) {
     buffers.results.push_back(buffer_of(workspace));
   }
   const OwnedAttributes attributes = record.attributes.owned();
-  const auto [call, choice] = decode_call(record.op, attributes.all(), buffers);
+  const auto [call, request] = decode_call(record.op, attributes.all(), buffers);
   // A corrupted extent may be safe, with strides of zero, and yet take for ever.
   if (call.plan.rows > 1 << 22) throw std::invalid_argument("too slow");
   std::vector<std::thread> started;
   const int64_t heap_bytes =
-      cpu::run(record.op, call, choice,
+      cpu::run(record.op, call, request,
                {threads, [&](auto task) { started.emplace_back(std::move(task)); }});
   for (std::thread& thread : started) thread.join();
   return {record.result, heap_bytes};
@@ -94,9 +94,9 @@ std::vector<Variant> variants_of(const Record& record, const AttributeMaps& chan
   Record changed = record;
   changed.attributes.numbers.insert(changes.numbers.begin(), changes.numbers.end());
   const OwnedAttributes attributes = changed.attributes.owned();
-  const auto [call, choice] = decode_plan(record.op, attributes.all());
+  const auto [call, request] = decode_plan(record.op, attributes.all());
   std::vector<Variant> variants;
-  for (const Candidate& candidate : cpu::candidates(record.op, call.plan, choice.config)) {
+  for (const Candidate& candidate : cpu::candidates(record.op, call.plan, request.config)) {
     AttributeMaps& own =
         variants.emplace_back(Variant{record, candidate.workspace_bytes}).record.attributes;
     own.texts["kernel"] = candidate.kernel;

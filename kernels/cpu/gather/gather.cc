@@ -62,9 +62,9 @@ void with_move(int64_t bytes, bool streaming, F f) {
 // A fill value, repeated far enough to be the source of a short row.
 class FillRow {
  public:
-  FillRow(const Pattern& pattern, int64_t row_bytes) {
+  FillRow(const FillValue& value, int64_t row_bytes) {
     const int64_t needed = lesser<int64_t>(row_bytes, kBytes);
-    for (int at = 0; at < needed; at += sizeof(Pattern)) store(bytes_ + at, pattern);
+    for (int at = 0; at < needed; at += sizeof(FillValue)) store(bytes_ + at, value);
   }
 
   static constexpr int kBytes = 1024;
@@ -80,7 +80,7 @@ class FillRow {
   alignas(kCacheLine) char bytes_[kBytes];
 };
 
-static_assert((kMasked & 1) == 0 && (kOutside & 1) == 1, "the low bit picks a row's fill value");
+static_assert((kMasked & 1) == 0 && (kOutside & 1) == 1, "the low bit relative a row's fill value");
 static_assert(kOutside == kMasked + 1 && kOutside == -1, "unread rows are found as [kMasked, 0)");
 
 class RowCopier {
@@ -130,7 +130,7 @@ class RowCopier {
 
   template <class Move>
   JG_INLINE void fetch(const char* from, Move move) const {
-    if (move.bytes() <= 8) return __builtin_prefetch(from);
+    if (move.bytes() <= kOneLineRowBytes) return __builtin_prefetch(from);
     prefetch_row(from, move.bytes());
   }
 
@@ -150,15 +150,15 @@ class RowCopier {
       for_each_fetched(
           n, scattered_ ? ahead_ : 0, [&](int64_t t) JG_INLINED { fetch(source(t), move); }, row);
     };
-    const char* base = table_ + block.base * item;
-    const int32_t* picks = block.picks;
+    const char* origin = table_ + block.origin * item;
+    const int32_t* relative = block.relative;
     const int64_t scale = block.scale * item;
     if (block.offsets) {
-      copy([=, offsets = block.offsets](int64_t t) { return base + offsets[t] * item; });
+      copy([=, offsets = block.offsets](int64_t t) { return origin + offsets[t] * item; });
     } else if (scale == move.bytes()) {
-      copy([=](int64_t t) { return base + picks[t] * move.bytes(); });
+      copy([=](int64_t t) { return origin + relative[t] * move.bytes(); });
     } else {
-      copy([=](int64_t t) { return base + picks[t] * scale; });
+      copy([=](int64_t t) { return origin + relative[t] * scale; });
     }
   }
 
@@ -168,19 +168,20 @@ class RowCopier {
   void copy_then_fill(const RowBlock& block, Move move) const {
     int32_t rows[kBlockRows];
     RowBlock all = block;
-    for (int t = 0; t < all.count; ++t) rows[t] = greater(block.picks[t], 0);
-    all.picks = rows;
+    for (int t = 0; t < all.count; ++t) rows[t] = greater(block.relative[t], 0);
+    all.relative = rows;
     copy_clean(all, move);
     char* to = dense_ + block.first * move.bytes();
     const char* fills[] = {masked_.data(), outside_.data()};
-    const int32_t* picks = block.picks;
-    const int unread = find_within(picks, block.count, kMasked, 0, rows);
-    for (int i = 0; i < unread; ++i) move(to + rows[i] * move.bytes(), fills[picks[rows[i]] & 1]);
+    const int32_t* relative = block.relative;
+    const int unread = find_within(relative, block.count, kMasked, 0, rows);
+    for (int i = 0; i < unread; ++i)
+      move(to + rows[i] * move.bytes(), fills[relative[rows[i]] & 1]);
   }
 
   template <class Move>
   void copy_mixed(const RowBlock& block, Move move) const {
-    if (block.picks && move.bytes() <= kLongestBranchFreeRow && !streaming_)
+    if (block.relative && move.bytes() <= kLongestBranchFreeRow && !streaming_)
       return copy_then_fill(block, move);
     char* to = dense_ + block.first * move.bytes();
     const char* fills[] = {masked_.data(), outside_.data()};

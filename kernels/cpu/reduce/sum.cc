@@ -174,7 +174,7 @@ class BagSums {
           for_each_accumulator([&](Sums& own, int64_t at, Sum*) { own.write(to + at); });
         }
       }
-      if (ends && !in_place && !rounds) narrow(row, plan_.dense_type, result, 0, run);
+      if (ends && !in_place && !rounds) round_into(row, plan_.dense_type, result, 0, run);
     };
     for_each_bag(plan_, block, add_bag);
   }

@@ -130,7 +130,7 @@ class BucketScatter {
 
     const auto tile = [&](int64_t t) {
       const int64_t count = starts[t + 1] - starts[t];
-      const int64_t bytes = count * lesser(rows_.length, size) / plan_.bag * sizeof(Sum);
+      const int64_t bytes = count * tiles_.record_length / plan_.bag * sizeof(Sum);
       const int64_t shares = std::clamp<int64_t>(bytes / config_.share_bytes, 1, kMostShares);
       const int64_t own = lesser(size, plan_.table_size - t * size);
       const bool sparse = is_sparse_tile(count, rows_.length, own);

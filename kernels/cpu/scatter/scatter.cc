@@ -24,7 +24,7 @@ void add_by_strip(const Call& call, const Context& context, Updates updates) {
         call.dense, size_of(plan.dense_type),
         [sums, updates](int64_t at, int64_t to) { sums[to] += updates[at]; }, [](int64_t) {});
     strip.for_each_row(call.table, [&](int64_t at, int64_t from) {
-      narrow(sums + from, plan.table_type, call.table, at, strip.width);
+      round_into(sums + from, plan.table_type, call.table, at, strip.width);
     });
   });
 }

@@ -27,7 +27,7 @@ class SectionScatter {
         rows_(call, context.config) {
     const bool is_cached = stays_cached(sections_.size * sizeof(Sum), config_);
     ahead_ = is_cached ? 0 : rows_ahead(kAddedLinesAhead, rows_.length * sizeof(Sum));
-    const bool ranges_pay = !is_cached || rows_.length > kLongestUnpickedRow;
+    const bool ranges_pay = !is_cached || rows_.length > kTinyRowLength;
     const int64_t wanted = ranges_pay ? lesser(context.pool.threads, kMostRanges) : 1;
     const int64_t tasks =
         lesser(wanted, scatter_cost<Sum>(plan_, rows_) / (kLeastTasks * config_.task_bytes));
@@ -59,39 +59,39 @@ class SectionScatter {
  private:
   void add_block(const RowBlock& block, const Tile& tile, Sum* sums) const {
     if constexpr (Updates::kTyped) {
-      if (block.picks && plan_.bag == 1 && !plan_.has_weights) {
-        if (rows_.length == 1) return add_picks(block, tile, Constant<1>(), sums);
-        if (rows_.length == 2) return add_picks(block, tile, Constant<2>(), sums);
-        if (rows_.length == 3) return add_picks(block, tile, Constant<3>(), sums);
-        if (rows_.length == 4) return add_picks(block, tile, Constant<4>(), sums);
-        return add_picks(block, tile, rows_.length, sums);
+      if (block.relative && plan_.bag == 1 && !plan_.has_weights) {
+        if (rows_.length == 1) return add_relative(block, tile, Constant<1>(), sums);
+        if (rows_.length == 2) return add_relative(block, tile, Constant<2>(), sums);
+        if (rows_.length == 3) return add_relative(block, tile, Constant<3>(), sums);
+        if (rows_.length == 4) return add_relative(block, tile, Constant<4>(), sums);
+        return add_relative(block, tile, rows_.length, sums);
       }
     }
     add_any(block, tile, sums);
   }
 
   JG_INLINE static void fetch(const Sum* row, int64_t length) {
-    if (length <= 4) return __builtin_prefetch(row);
+    if (length <= kTinyRowLength) return __builtin_prefetch(row);
     prefetch_row(row, length * sizeof(Sum));
   }
 
-  // For unweighted rows whose offsets are picks.
+  // For unweighted rows, in a block that has `relative` in place of `offsets`.
   template <class Length>
-  void add_picks(const RowBlock& block, const Tile& tile, Length length, Sum* sums) const {
+  void add_relative(const RowBlock& block, const Tile& tile, Length length, Sum* sums) const {
     const Updates updates = updates_.from(block.first * length);
-    const int32_t* picks = block.picks;
-    const int64_t base = block.base - tile.begin, scale = block.scale;
-    const auto place = [=](int64_t t) JG_INLINED { return base + picks[t] * scale; };
+    const int32_t* relative = block.relative;
+    const int64_t origin = block.origin - tile.begin, scale = block.scale;
+    const auto place = [=](int64_t t) JG_INLINED { return origin + relative[t] * scale; };
     const auto add = [=](int64_t t, int64_t at)
                          JG_INLINED { add_run(sums + at, updates, t * length, length, Sum{1}); };
 
     if (range_ < sections_.size || !block.clean) {
       int32_t own[kBlockRows];
-      const int64_t low = base + length > 0 ? 0 : -(base + length) / scale + 1;
-      const int64_t end = tile.size > base ? ceil_div(tile.size - base, scale) : 0;
+      const int64_t low = origin + length > 0 ? 0 : -(origin + length) / scale + 1;
+      const int64_t end = tile.size > origin ? ceil_div(tile.size - origin, scale) : 0;
       const int64_t last = tile.size - length;
       return for_each_fetched(
-          find_within(picks, block.count, low, end, own), ahead_,
+          find_within(relative, block.count, low, end, own), ahead_,
           [&](int64_t i) JG_INLINED { fetch(sums + greater<int64_t>(place(own[i]), 0), length); },
           [&](int64_t i) JG_INLINED {
             const int64_t t = own[i], at = place(t);
@@ -103,7 +103,7 @@ class SectionScatter {
       if (!ahead_ && scale == 1) {
         const char* end = updates.address(block.count);
         return for_each_row(
-            block.count, [=](int64_t t) JG_INLINED { add(t, base + picks[t]); },
+            block.count, [=](int64_t t) JG_INLINED { add(t, origin + relative[t]); },
             Lookahead(reinterpret_cast<std::uintptr_t>(end), end - updates.address(0), block),
             Lookahead(block.upcoming, block.upcoming_bytes, block));
       }

@@ -39,8 +39,8 @@ class TileSums {
   void run() const {
     const Pool& pool = context_.pool;
     struct Share {
-      Tile part;
-      int64_t sums;
+      Tile tile;     // with only this share's work items
+      int64_t sums;  // where its own start in `share_sums`
     };
     std::vector<Share> shares;
     std::vector<size_t> hot;  // the first share of each tile that has several
@@ -51,10 +51,10 @@ class TileSums {
       hot.push_back(shares.size());
       const int64_t step = ceil_div(tile.last - tile.first, tile.shares);
       for (int64_t s = 0; s < tile.shares; ++s) {
-        Tile part = tile;
-        part.first = lesser(tile.first + s * step, tile.last);
-        part.last = lesser(part.first + step, tile.last);
-        shares.push_back({part, share_elements});
+        Tile own = tile;
+        own.first = lesser(tile.first + s * step, tile.last);
+        own.last = lesser(own.first + step, tile.last);
+        shares.push_back({own, share_elements});
         share_elements += padded_share(tile.size);
       }
     }
@@ -64,7 +64,7 @@ class TileSums {
     const int64_t wanted =
         bytes < kLeastTasks * config_.task_bytes ? 1 : bytes / config_.task_bytes;
     const int64_t group = ceil_div(work_.tiles, wanted), groups = ceil_div(work_.tiles, group);
-    const int64_t step = config_.tile_bytes / sizeof(Sum), parts = ceil_div(work_.largest, step);
+    const int64_t step = config_.tile_bytes / sizeof(Sum), steps = ceil_div(work_.largest, step);
     // Shares are merged a step at a time. If every tile has them, no thread holds more than that.
     const bool all_are_hot = static_cast<int64_t>(hot.size()) == work_.tiles;
     std::vector<Scratch> scratch(greater(pool.threads, 1),
@@ -73,8 +73,8 @@ class TileSums {
     parallel_for(pool, tasks, [&](int64_t task, int worker) {
       if (task < static_cast<int64_t>(shares.size())) {
         Sum* sums = share_sums + shares[task].sums;
-        std::fill_n(sums, shares[task].part.size, kNothing);
-        return work_.add(shares[task].part, sums);
+        std::fill_n(sums, shares[task].tile.size, kNothing);
+        return work_.add(shares[task].tile, sums);
       }
       const int64_t first = (task - shares.size()) * group;
       for (int64_t t = first; t < lesser(first + group, work_.tiles); ++t) {
@@ -84,18 +84,18 @@ class TileSums {
       finish_streaming();
     });
 
-    parallel_for(pool, hot.size() * parts, [&](int64_t task, int worker) {
-      const Share* own = &shares[hot[task / parts]];
-      const int64_t at = task % parts * step, count = lesser(step, own->part.size - at);
+    parallel_for(pool, hot.size() * steps, [&](int64_t task, int worker) {
+      const Share* own = &shares[hot[task / steps]];
+      const int64_t at = task % steps * step, count = lesser(step, own->tile.size - at);
       if (count <= 0) return;
-      Sum* __restrict sums = sums_for(own->part.begin + at, scratch[worker]);
-      open(own->part.begin + at, count, sums);
-      for (int64_t s = 0; s < own->part.shares; ++s) {
+      Sum* __restrict sums = sums_for(own->tile.begin + at, scratch[worker]);
+      open(own->tile.begin + at, count, sums);
+      for (int64_t s = 0; s < own->tile.shares; ++s) {
         const Sum* __restrict more = share_sums + own[s].sums + at;
         for (int64_t i = 0; i < count; ++i)
           sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
       }
-      close(own->part.begin + at, count, sums);
+      close(own->tile.begin + at, count, sums);
     });
   }
 
@@ -137,7 +137,7 @@ class TileSums {
 
   // Rounds `sums` into the table, unless they were added there.
   void close(int64_t begin, int64_t count, const Sum* sums) const {
-    if (!in_place()) narrow(sums, plan_.table_type, call_.table, begin, count);
+    if (!in_place()) round_into(sums, plan_.table_type, call_.table, begin, count);
   }
 
   void sum_tile(const Tile& tile, Scratch& scratch) const {

@@ -15,7 +15,7 @@ struct DirectParams {
   Offset units, units_per_row;
   Divider<Offset> row_of;
   int item_bytes;
-  Pattern outside, masked;
+  FillValue outside, masked;
   Locator<Offset> locator;
 };
 

@@ -18,7 +18,7 @@ struct RunsParams {
   Divider<Offset> row_of, cell_of;
   int item_bytes, unit_bytes;
   int most_rows;  // that one block can overlap
-  Pattern outside, masked;
+  FillValue outside, masked;
   Locator<Offset> locator;
 };
 

@@ -13,10 +13,10 @@ struct StagedParams {
   const char* table;
   void* dense;
   uint32_t outer, axis, inner, picks;
-  uint32_t group, width, tile_picks, strips, parts;
+  uint32_t group, width, tile_picks, strips, pick_groups;
   Divider<uint32_t> by_width, by_picks, by_row_units;
   bool wide_strips;  // the rows of a strip are whole aligned vectors
-  Pattern outside, masked;
+  FillValue outside, masked;
   Picker picker;
 };
 
@@ -68,7 +68,7 @@ template <class Item, int kLanes>
 __global__ void __launch_bounds__(kMostThreads)
     staged_kernel(const __grid_constant__ StagedParams p) {
   const uint32_t rest = blockIdx.x / p.strips;
-  const Pick origin{rest / p.parts * p.group, rest % p.parts * p.tile_picks,
+  const Pick origin{rest / p.pick_groups * p.group, rest % p.pick_groups * p.tile_picks,
                     blockIdx.x % p.strips * p.width};
   const Pick extent{lesser(p.group, p.outer - origin.outer),
                     lesser(p.tile_picks, p.picks - origin.pick),
@@ -176,7 +176,7 @@ void gather_staged(const Call& call, const StagedTile& tile, Stream stream) {
                             u32(tile.width),
                             u32(tile.picks),
                             u32(tile.strips()),
-                            u32(tile.parts()),
+                            u32(tile.pick_groups()),
                             Divider<uint32_t>(tile.width),
                             Divider<uint32_t>(tile.picks),
                             Divider<uint32_t>(wide_strips ? tile.width * item / 16 : tile.width),

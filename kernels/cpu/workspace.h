@@ -52,8 +52,8 @@ struct BucketTiles {
   int shift;
   int64_t size, count;
   int64_t counters;  // of one part of the rows, padded so that no two parts share a cache line
-  // The elements that a record is taken to hold, when a tile's shares are counted. It is that of a
-  // row cut into the most pieces, so that many short records cannot ask for too many shares.
+  // The elements in a record, as estimated for counting a tile's shares. It assumes a row cut into
+  // the most pieces, because overrating many short records would ask for too many shares.
   int64_t record_length;
 
   BucketTiles(const Plan& plan, const Config& config)

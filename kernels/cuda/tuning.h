@@ -113,8 +113,8 @@ inline std::optional<AlongAxis> shared_axis_of(const Plan& plan) {
   return all <= INT32_MAX ? along : std::nullopt;
 }
 
-// A block holds table[group of outer, whole axis, width columns] and serves `picks` of the picks of
-// each.
+// A block holds table[`group` of outer, whole axis, `width` columns]. For each outer position it
+// gathers up to `picks` picks.
 struct StagedTile {
   AlongAxis along;
   int group, width, picks;
@@ -244,7 +244,7 @@ inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
   return lines_pay(plan) ? Kernel::kLines : Kernel::kSorted;
 }
 
-// Why XLA's own kernel is faster than this one, or nothing. docs/request.md lists these for users.
+// Why XLA's own kernel is faster than this one, or nothing. docs/choice.md lists these for users.
 inline std::string_view why_xla_is_faster(Kernel kernel, const Plan& plan) {
   if (kernel == Kernel::kBagSums) {
     // One thread sums a whole bag, and it takes thousands of threads to fill the GPU.

@@ -80,7 +80,7 @@ class FillRow {
   alignas(kCacheLine) char bytes_[kBytes];
 };
 
-static_assert((kMasked & 1) == 0 && (kOutside & 1) == 1, "the low bit relative a row's fill value");
+static_assert((kMasked & 1) == 0 && (kOutside & 1) == 1, "the low bit selects a row's fill value");
 static_assert(kOutside == kMasked + 1 && kOutside == -1, "unread rows are found as [kMasked, 0)");
 
 class RowCopier {

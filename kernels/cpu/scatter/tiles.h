@@ -40,7 +40,7 @@ class TileSums {
     const Pool& pool = context_.pool;
     struct Share {
       Tile tile;     // with only this share's work items
-      int64_t sums;  // where its own start in `share_sums`
+      int64_t sums;  // where its sums start in `share_sums`
     };
     std::vector<Share> shares;
     std::vector<size_t> hot;  // the first share of each tile that has several

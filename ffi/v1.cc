@@ -63,6 +63,7 @@ OwnedAttributes from_v1(const Target& target, const Attributes& attributes) {
     v2.add(name, plan.take(rank));
 
   // Version 1 has all the fields of one component together, and version 2 a list for each field.
+  // The index type comes third, and the strides, which come last, are one for each loop.
   const char* fields[] = {"index_buffers", "index_offsets", "window_loops", "axis_sizes",
                           "last_starts",   "axis_strides",  "index_strides"};
   std::vector<int64_t> lists[std::size(fields)];

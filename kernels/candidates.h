@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -73,6 +74,19 @@ Settings settings_for(const ConfigField<Config> (&fields)[kCount], const Config&
     if (field.kernels & set_of(kernel)) settings.push_back({field.name, config.*field.member});
   }
   return settings;
+}
+
+// What `offer` returns for each of the `count` kernels, with `fastest` first. It returns nothing
+// for a kernel that cannot run the plan.
+template <class Kernel, class Offer>
+std::vector<Candidate> fastest_first(size_t count, Kernel fastest, Offer offer) {
+  std::vector<Candidate> found;
+  for (size_t k = 0; k < count; ++k) {
+    const auto kernel = static_cast<Kernel>(k);
+    if (const std::optional<Candidate> candidate = offer(kernel))
+      found.insert(kernel == fastest ? found.begin() : found.end(), *candidate);
+  }
+  return found;
 }
 
 // `names` is indexed by `Kernel`, and `can_run` says which kernels suit the call.

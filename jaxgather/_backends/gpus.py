@@ -9,9 +9,8 @@ from typing import NamedTuple
 class Build(NamedTuple):
     """What the CUDA extension was compiled for."""
 
-    architectures: (
-        str  # as CMake writes them: "80-real 90" is code for 8.0 and 9.0, and PTX for 9.0
-    )
+    # As CMake writes them: "80-real 90" is machine code for 8.0 and 9.0, and PTX for 9.0.
+    architectures: str
     compiler_version: int  # as CUDA writes it: 13020 is 13.2
 
 

@@ -52,21 +52,18 @@ bool can_run(Kernel kernel, Op op, const Plan& plan) {
 
 std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes) {
   const Config common = configured(kConfigFields, changes);
-  std::vector<Candidate> found;
-  for (const std::string_view& name : kKernelNames) {
-    const auto kernel = static_cast<Kernel>(&name - kKernelNames);
-    if (!can_run(kernel, op, plan)) continue;
+  const auto offer = [&](Kernel kernel) -> std::optional<Candidate> {
+    if (!can_run(kernel, op, plan)) return std::nullopt;
     Config config = common;
     if (set_of(kernel) & kByStrip) {
       const int bytes = op == Op::kGather ? plan.item_bytes : size_of(plan.sum_type);
       config.strip_width = strip_width(*along_axis_of(plan), common, bytes);
     }
-    const bool is_fastest = kernel == fastest_kernel(op, plan, common);
-    found.insert(
-        is_fastest ? found.begin() : found.end(),
-        {name, settings_for(kConfigFields, config, kernel), workspace_bytes(kernel, plan, config)});
-  }
-  return found;
+    return Candidate{kKernelNames[static_cast<int>(kernel)],
+                     settings_for(kConfigFields, config, kernel),
+                     workspace_bytes(kernel, plan, config)};
+  };
+  return fastest_first(std::size(kKernelNames), fastest_kernel(op, plan, common), offer);
 }
 
 int64_t run(Op op, const Call& call, const KernelRequest& request, const Pool& pool) {

@@ -69,21 +69,19 @@ Kernel kernel_for(Op op, const Call& call, const KernelRequest& request, const C
 
 std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& changes) {
   const Config config = configured(kConfigFields, changes);
-  std::vector<Candidate> found;
-  for (const std::string_view& name : kKernelNames) {
-    const auto kernel = static_cast<Kernel>(&name - kKernelNames);
-    if (!can_run(kernel, op, plan, config)) continue;
-    Candidate candidate{name, settings_for(kConfigFields, config, kernel)};
+  const auto offer = [&](Kernel kernel) -> std::optional<Candidate> {
+    if (!can_run(kernel, op, plan, config)) return std::nullopt;
+    Candidate candidate{kKernelNames[static_cast<int>(kernel)],
+                        settings_for(kConfigFields, config, kernel)};
     candidate.slower_than_xla = why_xla_is_faster(kernel, plan);
     if (kernel == Kernel::kSorted) {
       const SortedLayout layout(plan);
       candidate.workspace_bytes = layout.workspace_bytes(plan);
       candidate.sort_keys = layout.entries, candidate.sort_phases = layout.phases;
     }
-    const bool is_fastest = kernel == fastest_kernel(op, plan, config);
-    found.insert(is_fastest ? found.begin() : found.end(), candidate);
-  }
-  return found;
+    return candidate;
+  };
+  return fastest_first(std::size(kKernelNames), fastest_kernel(op, plan, config), offer);
 }
 
 void run(Op op, const Call& call, const KernelRequest& request, Stream stream) {

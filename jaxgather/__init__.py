@@ -1,5 +1,8 @@
 """Fast, drop-in gathers and scatter-adds for JAX."""
 
+import os as _os
+
+from jax.extend import source_info_util as _source_info
 from jax.lax import GatherDimensionNumbers, GatherScatterMode, ScatterDimensionNumbers
 
 from jaxgather._api.index import index
@@ -10,6 +13,7 @@ from jaxgather._api.windows import gather_windows
 from jaxgather._dispatch import lowering as _lowering
 from jaxgather._program.accelerate import accelerate
 from jaxgather._program.explain import explain
+from jaxgather._program.tuning.autotune import autotune
 
 __version__ = "0.2.0.dev0"
 
@@ -18,6 +22,7 @@ __all__ = [
     "GatherScatterMode",
     "ScatterDimensionNumbers",
     "accelerate",
+    "autotune",
     "explain",
     "gather",
     "gather_elements",
@@ -30,3 +35,5 @@ __all__ = [
 ]
 
 _lowering.register()
+# So that the source line of a call is the user's, in `explain`, profiles and JAX's errors.
+_source_info.register_exclusion(_os.path.dirname(__file__) + _os.sep)

@@ -11,8 +11,7 @@ import functools
 import importlib
 import inspect
 import math
-import traceback
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast
 
 import jax
@@ -41,11 +40,56 @@ class MappedAxis(Protocol):
     explicit_mesh_axis: tuple[str, ...] | None
 
 
+class Total:
+    """The gradient that JAX has summed so far for one value, in an array or in a ref."""
+
+    def __init__(self, accumulator: Any) -> None:
+        self._held = accumulator
+        self._is_ref = hasattr(accumulator, "ref")
+
+    def read(self) -> jax.Array | None:
+        if self._is_ref:
+            return self._held.inst().ref[...]
+        return None if isinstance(self._held.val, Zero) else self._held.val
+
+    def write(self, value: jax.Array, history: object) -> None:
+        if self._is_ref:
+            self._held.ref[...] = value
+        else:
+            self._held.val, self._held.jaxgather_written = value, (value, history)
+
+    @property
+    def history(self) -> Any:
+        """What the last `write` was given, unless something else has been added since."""
+        value, history = getattr(self._held, "jaxgather_written", (None, None))
+        return history if value is not None and value is self._held.val else None
+
+
 def set_derivative_rules(
-    primitive: Primitive, jvp: Callable[..., object], transpose: Callable[..., object]
+    primitive: Primitive, jvp: Callable[..., object], transpose: Callable[..., Sequence[object]]
 ) -> None:
+    """`transpose(cotangent, args, totals, **params)` returns a cotangent for each argument.
+
+    If it is given a `Total` for one, it may add into that and return None.
+    """
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
+    ad.primitive_transposes[primitive] = lambda cotangent, *args, **params: transpose(
+        cotangent, args, [None] * len(args), **params
+    )
+    rules, any_kind, *summing = (
+        _optional("jax._src.interpreters.ad", name)
+        for name in ("fancy_transposes", "GradAccum", "ValAccum", "RefAccum")
+    )
+
+    def accumulate(cotangent: object, *args: Any, **params: object) -> None:
+        plain = [UndefinedPrimal(x.aval) if isinstance(x, any_kind) else x for x in args]
+        totals = [Total(x) if type(x) in summing else None for x in args]
+        for x, term in zip(args, transpose(cotangent, plain, totals, **params), strict=True):
+            if term is not None:
+                x.accum(term)
+
+    if rules is not None and any_kind is not None:
+        rules[primitive] = accumulate
 
 
 def set_batching_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
@@ -94,11 +138,6 @@ class Site:
     @property
     def is_exported(self) -> bool:
         return self.context.module_context.lowering_parameters.for_export
-
-    @property
-    def module(self) -> ir.Module:
-        """What has been emitted so far."""
-        return self.context.module_context.module
 
     @property
     def symbols(self) -> ir.SymbolTable:
@@ -185,10 +224,37 @@ def is_of_current_trace(tracer: Tracer) -> bool:
     return tracer._trace is core.find_top_trace(())
 
 
-def is_being_compiled(array: object) -> bool:
-    """Whether `array` is traced by `jit` or the like, and not by `grad` or `vmap` alone."""
-    staged = _optional("jax.interpreters.partial_eval", "DynamicJaxprTracer")
-    return staged is not None and isinstance(array, staged)
+def _open_traces() -> Iterator[str]:
+    trace = core.find_top_trace(())
+    while trace is not None:
+        yield type(trace).__name__
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_being_compiled() -> bool:
+    """Whether operations are being staged, by `jit` or the like, and not run one by one."""
+    return "DynamicJaxprTrace" in _open_traces()
+
+
+def is_being_mapped() -> bool:
+    """Whether a `vmap` will batch the operations that are bound now."""
+    return "BatchTrace" in _open_traces()
+
+
+def is_eager() -> bool:
+    """Whether no transformation at all is active."""
+    return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def jitted_like(
+    jitted: object, wrap: Callable[[Callable[..., object]], Callable[..., object]]
+) -> Callable[..., Any] | None:
+    """For `jax.jit(f, **options)`, `jax.jit(wrap(f), **options)`. For anything else, None."""
+    make = _optional("jax._src.pjit", "_cpp_pjit")
+    options = getattr(jitted, "_jit_info", None)
+    if make is None or options is None or type(jitted).__name__ != "PjitFunction":
+        return None
+    return make(wrap(cast(Any, jitted)._fun), options)
 
 
 class DynamicSlice(Protocol):
@@ -266,11 +332,6 @@ HIJAX_CONSTRUCTS: dict[str, dict[str, Holder]] = {
 }
 
 
-def is_unused(variable: object) -> bool:
-    """Whether this is the `_` that stands for a result which nothing reads."""
-    return type(variable).__name__ == "DropVar"
-
-
 class Wrapped(Protocol):
     """A Python function, as an equation holds it."""
 
@@ -328,15 +389,6 @@ def with_jaxpr(traced: jax.stages.Traced, jaxpr: object) -> jax.stages.Traced:
 MERGES_SLICES_WRONGLY = jaxlib.version.__version_info__ < (0, 12, 1)
 
 
-def is_in_loop() -> bool:
-    """Whether a `scan`, `fori_loop` or `while_loop` is being lowered around this call.
-
-    JAX lowers each nested construct into a function that is not yet attached to its caller, so
-    only the Python stack tells.
-    """
-    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
-
-
 def is_offloaded() -> bool:
     """Whether the equation being lowered is inside `compute_on("device_host")` or the like."""
     setting = _optional("jax._src.config", "compute_on_context_manager")
@@ -373,6 +425,15 @@ def set_partitioning_rule(primitive: Primitive, split: Callable[..., jax.Array])
     partition = _optional("jax._src.interpreters.mlir", "partition_fun")
     if before_lowering is not None and partition is not None:
         before_lowering[primitive] = decompose
+
+
+def from_first_process(value: np.ndarray | np.generic) -> np.ndarray:
+    """Every process must call this, with a value of the same shape."""
+    if jax.process_count() == 1:
+        return np.asarray(value)
+    from jax.experimental import multihost_utils
+
+    return np.asarray(multihost_utils.broadcast_one_to_all(value), value.dtype)
 
 
 # --- Custom calls ---

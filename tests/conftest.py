@@ -48,6 +48,12 @@ def cpu():
 
 
 @pytest.fixture
+def at_any_cost():
+    with engines.at_any_cost():
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

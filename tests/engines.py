@@ -18,6 +18,7 @@ from jaxgather._backends import platforms
 from jaxgather._backends.cpu import CpuBackend
 from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
+from jaxgather._dispatch import cost
 from tests import emulator
 
 # Asking JAX would start its backends before conftest.py has configured them.
@@ -158,6 +159,13 @@ def intercepting(replacement):
         return replacement(functools.partial(emit, backend), call)
 
     with mock.patch.object(NativeBackend, "emit", intercepted), _fresh_caches():
+        yield
+
+
+@contextlib.contextmanager
+def at_any_cost():
+    """The default is native wherever a kernel can run, so that small tests reach the kernels."""
+    with mock.patch.object(cost, "why_xla_is_faster", return_value=None), _fresh_caches():
         yield
 
 

@@ -18,7 +18,7 @@ PICKS = np.int32([5, -1, 0, 0])
 
 
 @pytest.fixture(autouse=True)
-def on_cpu(cpu):
+def natively_on_cpu(cpu, at_any_cost):
     pass
 
 

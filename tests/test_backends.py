@@ -51,7 +51,7 @@ def test_the_variants_use_real_kernels_and_settings(name):
         assert [word for word in (*config, *kernels) if f'"{word}"' not in tuning] == []
 
 
-def test_a_changed_setting_reaches_the_call():
+def test_a_changed_setting_reaches_the_call(at_any_cost):
     with engines.using("cpu/miniature"):
         text = jax.jit(jg.take).lower(like(8), like(8, dtype=np.int32)).as_text()
     assert "config_block_rows = 12" in text

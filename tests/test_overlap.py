@@ -81,7 +81,7 @@ def cache_for(call):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("kernels", ["cpu", *(name for name in engines.CUDA if name == "cuda")])
-def test_a_result_stored_over_its_own_input(kernels, place, call):
+def test_a_result_stored_over_its_own_input(at_any_cost, kernels, place, call):
     cache = cache_for(call)
     with engines.using(kernels):
         compiled = (

@@ -19,6 +19,8 @@ from numpy.testing import assert_array_equal
 import jaxgather as jg
 from tests import engines, reference, settings, toolchain
 
+pytestmark = pytest.mark.usefixtures("at_any_cost")
+
 RNG = np.random.default_rng(0)
 TABLE = RNG.integers(-4, 5, (16, 8)).astype(np.float32)
 PICKS = RNG.integers(0, 8, (16, 4), np.int32)

@@ -74,7 +74,7 @@ def test_vmap_is_one_call_and_equals_a_loop(engine, name, in_axes):
 
 
 @pytest.mark.parametrize("name", ["take", "gather_windows", "gather_sum"])
-def test_nested_vmap_copies_no_unmapped_input(cpu, name):
+def test_nested_vmap_copies_no_unmapped_input(cpu, at_any_cost, name):
     x = inputs()[0]
     call = jax.vmap(jax.vmap(CALLS[name], (None, 0, None)), (None, None, 0))
     args = x, inputs(6)[1], inputs(7)[2]
@@ -188,7 +188,7 @@ def test_a_broadcast_axis_is_not_expanded(cpu):
         assert cpu.compile(jg.take_along_axis, *args).memory_analysis().temp_size_in_bytes == 0
 
 
-def test_the_choice_carries_over_to_derivatives(cpu):
+def test_the_choice_carries_over_to_derivatives(cpu, at_any_cost):
     x, i, m = inputs()
     for implementation, expected in (("xla", set()), (None, {"reduce", "scatter_add", "dot"})):
         gradient = jax.value_and_grad(
@@ -197,7 +197,7 @@ def test_the_choice_carries_over_to_derivatives(cpu):
         assert set(engines.lowered_calls(jax.vmap(gradient), x[None])) == expected
 
 
-def test_jet_needs_accelerate_outside_it(cpu):
+def test_jet_needs_accelerate_outside_it(cpu, at_any_cost):
     from jax.experimental import jet
 
     def series(take, x):

@@ -13,8 +13,9 @@ from jaxgather import _compat
 from jaxgather._api.arguments import Options
 from jaxgather._core import primitives
 from jaxgather._core.access import Access, Axis, Geometry, Output
-from jaxgather._core.checked import checked
-from jaxgather._core.job import Inputs, Job
+from jaxgather._core.checked import checked, with_verdict
+from jaxgather._core.inputs import Inputs
+from jaxgather._core.job import Job
 
 P = ParamSpec("P")
 Body = Callable[Concatenate[Options, P], jax.Array]
@@ -24,15 +25,26 @@ def staged(body: Body[P]) -> Body[P]:
     """Makes an eager call of `body(options, static, *arrays)` one cached dispatch.
 
     In a traced call the body is inlined, so that lowering can see what made the table. With
-    `mode="raise"` it is not compiled at all, so that concrete indices raise an `IndexError`.
+    `mode="raise"`, concrete indices that are out of range raise an `IndexError` at once.
     """
     jitted = jax.jit(body, static_argnums=(0, 1), inline=_compat.INLINE_WHILE_TRACING)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    @functools.wraps(body)
+    def judged(options: Options, /, *args: P.args, **kwargs: P.kwargs) -> tuple[jax.Array, ...]:
+        return with_verdict(lambda: body(options, *args, **kwargs))
 
     @functools.wraps(body)
     def call(options: Options, /, *args: P.args, **kwargs: P.kwargs) -> jax.Array:
         if options.mode != "raise":
             return jitted(options, *args, **kwargs)
-        # The check reads its verdict on the host, and its bounds go to the device as scalars.
+        # The check reads its verdict on the host. Lifting a guard is slow, so first look for one.
+        if _compat.is_eager() and not getattr(
+            jax.config, "jax_transfer_guard_device_to_host", True
+        ):
+            result, has_failed = judged(options, *args, **kwargs)
+            if not np.asarray(has_failed):
+                return result
         with jax.transfer_guard("allow"):
             return body(options, *args, **kwargs)
 

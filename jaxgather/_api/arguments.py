@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, SupportsIndex, TypeVar, cast
 
 import jax
@@ -22,6 +22,7 @@ OutSharding = NamedSharding | PartitionSpec | None
 LAX_MODES = ("clip", "fill", "drop", "promise_in_bounds", "raise")
 
 _INDEX_TYPES = {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
+_PLAIN_TYPES = frozenset({str, bool, type(None)})
 _ENUM_NAMES = {mode: mode.name.lower() for mode in lax.GatherScatterMode}
 _ENUM_NAMES[lax.GatherScatterMode.FILL_OR_DROP] = "fill"
 
@@ -54,13 +55,21 @@ def as_array(name: str, value: object) -> jax.Array:
 def as_indices(
     name: str, value: object, periods: Callable[[Shape], Shape] | None = None
 ) -> jax.Array:
-    """In mode "wrap", `periods` gives the sizes of the indexed axes from the indices' shape."""
+    """In mode "wrap", `periods` gives the sizes of the indexed axes from the indices' shape.
+
+    Indices from the host stay NumPy's, since `jit` moves them faster than `jnp.asarray` does.
+    """
+    # The usual cases come first, because an eager call pays for each test.
     if isinstance(value, jax.Array) and value.dtype in _INDEX_TYPES:
-        return value  # the usual case, first because an eager call pays for each test
-    if isinstance(value, list | tuple | range | int):
+        return value
+    if type(value) is int and abs(value) < 2**31:
+        return cast(jax.Array, np.int32(value))
+    if isinstance(value, (list, tuple, range, int)):
         value = _from_python(name, value)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         value = _narrowed(np.asarray(value), periods)
+        if value.dtype in _INDEX_TYPES:
+            return cast(jax.Array, value)
     array = as_array(name, value)
     if array.dtype in _INDEX_TYPES:
         return array
@@ -103,14 +112,16 @@ def _from_python(name: str, value: int | Sequence[object]) -> jax.Array | np.nda
 
 def _narrowed(indices: np.ndarray, periods: Callable[[Shape], Shape] | None) -> np.ndarray:
     """Without x64, JAX would keep the low 32 bits, which can bring a huge index into range."""
-    if indices.dtype.kind not in "iu":
+    if indices.itemsize < 8 or indices.dtype.kind not in "iu":
         return indices
     narrow = jax.dtypes.canonicalize_dtype(indices.dtype)
     if narrow == indices.dtype:
         return indices
-    saturated = np.clip(indices, np.iinfo(narrow).min, np.iinfo(narrow).max)
-    if periods is None or np.array_equal(saturated, indices):
-        return saturated.astype(narrow)
+    narrowed = indices.astype(narrow)
+    if not np.count_nonzero(narrowed != indices):
+        return narrowed
+    if periods is None:
+        return np.clip(indices, np.iinfo(narrow).min, np.iinfo(narrow).max).astype(narrow)
     sizes = np.maximum(periods(indices.shape), 1).astype(indices.dtype)
     return (indices % sizes).reshape(indices.shape).astype(narrow)
 
@@ -189,6 +200,17 @@ def as_sharding(out_sharding: OutSharding) -> NamedSharding | None:
             f"{mesh.explicit_axes}; set one with jax.set_mesh"
         )
     return NamedSharding(mesh, spec) if mesh.explicit_axes else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered(make: Callable[..., Options], *settings: Hashable) -> Options:
+    return make(*settings)
+
+
+def options_from(make: Callable[..., Options], dtype: np.dtype, *settings: object) -> Options:
+    """`make(dtype, *settings)`, remembered for plain settings because an eager call pays for it."""
+    is_plain = _PLAIN_TYPES.issuperset(map(type, settings))
+    return _remembered(make, dtype, *settings) if is_plain else make(dtype, *settings)
 
 
 def as_fill(fill_value: ArrayLike | None, dtype: np.dtype, mode: str) -> Fill:

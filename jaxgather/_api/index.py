@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxgather._api import arguments as args
 from jaxgather._api.apply import apply, staged
 from jaxgather._api.arguments import Mode, Options
-from jaxgather._api.key import Entry, Marker, MovingSlice, StaticKey, parse
+from jaxgather._api.key import Entry, Marker, MovingSlice, StaticKey, is_static_slice, parse
 from jaxgather._core.access import Axis, Implementation, Shape, geometry_of
-from jaxgather._core.job import Inputs
+from jaxgather._core.inputs import Inputs
 
 
 def index(
@@ -41,7 +41,10 @@ def index(
         args.as_fill(fill_value, a.dtype, mode),
         bool(wrap_negative_indices),
     )
-    static, arrays, starts = parse(key if isinstance(key, tuple) else (key,), a.shape, options)
+    key = key if isinstance(key, tuple) else (key,)
+    if implementation is None and mask is None and is_static_slice(key, a.shape, options):
+        return a[key]  # it is no gather, and JAX has one compiled program for many slices
+    static, arrays, starts = parse(key, a.shape, options)
     return _index(options, static, a, arrays, starts, args.as_mask(mask))
 
 

@@ -59,6 +59,28 @@ class TracedBooleanError(IndexError, TypeError):
     """JAX raises an `IndexError` for this, and a `TypeError` for most misuse of tracers."""
 
 
+def is_static_slice(key: Sequence[object], shape: Shape, options: Options) -> bool:
+    """Whether the key holds only static slices and integers in range, so that no mode matters."""
+    used = [item for item in key if item is not None]
+    ellipses = [d for d, item in enumerate(used) if item is Ellipsis]
+    if ellipses:
+        used[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (len(shape) - len(used) + 1)
+    if len(ellipses) > 1 or len(key) - len(ellipses) - sum(x is None for x in key) > len(shape):
+        return False
+
+    def is_plain(item: object, size: int) -> bool:
+        if isinstance(item, slice):
+            parts = (item.start, item.stop, item.step)
+            return item.step != 0 and all(p is None or _is_integer(p) for p in parts)
+        return _is_integer(item) and (-size if options.wrap_negative_indices else 0) <= item < size
+
+    return all(isinstance(size, int) for size in shape) and all(map(is_plain, used, shape))
+
+
+def _is_integer(item: object) -> TypeGuard[int]:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
 def parse(key: Sequence[object], shape: Shape, options: Options) -> Key:
     items = [_as_item(item) for item in key]
     spare, ellipses = len(shape) - sum(map(_axes_used, items)), sum(i is Ellipsis for i in items)
@@ -103,7 +125,7 @@ def parse(key: Sequence[object], shape: Shape, options: Options) -> Key:
         elif is_dynamic_slice(item):
             entries.append(_as_moving_slice(item, sizes[0], options))
             if isinstance(entries[-1], MovingSlice):
-                starts.append(arguments.as_indices("key", item.start))
+                starts.append(jnp.asarray(arguments.as_indices("key", item.start)))
         axis += len(sizes)
         table_shape += sizes
     return Key(StaticKey(tuple(entries), tuple(table_shape), adjacent), arrays, starts)
@@ -114,7 +136,7 @@ def _as_item(item: object) -> Item:
         return item
     leaves = jax.tree.leaves(item)
     if not leaves or any(getattr(x, "dtype", type(x)) not in (bool, np.bool_) for x in leaves):
-        return arguments.as_indices("key", item)
+        return jnp.asarray(arguments.as_indices("key", item))
     if any(isinstance(leaf, _compat.Tracer) for leaf in leaves):
         raise TracedBooleanError(
             "key holds a traced boolean array, whose number of true entries is not known; use "

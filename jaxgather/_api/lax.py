@@ -13,7 +13,7 @@ from jaxgather._api import arguments as args
 from jaxgather._api.apply import apply, staged
 from jaxgather._api.arguments import Mode, Options, OutSharding
 from jaxgather._core.access import Geometry, Implementation, Shape
-from jaxgather._core.job import Inputs
+from jaxgather._core.inputs import Inputs
 from jaxgather._core.primitives import lax_gather_shape
 
 Numbers = TypeVar("Numbers", lax.GatherDimensionNumbers, lax.ScatterDimensionNumbers)

@@ -12,7 +12,7 @@ from jaxgather._api.arguments import Mode, Options
 from jaxgather._api.take import take_geometry
 from jaxgather._core.access import Implementation
 from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.job import Inputs
+from jaxgather._core.inputs import Inputs
 
 
 def gather_sum(

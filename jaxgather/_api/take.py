@@ -1,6 +1,7 @@
 """Gathers with one index for each slot, along one axis."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
@@ -9,7 +10,9 @@ from jaxgather._api import arguments as args
 from jaxgather._api.apply import apply, staged
 from jaxgather._api.arguments import Mode, Options, OutSharding
 from jaxgather._core.access import Axis, Geometry, Implementation, Shape, geometry_of
-from jaxgather._core.job import Inputs
+from jaxgather._core.inputs import Inputs
+
+_BOOL = np.dtype(bool)
 
 
 def take(
@@ -36,23 +39,15 @@ def take(
     if out is not None:
         raise NotImplementedError("out is not supported, as in jnp.take; use the returned array")
     a = args.as_array("a", a)
-    mode = args.as_mode(mode, "fill", (*args.LAX_MODES, "wrap"))
-    options = Options(
-        mode,
-        args.as_implementation(implementation),
-        args.as_fill(fill_value, a.dtype, mode),
-        bool(wrap_negative_indices) and mode not in ("clip", "wrap"),
-        bool(unique_indices),
-        bool(indices_are_sorted),
-        args.as_sharding(out_sharding),
+    flags = wrap_negative_indices, unique_indices, indices_are_sorted
+    options = args.options_from(
+        _take_options, a.dtype, mode, implementation, fill_value, out_sharding, *flags
     )
     axis = None if axis is None else args.as_axis(axis, a.ndim)
-    if isinstance(indices, bool | np.bool_):
-        indices = int(indices)
-    if isinstance(indices, jax.Array | np.ndarray) and indices.dtype == np.bool_:
-        indices = indices.astype(np.int8)  # as jnp.take reads them
-    size = a.size if axis is None else a.shape[axis]
-    indices = args.as_indices("indices", indices, (lambda _: (size,)) if mode == "wrap" else None)
+    if type(indices) is bool or getattr(indices, "dtype", None) is _BOOL:
+        indices = jnp.asarray(indices, np.int8)  # as jnp.take reads them
+    size = (a.size if axis is None else a.shape[axis]) if options.mode == "wrap" else None
+    indices = args.as_indices("indices", indices, None if size is None else lambda _: (size,))
     return _take(options, axis, a, indices, args.as_mask(mask))
 
 
@@ -75,15 +70,14 @@ def take_along_axis(
     arguments are as in `gather`.
     """
     arr = args.as_array("arr", arr)
-    mode = args.as_mode(mode, "fill", (*args.LAX_MODES, "one_hot"))
-    if mode == "one_hot":  # JAX multiplies by a one-hot matrix, which gives zeros out of range
-        mode, fill_value = "fill", 0
-    options = Options(
+    options = args.options_from(
+        _along_options,
+        arr.dtype,
         mode,
-        args.as_implementation(implementation),
-        args.as_fill(fill_value, arr.dtype, mode),
-        wrap_negative_indices is None or bool(wrap_negative_indices),
-        out_sharding=args.as_sharding(out_sharding),
+        implementation,
+        fill_value,
+        out_sharding,
+        wrap_negative_indices,
     )
     axis = None if axis is None else args.as_axis(axis, arr.ndim)
     indices = args.as_indices("indices", indices)
@@ -117,6 +111,48 @@ def gather_elements(
     )
     indices = args.as_indices("indices", indices)
     return _gather_elements(options, args.as_axis(axis, a.ndim), a, indices, args.as_mask(mask))
+
+
+def _take_options(
+    dtype: np.dtype,
+    mode: Mode,
+    implementation: Implementation,
+    fill_value: ArrayLike | None,
+    out_sharding: OutSharding,
+    wraps: bool,
+    is_unique: bool,
+    is_sorted: bool,
+) -> Options:
+    mode = args.as_mode(mode, "fill", (*args.LAX_MODES, "wrap"))
+    return Options(
+        mode,
+        args.as_implementation(implementation),
+        args.as_fill(fill_value, dtype, mode),
+        bool(wraps) and mode not in ("clip", "wrap"),
+        bool(is_unique),
+        bool(is_sorted),
+        args.as_sharding(out_sharding),
+    )
+
+
+def _along_options(
+    dtype: np.dtype,
+    mode: Mode,
+    implementation: Implementation,
+    fill_value: ArrayLike | None,
+    out_sharding: OutSharding,
+    wraps: bool | None,
+) -> Options:
+    mode = args.as_mode(mode, "fill", (*args.LAX_MODES, "one_hot"))
+    if mode == "one_hot":  # JAX multiplies by a one-hot matrix, which gives zeros out of range
+        mode, fill_value = "fill", 0
+    return Options(
+        mode,
+        args.as_implementation(implementation),
+        args.as_fill(fill_value, dtype, mode),
+        wraps is None or bool(wraps),
+        out_sharding=args.as_sharding(out_sharding),
+    )
 
 
 def take_geometry(shape: Shape, batch_shape: Shape, axis: int) -> Geometry:

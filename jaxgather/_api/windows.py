@@ -12,7 +12,7 @@ from jaxgather._api import arguments as args
 from jaxgather._api.apply import apply, staged
 from jaxgather._api.arguments import Mode, Options
 from jaxgather._core.access import PADDED_MODES, Axis, Implementation, Shape, geometry_of
-from jaxgather._core.job import Inputs
+from jaxgather._core.inputs import Inputs
 
 _BATCH = "the shape of starts without its last axis"
 

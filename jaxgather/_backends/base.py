@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ import warnings
 from typing import Protocol, cast
 
 from jaxgather._backends import loading
+from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._backends.native import Extension, NativeBackend
 
 
@@ -22,6 +23,7 @@ class CpuExtension(Extension, Protocol):
 class CpuBackend(NativeBackend):
     extension: CpuExtension | None = None
 
+    costs = CpuCosts()
     runs_on_host = True
 
     def facts(self) -> list[str]:

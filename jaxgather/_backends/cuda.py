@@ -11,8 +11,10 @@ from jax import lax
 
 from jaxgather._backends import encoding, gpus, loading
 from jaxgather._backends.base import Candidate, Offer
+from jaxgather._backends.cuda_costs import CudaCosts
 from jaxgather._backends.native import CustomCall, Extension, NativeBackend, custom_call_for
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 
 _SORT_LIMITS = (
     "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of under 2**30 "
@@ -33,6 +35,7 @@ class CudaExtension(Extension, Protocol):
 class CudaBackend(NativeBackend):
     extension: CudaExtension | None = None
 
+    costs = CudaCosts()
     # XLA's scatter trusts `unique_indices` by dropping its atomics.
     false_hints_are_harmless = False
 

@@ -5,7 +5,8 @@ import numpy as np
 
 from jaxgather._backends.plan import Plan
 from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 
 Attributes = dict[str, str | int | list[int]]
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxgather._backends import encoding
 from jaxgather._backends.base import Backend, Candidate, Offer
+from jaxgather._backends.costs import Costs
 from jaxgather._backends.encoding import Attributes
 from jaxgather._backends.plan import make_plan
 from jaxgather._core.dtypes import bit_width
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 
 
 class Extension(Protocol):
@@ -46,6 +48,7 @@ class NativeBackend(Backend):
     problem: str = ""
     config: Mapping[str, int] = dataclasses.field(default_factory=dict)  # in place of defaults
 
+    costs: ClassVar[Costs]
     # Whether it can still run a job that the program offloads to the host.
     runs_on_host: ClassVar[bool] = False
     # Whether XLA's scatter on this platform can be given hints that may be false.

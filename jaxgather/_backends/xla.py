@@ -1,7 +1,7 @@
 """The XLA back end: a job as `lax` operations, with the meaning that the native kernels give it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxgather._backends.base import Backend, Candidate, Offer
 from jaxgather._backends.places import (
     Places,
     both,
+    needs_int64,
     over_windows,
     places_of,
     select,
@@ -21,18 +22,23 @@ from jaxgather._backends.places import (
 )
 from jaxgather._core.access import Access, Axis, geometry_of
 from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 
 
 class XlaBackend(Backend):
     """It runs every job, on every platform."""
 
+    kernel = "lax"
+
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
-        return Offer((Candidate("lax"),))
+        return Offer((Candidate(self.kernel),))
 
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
         if job.access.is_empty:
             return run_empty(job, inputs)
+        if _is_ordinary(job, inputs):
+            return _run_ordinary(job, inputs)
         if inputs.mask is not None or job.access.padded:
             job = job.with_access(job.access.without_hints())  # they speak of other coordinates
         places = places_of(job, inputs.indices, clamp=job.output == "table")  # `_read` clips
@@ -52,6 +58,57 @@ def run_empty(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     return with_fills(job, zeros, jnp.array(False), inputs.mask) if job.only_copies else zeros
 
 
+def _is_ordinary(job: Job, inputs: Inputs[jax.Array]) -> bool:
+    """Whether one operation of `lax` has the job's meaning, and needs none of the care below."""
+    access = job.access
+    extras = (access.padded, access.summed, access.wrap_negative_indices, needs_int64(access))
+    if any(extras) or job.rounds_sums or inputs.mask is not None or len(inputs.indices) != 1:
+        return False
+    (indices,), fill = inputs.indices, access.fill.values(job.dtype)[0]
+    paired = [a for a in access.axes if a.batch is not None and a.table is not None]
+    has_windows = any(access.slice_sizes[a] != 1 for a in access.indexed)
+    return (
+        (indices.dtype, indices.shape[:-1]) == (np.int32, access.batch_shape)
+        and bool(access.indexed)
+        and all(axis.extent == access.table_shape[axis.table or 0] for axis in paired)
+        and (fill != 0 or not any(access.fill.outside))  # JAX's caches take -0.0 for 0.0
+        and not _may_merge_wrongly(indices)
+        and (job.only_copies or (inputs["dense"].dtype == job.dtype and not has_windows))
+    )
+
+
+def _run_ordinary(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    """For an equation that `accelerate` left to XLA, this is that very equation."""
+    access, numbers = job.access, job.access.dimension_numbers
+    options: dict[str, Any] = {
+        "mode": access.mode,
+        "unique_indices": access.unique_indices,
+        "indices_are_sorted": access.indices_are_sorted,
+    }
+    if job.only_copies:
+        fill = access.fill.values(job.dtype)[0].item() if access.mode == "fill" else None
+        return lax.gather(
+            inputs["table"],
+            inputs.indices[0],
+            numbers,
+            access.slice_sizes,
+            fill_value=fill,
+            **options,
+        )
+    base = jnp.zeros(job.shape, job.dtype) if inputs.base is None else inputs.base
+    return lax.scatter_add(
+        base, inputs.indices[0], inputs["dense"], lax.ScatterDimensionNumbers(*numbers), **options
+    )
+
+
+def _may_merge_wrongly(indices: jax.Array) -> bool:
+    """XLA turns a gather or scatter of one slot into a dynamic slice, which some versions merge
+    wrongly with another.
+    """
+    has_several = any(isinstance(n, int) and n > 1 for n in indices.shape[:-1])
+    return _compat.MERGES_SLICES_WRONGLY and not has_several
+
+
 class _LaxForm(NamedTuple):
     """An ordinary gather, whose result has our axis `order[d]` as its axis `d`."""
 
@@ -61,14 +118,8 @@ class _LaxForm(NamedTuple):
     order: list[int]
 
     def isolated(self, array: jax.Array) -> jax.Array:
-        """Keeps the array that the operation reads or makes apart from its neighbours, if need be.
-
-        XLA turns a gather or scatter of one slot into a dynamic slice, which some versions merge
-        wrongly with another.
-        """
-        has_several = any(isinstance(n, int) and n > 1 for n in self.indices.shape[:-1])
-        is_safe = has_several or not _compat.MERGES_SLICES_WRONGLY
-        return array if is_safe else lax.optimization_barrier(array)
+        """Keeps an array that the operation reads or makes from its neighbours, if need be."""
+        return lax.optimization_barrier(array) if _may_merge_wrongly(self.indices) else array
 
 
 def _lax_form(access: Access, coordinates: dict[int, jax.Array]) -> _LaxForm:

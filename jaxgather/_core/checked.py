@@ -1,7 +1,8 @@
 """`mode="raise"`: finds the first index out of range on the device, and reports it on the host."""
 
+import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,24 @@ from jax.typing import ArrayLike
 from jaxgather import _compat
 from jaxgather._compat import ShapedArray, Site
 from jaxgather._core.access import Access
-from jaxgather._core.job import Inputs
+from jaxgather._core.inputs import Inputs
 
 _NOWHERE = np.iinfo(np.int32).max
+
+
+# While this holds a list, each check only appends whether it failed.
+_verdicts: contextvars.ContextVar[list[jax.Array] | None]
+_verdicts = contextvars.ContextVar("verdicts", default=None)
+
+
+def with_verdict(fn: Callable[[], jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The result of `fn` with bad indices clipped, and whether there was one."""
+    verdicts: list[jax.Array] = []
+    token = _verdicts.set(verdicts)
+    try:
+        return fn(), functools.reduce(lax.bitwise_or, verdicts, jnp.asarray(False))
+    finally:
+        _verdicts.reset(token)
 
 
 def checked(access: Access, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
@@ -28,7 +44,7 @@ def checked(access: Access, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
         for c in range(array.shape[-1]):
             column = lax.index_in_dim(array, c, -1, keepdims=False)
             zero = zero + _check_column(access, next(axes), column, inputs.mask)
-        indices.append(array + zero)
+        indices.append(array + zero if isinstance(zero, jax.Array) else array)
     return inputs.replace(indices=tuple(indices))
 
 
@@ -55,6 +71,9 @@ def _check_column(
     if access.wrap_negative_indices:
         fine |= within(-size, last - size)
     bad = ~fine if mask is None else ~fine & mask
+    if (verdicts := _verdicts.get()) is not None:
+        verdicts.append(bad.any())
+        return np.zeros((), index.dtype)
     # Narrow down to the first bad index an axis at a time. Unlike `argmax` of the flattened array,
     # these reductions work under any sharding.
     found, position = bad.any(), []

@@ -22,7 +22,10 @@ from jaxgather._compat import Params, ShapedArray, UndefinedPrimal, Zero
 from jaxgather._core import specs
 from jaxgather._core.access import Access, Fill, Output, Shape
 from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.job import Inputs, Job, Role, with_roles
+from jaxgather._core.inputs import Inputs, Role, with_roles
+from jaxgather._core.job import Job
+from jaxgather._core.notes import Notes
+from jaxgather._core.totals import Term, rounded_once
 
 T = TypeVar("T")
 
@@ -39,13 +42,16 @@ def parameters(
     """Those of an equation. Fields at their defaults are left out, to keep jaxprs readable."""
     values = {field: getattr(job.access, field.name) for field in dataclasses.fields(Access)}
     given = {field.name: value for field, value in values.items() if value != field.default}
+    if job.notes != Notes():
+        given["notes"] = job.notes
     return {**given, "dtype": job.dtype, "roles": roles, "out_sharding": out_sharding}
 
 
 def unpack(output: Output, args: Sequence[T], params: Params) -> tuple[Job, Inputs[T]]:
     """The inverse of `parameters`, apart from the sharding."""
     fields = {k: v for k, v in params.items() if k not in ("dtype", "roles", "out_sharding")}
-    return Job(output, params["dtype"], Access(**fields)), with_roles(params["roles"], args)
+    notes = fields.pop("notes", Notes())
+    return Job(output, params["dtype"], Access(**fields), notes), with_roles(params["roles"], args)
 
 
 def _varying(array: jax.Array) -> frozenset[str]:
@@ -158,12 +164,15 @@ def _cotangent_dtype(
 def _transpose(
     output: Output,
     cotangent: jax.Array | Zero,
-    *args: jax.Array | UndefinedPrimal,
+    args: Sequence[jax.Array | UndefinedPrimal],
+    totals: Sequence[_compat.Total | None],
     **params: object,
 ) -> list[jax.Array | Zero | None]:
     job, inputs = unpack(output, args, params)
 
-    def cotangent_of(role: Role, aval: ShapedArray) -> jax.Array | Zero:
+    def cotangent_of(
+        role: Role, aval: ShapedArray, total: _compat.Total | None
+    ) -> jax.Array | Zero | None:
         if isinstance(cotangent, Zero):
             return Zero(aval)
         if role == "base":
@@ -173,16 +182,35 @@ def _transpose(
         swapped = inputs.replace(**{"base": None, made: None, output: cotangent})
         others = cast(Inputs[jax.Array], swapped)
         dtype = _cotangent_dtype(job, made, aval.dtype, others)
-        transposed = Job(made, dtype, _linear_part(job.access))
+        transposed = Job(made, dtype, _linear_part(job.access), job.notes.of_transpose())
+        if made == "table" and total is not None and _add_into(total, transposed, others, aval):
+            return None
         if transposed.shape == aval.shape:
             return bind(transposed, others, specs.sharding_to_match(aval))
         broadcast = [d for d, n in enumerate(aval.shape) if n != transposed.shape[d]]
         return _resharded(bind(transposed, others).sum(broadcast, keepdims=True), aval)
 
     return [
-        cotangent_of(role, arg.aval) if isinstance(arg, UndefinedPrimal) else None
-        for role, arg in inputs.items()
+        cotangent_of(role, arg.aval, total) if isinstance(arg, UndefinedPrimal) else None
+        for (role, arg), total in zip(inputs.items(), totals, strict=True)
     ]
+
+
+def _add_into(total: _compat.Total, job: Job, inputs: Inputs[jax.Array], aval: ShapedArray) -> bool:
+    """Scatters into the gradient that JAX has summed so far, if that has the job's type."""
+    base = total.read()
+    if specs.has_pending_sum(aval) or (base is not None and base.dtype != job.dtype):
+        return False
+    scatter = functools.partial(bind, out_sharding=specs.sharding_to_match(aval))
+    terms = [Term(job, inputs)]
+    if sum_dtype(job.dtype) != job.dtype and total.history is not None:
+        # The total is our own rounded sum. Make it again with one more term, and leave it unread.
+        base, earlier = total.history
+        terms = [*earlier, *terms]
+        total.write(rounded_once(base, terms, scatter), history=(base, terms))
+    else:
+        total.write(scatter(job, inputs.replace(base=base)), history=(base, terms))
+    return True
 
 
 def _batch(
@@ -221,7 +249,7 @@ def _batch(
         entries = [*sharding.spec.partitions, *[None] * len(job.shape)][: len(job.shape)]
         entries.insert(result_axis, mapped.explicit_mesh_axis)
         sharding = sharding.update(spec=sharding.spec.update(partitions=entries))
-    job = job.with_access(job.access.batched(mapped.size, table_axis))
+    job = job.with_access(job.access.batched(mapped.size, table_axis)).with_notes(tuned=None)
     return bind(job, batched, sharding), result_axis
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgather._compat import ShapedArray
-from jaxgather._core.job import Inputs, Job, Role
+from jaxgather._core.inputs import Inputs, Role
+from jaxgather._core.job import Job
 
 MeshAxes = tuple[str, ...]  # those over which one axis of an array is split
 Spec = list[MeshAxes]  # for each axis of an array
@@ -74,3 +75,8 @@ def result_sharding(job: Job, avals: Inputs[ShapedArray], mesh: AbstractMesh) ->
     by_axis = dict(zip(walked(job, job.output), proposals(job, specs.items()), strict=True))
     spec = completed(specs.base or [()] * rank, [by_axis.get(d, []) for d in range(rank)])
     return NamedSharding(mesh, as_partition_spec(spec))
+
+
+def has_pending_sum(aval: ShapedArray) -> bool:
+    kinds = (aval.sharding.spec, aval.manual_axis_type)
+    return any(kind.unreduced or kind.reduced for kind in kinds)

@@ -4,11 +4,22 @@ import dataclasses
 
 from jaxgather._backends.base import Backend, Candidate, Offer
 from jaxgather._backends.native import NativeBackend
-from jaxgather._backends.platforms import native_backend
+from jaxgather._backends.platforms import NATIVE, native_backend
 from jaxgather._backends.xla import XLA
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 from jaxgather._dispatch import cost
-from jaxgather._dispatch.surroundings import Surroundings
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where and how the program will run."""
+
+    platform: str
+    is_exported: bool = False
+    is_auto_sharded: bool = False
+    is_offloaded: bool = False  # the job or an input has been moved from the device to the host
+    needs_resharding: bool = False  # running per shard would take a collective that XLA can avoid
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +29,7 @@ class Choice:
     why_xla: str = ""  # empty for a native kernel
 
 
-def choose(job: Job, inputs: Inputs[Typed], around: Surroundings) -> Choice:
+def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
     def xla(reason: str) -> Choice:
         return Choice(XLA, XLA.offer(job, inputs).candidates[0], reason)
 
@@ -27,31 +38,46 @@ def choose(job: Job, inputs: Inputs[Typed], around: Surroundings) -> Choice:
         return xla("there is nothing to move")
     if wanted == "xla":
         return xla('implementation="xla"')
-    if wanted is None and around.is_exported:
+    if wanted is None and target.is_exported:
         return xla("an exported program runs anywhere only without custom calls")
 
-    backend = native_backend(around.platform).for_these_devices()
-    candidates, obstacle = _offer(backend, job, inputs, around)
+    backend = native_backend(target.platform).for_these_devices()
+    candidates, obstacle = _offer(backend, job, inputs, target)
     if not candidates and wanted == "ffi":
         raise NotImplementedError(
-            f'implementation="ffi" cannot run this {job.name} on {around.platform}: {obstacle}. '
+            f'implementation="ffi" cannot run this {job.name} on {target.platform}: {obstacle}. '
             "Pass implementation=None to let XLA run it."
         )
     if not candidates:
         return xla(obstacle)
+    if wanted is None and target.needs_resharding:
+        return xla("running per shard would need a collective that XLA's partitioner can avoid")
+    if job.notes.tuned == (target.platform, XLA.kernel):
+        return xla("autotune measured it to be faster")
+    for candidate in candidates:
+        if job.notes.tuned == (target.platform, candidate.kernel):
+            return Choice(backend, candidate)
     fastest = candidates[0]
     if wanted is None:
-        loss = fastest.slower_than_xla or cost.why_xla_is_faster(job, inputs, around)
+        loss = fastest.slower_than_xla or cost.why_xla_is_faster(backend.costs, job, inputs)
         if loss:
             return xla(loss)
     return Choice(backend, fastest)
 
 
-def _offer(backend: NativeBackend, job: Job, inputs: Inputs[Typed], around: Surroundings) -> Offer:
+def may_gain(job: Job, inputs: Inputs[Typed], *, at_any_size: bool) -> bool:
+    """Whether the cost rule of any back end favours its kernel. Tracing knows no platform."""
+    return any(
+        cost.why_xla_is_faster(backend.costs, job, inputs, at_any_size=at_any_size) is None
+        for backend in NATIVE.values()
+    )
+
+
+def _offer(backend: NativeBackend, job: Job, inputs: Inputs[Typed], target: Target) -> Offer:
     offer = backend.offer(job, inputs)
-    if offer.candidates and around.is_offloaded and not backend.runs_on_host:
+    if offer.candidates and target.is_offloaded and not backend.runs_on_host:
         return Offer(obstacle="it is offloaded to the host, where XLA cannot run a GPU's kernels")
-    if offer.candidates and around.is_auto_sharded:
+    if offer.candidates and target.is_auto_sharded:
         return Offer(
             obstacle="the program is sharded automatically, and XLA would all-gather a custom "
             "call's inputs; use shard_map or Explicit mesh axes"

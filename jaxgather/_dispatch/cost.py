@@ -1,56 +1,77 @@
-"""When XLA wins by merging a job with its neighbours, which it cannot do with a custom call.
+"""The cost rule: a kernel runs only if it gains more than it forces into memory.
 
-These are all the thresholds of the XLA back end. docs/choice.md lists the rules for users.
+XLA fuses its own gather with what makes its inputs and what reads its result. Around a custom call
+all of these must be stored. Each back end has its figures in `_backends/`, and docs/choice.md has
+the rule for users.
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.job import Inputs, Job, Typed
-from jaxgather._dispatch.surroundings import Surroundings
+from jaxgather._backends.costs import Costs
+from jaxgather._backends.plan import make_plan
+from jaxgather._core.inputs import Inputs, Role, Typed
+from jaxgather._core.job import Job
+from jaxgather._core.notes import STORED, UNSEEN, Reader
 
-# A pass over a smaller table stays in the cache, and costs little more than a call.
-LARGE_TABLE_BYTES = 2**20
+# An input whose producer cannot be seen may well be stored already, so only a part of it counts.
+UNSEEN_SHARE = 0.4
+# An index that is a constant scalar takes a buffer too, which is no reason to give way.
+NEGLIGIBLE_BYTES = 64
 
-# The thresholds below are densities: elements gathered for each element of the table.
-
-# XLA computes only the elements of a table that it reads, which is less work up to here.
-FUSED_GATHER = 1
-# But it stores the rows of a sum, which soon costs it more than we pay for storing the table.
-FUSED_SUM = 1 / 4
-# A table whose producer cannot be seen may well be stored already, so give way only where storing
-# it would dwarf the gather.
-UNSEEN_PRODUCER = 1 / 8
-# Picks that cannot collide, such as a label's in a loss, are left to XLA if they are this rare.
-# Denser ones are a permutation, which our kernels are faster at.
-LONE_PICKS = 1 / 32
-# In a loop our table of zeros is added to the total at every step, which few rows do not repay.
-LOOPED_SCATTER = 1 / 8
+_INPUT_NAMES: dict[Role, str] = {"table": "operand", "dense": "updates"}
 
 
-def why_xla_is_faster(job: Job, inputs: Inputs[Typed], around: Surroundings) -> str | None:
-    if around.needs_resharding:
-        return "running per shard would need a collective that XLA's partitioner can avoid"
-    access, producer = job.access, around.producer
-    table_bytes = math.prod(access.table_shape) * job.dtype_of("table", inputs).itemsize
-    is_large = table_bytes >= LARGE_TABLE_BYTES
+class Forced(NamedTuple):
+    bytes: float
+    why: str
+
+
+def why_xla_is_faster(
+    costs: Costs, job: Job, inputs: Inputs[Typed], *, at_any_size: bool = False
+) -> str | None:
+    """The job's notes must hold its producers and readers."""
+    access = job.access
+    is_slice = all(math.prod(array.shape[:-1]) == 1 for array in inputs.indices)
+    if is_slice and not (access.padded or access.may_collide or at_any_size):
+        return "it is a slice, which XLA reads or writes in place"
+    if job.notes.is_constant and not job.rounds_sums:
+        return "its inputs are constants, so XLA can work it out while compiling"
+    gain = costs.gain(job, inputs, make_plan(job, inputs))
+    if gain.why_none:
+        return gain.why_none
+    call = 0 if at_any_size else costs.call_bytes
+    if gain.bytes <= call:
+        return "it is too small to repay a custom call"
+    forced = [f for f in _forced(costs, job, inputs) if f.bytes > NEGLIGIBLE_BYTES]
+    # XLA's path for a sum that must be rounded once takes more memory than ours.
+    may_store = costs.trades_memory or not job.notes.is_planned or job.rounds_sums
+    spare = gain.bytes - call if may_store else 0
+    return max(forced).why if sum(f.bytes for f in forced) > spare else None
+
+
+def _bytes(array: Typed) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
+    """What a custom call would store or pass over, and XLA's own operation would not."""
+    producers, readers = job.notes.producers, job.notes.readers
+    assert producers is not None
+    assert readers is not None
+    fuses_inputs = job.output != "table" or costs.fuses_around_sums
+    arrays = inputs.replace(base=None).items()
+    for (role, array), producer in zip(arrays, producers.replace(base=None).flat, strict=True):
+        if fuses_inputs and producer != STORED:
+            share, name = UNSEEN_SHARE if producer == UNSEEN else 1, _INPUT_NAMES.get(role, role)
+            yield Forced(share * _bytes(array), f"XLA need not store the {name}, from {producer}")
+
     if job.output == "table":
-        return _why_xla_adds_in_place(job, around) if is_large and inputs.base is None else None
-
-    if producer.is_unseen:
-        fuses = is_large and access.density < UNSEEN_PRODUCER
-    else:
-        fuses = producer.fuses and access.density < (FUSED_SUM if access.summed else FUSED_GATHER)
-    if fuses:
-        return f"the operand comes from {producer.name}, and XLA can compute just what is read"
-    return None
-
-
-def _why_xla_adds_in_place(job: Job, around: Surroundings) -> str | None:
-    """XLA turns `x + scatter(zeros)` into a scatter into `x`, which saves passes over the table."""
-    density = job.access.density
-    if not job.access.may_collide and density < LONE_PICKS:
-        return "XLA adds one pick from each row, such as a label's, into the rest of the gradient"
-    if around.in_loop and density < LOOPED_SCATTER and sum_dtype(job.dtype) == job.dtype:
-        return "in a loop, XLA adds a few rows into the running gradient without a pass over it"
-    return None
+        if inputs.base is None and Reader.ADDITION in readers and not job.rounds_sums:
+            # We would clear a table and the addition would pass over it.
+            yield Forced(2 * _bytes(job), "XLA can add the updates straight into the gradient")
+    elif (job.only_copies or costs.fuses_around_sums) and not readers & costs.stores_for:
+        if readers == Reader.PART:
+            yield Forced(math.inf, "only a part of the result is read, and XLA computes just that")
+        yield Forced(_bytes(job), "XLA fuses it with what reads the result, and stores nothing")

@@ -17,10 +17,10 @@ from jaxgather._backends.platforms import native_backend
 from jaxgather._compat import ShapedArray, Site
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Output
-from jaxgather._core.job import Inputs, Job, Typed, with_roles
-from jaxgather._dispatch import cost, producers
-from jaxgather._dispatch.choice import Choice, choose
-from jaxgather._dispatch.surroundings import Surroundings
+from jaxgather._core.inputs import Inputs, Typed, with_roles
+from jaxgather._core.job import Job
+from jaxgather._dispatch import local
+from jaxgather._dispatch.choice import Choice, Target, choose
 from jaxgather._sharding import per_shard
 from jaxgather._sharding.split import split_of
 
@@ -35,17 +35,17 @@ def register() -> None:
         _compat.set_partitioning_rule(primitive, functools.partial(_partition, output))
 
 
-def _run(around: Surroundings, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
-    choice = choose(job, inputs, around)
+def _run(target: Target, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    choice = choose(job, inputs, target)
     if notify := observer.get():
         notify(job, inputs, choice)
     return choice.backend.run(job, inputs, choice.candidate)
 
 
 def _run_on_mesh(
-    around: Surroundings, job: Job, inputs: Inputs[jax.Array], result: NamedSharding
+    target: Target, job: Job, inputs: Inputs[jax.Array], result: NamedSharding
 ) -> jax.Array:
-    run = functools.partial(_run, around)
+    run = functools.partial(_run, target)
     if _compat.jax_partitions():
         return per_shard.run_without_partitioner(job, inputs, result, run)
     avals = inputs.map(jax.typeof)
@@ -53,45 +53,41 @@ def _run_on_mesh(
     resharded = job.access.implementation != "ffi" and how.needs_resharding(avals, result)
     if job.access.is_static and not job.access.is_empty and not resharded:
         return per_shard.run_split(how, inputs, result, run)
-    around = dataclasses.replace(around, needs_resharding=resharded)
+    target = dataclasses.replace(target, needs_resharding=resharded)
 
     def run_whole(*flat: jax.Array) -> jax.Array:
-        return _run(around, job, with_roles(inputs.roles, flat))
+        return _run(target, job, with_roles(inputs.roles, flat))
 
     return jax.sharding.auto_axes(run_whole, out_sharding=result)(*inputs.flat)
 
 
-def _look_around(site: Site, job: Job, values: Inputs[ir.Value]) -> Surroundings:
+def _target_of(site: Site) -> Target:
     mesh = specs.explicit_mesh([site.result.sharding])
     explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
-    in_loop, producer = _compat.is_in_loop(), producers.STORED
-    if values.table is not None and job.access.is_static and job.access.density < cost.FUSED_GATHER:
-        producer = producers.producer_of(values.table, site, in_loop)
     in_host_memory = any(aval.memory_space == jax.memory.Space.Host for aval in site.inputs)
-    return Surroundings(
+    return Target(
         site.platforms[0],
         is_exported=site.is_exported,
         is_auto_sharded=site.device_count > explicit,
         is_offloaded=in_host_memory or _compat.is_offloaded(),
-        in_loop=in_loop,
-        producer=producer,
     )
 
 
 def _lower(output: Output, site: Site, *args: ir.Value, **params: object) -> Sequence[ir.Value]:
     job, values = primitives.unpack(output, args, params)
     avals = with_roles(values.roles, site.inputs)
-    if values.base is not None and producers.is_zeros(values.base, site):
+    job = local.with_notes_completed(job, values, site)
+    if values.base is not None and local.is_zeros(values.base, site):
         values, avals = values.replace(base=None), avals.replace(base=None)
     wanted, platforms = job.access.implementation, site.platforms
     if wanted is None and not all(native_backend(p).false_hints_are_harmless for p in platforms):
         job = job.with_access(job.access.without_hints())
-    around, sharding = _look_around(site, job, values), site.result.sharding
+    target, sharding = _target_of(site), site.result.sharding
     mesh = specs.explicit_mesh([sharding])
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:
         inputs = with_roles(values.roles, flat)
-        there = dataclasses.replace(around, platform=platform)
+        there = dataclasses.replace(target, platform=platform)
         if mesh is None:
             return _run(there, job, inputs)
         with jax.sharding.use_abstract_mesh(mesh):

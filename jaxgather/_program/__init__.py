@@ -1,1 +1,1 @@
-"""Tools that work on a whole function: `accelerate` and `explain`."""
+"""Tools that work on a whole function: `accelerate`, `autotune` and `explain`."""

@@ -1,15 +1,19 @@
-"""`accelerate`: runs a function through its rewritten jaxpr."""
+"""`accelerate`: runs a function through its planned jaxpr."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from jaxgather import _compat
+from jaxgather._compat import ClosedJaxpr
+from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._program.flow import Boundary, Source
 from jaxgather._program.leaves import Leaves
-from jaxgather._program.rewrite import rewritten
+from jaxgather._program.planner import Planner
 from jaxgather._program.tracing import TracedCall
 
 P = ParamSpec("P")
@@ -24,31 +28,81 @@ _STATE_REMEDY = (
 )
 
 
-def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn` with its gathers and scatter-adds replaced by jaxgather's, under `implementation=None`.
+Plan = Callable[[ClosedJaxpr], ClosedJaxpr]
 
-    It reaches into `jit`, `scan`, `cond`, `while_loop`, `remat`, `shard_map` and custom
-    derivatives. `fn` must be pure, as for `jax.jit`, and is traced at every call. It is not
-    compiled as a whole unless it was before, so put `jax.jit` inside or outside.
+_PLANNERS = {at_any_size: Planner(at_any_size) for at_any_size in (False, True)}
+# By jitted function, so that `accelerate(f)(x)` in a loop compiles once.
+_COMPILED: weakref.WeakKeyDictionary[object, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn` with its gathers and scatter-adds on jaxgather's kernels, wherever those gain.
+
+    It plans the whole program, through `jit`, `scan`, `cond`, `while_loop`, `remat`, `shard_map`
+    and custom derivatives, and fuses sums of gathered rows. `fn` must be pure, as for `jax.jit`. It
+    is not compiled as a whole unless it was before, so put `jax.jit` inside or outside.
     """
+    return with_plan(fn, _always_default)
+
+
+def _always_default(_: Arguments) -> Plan:
+    return default_plan
+
+
+def default_plan(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    return planned_here(_PLANNERS[_compat.is_being_mapped()], jaxpr)
+
+
+def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """For a program that is about to run, or to be traced into an enclosing one."""
+    if not _compat.is_being_compiled():
+        return planner.planned(jaxpr, None)
+    sources = [
+        Source(UNSEEN) if isinstance(value, _compat.Tracer) else Source(STORED, is_constant=True)
+        for value in jaxpr.consts
+    ]
+    sources += [Source(UNSEEN)] * len(jaxpr.in_avals)
+    return planner.planned(jaxpr, Boundary(tuple(sources), (Reader.MEMORY,) * len(jaxpr.out_avals)))
+
+
+def jitted_with_plan(
+    fn: object, plan_for: Callable[[Arguments], Plan]
+) -> Callable[..., Any] | None:
+    """If `fn` is jitted, the same with the plan applied inside."""
+
+    def with_plan_inside(body: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(body, updated=())
+        def planned(*args: object, **kwargs: object) -> object:
+            traced = TracedCall(lambda: body(*args, **kwargs))
+            return traced.run(plan_for((args, kwargs))(traced.jaxpr))
+
+        return planned
+
+    return _compat.jitted_like(fn, with_plan_inside)
+
+
+def with_plan(fn: Callable[P, R], plan_for: Callable[[Arguments], Plan]) -> Callable[P, R]:
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
+    # An eager call of a jitted function should cost one dispatch, and no tracing.
+    compiled = jitted_with_plan(fn, plan_for)
+    if compiled is not None and plan_for is _always_default:
+        compiled = _COMPILED.setdefault(fn, compiled)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
-        arrays = _arrays_of((args, kwargs))
+        if compiled is not None and _compat.is_eager():
+            return compiled(*args, **kwargs)
         try:
             # JAX's arrays go in as they are, so that a custom derivative may close over them.
-            traced = _trace(fn, (args, kwargs), _is_traceable_numpy)
+            traced = _trace(fn, (args, kwargs), is_traceable_numpy)
         except (TypeError, IndexError):
-            if not any(map(_is_concrete_mask, arrays)):
+            if not any(map(_is_concrete_mask, _arrays_of((args, kwargs)))):
                 raise
             # The shape of `x[~mask]` depends on the mask's values. So try again, and compute at
             # once whatever depends on masks alone.
             traced = _trace(_folding_constants(fn), (args, kwargs), _is_array_but_no_mask)
-        # Inlining a `jit` would leave its body to run eagerly, unless there is another around it.
-        is_compiled = any(map(_compat.is_being_compiled, arrays))
-        return traced.run(rewritten(traced.jaxpr, inline_calls=is_compiled))
+        return traced.run(plan_for((args, kwargs))(traced.jaxpr))
 
     return accelerated
 
@@ -57,7 +111,7 @@ def _arrays_of(tree: object) -> list[jax.Array | np.ndarray]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array | np.ndarray)]
 
 
-def _is_traceable_numpy(leaf: object) -> bool:
+def is_traceable_numpy(leaf: object) -> bool:
     if not isinstance(leaf, np.ndarray):
         return False
     if leaf.dtype.kind not in "iu":
@@ -73,7 +127,7 @@ def _is_concrete_mask(leaf: object) -> bool:
 
 
 def _is_array_but_no_mask(leaf: object) -> bool:
-    is_array = isinstance(leaf, jax.Array) or _is_traceable_numpy(leaf)
+    is_array = isinstance(leaf, jax.Array) or is_traceable_numpy(leaf)
     return is_array and not _is_concrete_mask(leaf)
 
 

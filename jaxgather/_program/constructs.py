@@ -28,6 +28,22 @@ Rule = Callable[..., object]
 Enter = Callable[[Any, Rewrite], object]
 
 
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def called_body(eqn: JaxprEqn) -> Jaxpr | None:
+    """The program that `eqn` runs once on its operands, if it is a call that XLA will inline."""
+    if eqn.primitive.name in ("scan", "while", "cond"):
+        return None
+    for name, holder in _compat.CONSTRUCTS.get(eqn.primitive.name, {}).items():
+        if holder is Holder.JAXPR and eqn.params.get(name) is not None:
+            body = open_jaxpr(eqn.params[name])
+            fits = (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
+            return body if fits else None
+    return None
+
+
 def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
     """`eqn` itself if nothing inside it changed."""
     params = _entered(eqn.params, _compat.CONSTRUCTS.get(eqn.primitive.name, {}), rewrite)

@@ -1,16 +1,30 @@
-"""`explain`: lowers a function and reports each choice as it is made."""
+"""`explain`: lowers a function and reports each choice, and what was left alone."""
 
-import math
-from collections.abc import Callable
+import collections
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import jax
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxgather._backends.plan import Loop, Plan, make_plan
+from jaxgather import _compat
+from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
-from jaxgather._core.job import Inputs, Job, Typed
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 from jaxgather._dispatch import lowering
 from jaxgather._dispatch.choice import Choice
+from jaxgather._program import wording
+from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.inlining import placed_at
 from jaxgather._program.leaves import Leaves
+from jaxgather._program.sites import is_jax_indexing, why_unsupported
+from jaxgather._program.wording import counted, typed
+
+MOST_IN_FULL = 10  # different calls; any more are only listed, under their kernel or reason
 
 
 class Report(str):
@@ -20,75 +34,108 @@ class Report(str):
         return str(self)
 
 
+class _Call(NamedTuple):
+    title: str
+    verdict: str
+    source: str
+    details: tuple[str, ...] = ()
+    bytes_moved: int = 0
+
+
 def _describes_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
-def explain(fn: Callable[..., object], *args: object, platform: str | None = None) -> str:
-    """Says how each jaxgather call in `fn(*args)` would run under `jax.jit`, without running it.
+def explain(
+    fn: Callable[..., object], *args: object, platform: str | None = None, **kwargs: object
+) -> str:
+    """Says how each gather and scatter in `fn(*args, **kwargs)` would run under `jax.jit`.
 
-    The report gives the kernel or the reason for XLA, the merged loops and the bytes moved.
-    `args` may hold `jax.ShapeDtypeStruct`s. `platform` is the current one by default, and
-    `"cuda"` needs no GPU.
+    For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
+    was fused, the merged loops and the bytes moved. It then lists JAX's own gathers and scatters,
+    with the reason that each was left alone. Nothing is run. The arguments may hold
+    `jax.ShapeDtypeStruct`s. `platform` is the current one by default, and `"cuda"` needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
-    calls: list[str] = []
-    call = Leaves(args, _describes_array)
+    calls: list[_Call] = []
+    call = Leaves((args, kwargs), _describes_array)
+
+    # A new function each time, since a cached lowering would make no choices.
+    def flat(*arrays: jax.Array) -> object:
+        positional, named = call.merge(arrays)
+        return fn(*positional, **named)
+
+    traced = jax.jit(flat).trace(*call.arrays)
     token = lowering.observer.set(lambda *seen: calls.append(_describe(*seen)))
     try:
-        # A new function each time, since a cached lowering would make no choices.
-        traced = jax.jit(lambda *arrays: fn(*call.merge(arrays))).trace(*call.arrays)
         traced.lower(lowering_platforms=None if platform is None else (platform,))
     finally:
         lowering.observer.reset(token)
-    count = f"{len(calls)} jaxgather call{'' if len(calls) == 1 else 's'}"
-    lines = [f"{count} on {platform or jax.default_backend()}"]
-    return Report("\n\n".join(lines + [f"{n}. {call}" for n, call in enumerate(calls, 1)]))
+
+    counts = collections.Counter(calls)
+    largest = set(sorted(counts, key=lambda call: -call.bytes_moved)[:MOST_IN_FULL])
+    in_full = [call for call in counts if call in largest]
+    parts = [f"{counted(len(calls), 'jaxgather call')} on {platform or jax.default_backend()}"]
+    for number, each in enumerate(in_full, 1):
+        lines = [f"{number}. {each.title}", each.verdict, f"source: {each.source}", *each.details]
+        lines[2] += f", {counts[each]} times" * (counts[each] > 1)
+        parts.append("\n   ".join(lines))
+    if smaller := [call for call in calls if call not in largest]:
+        parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
+    if alone := list(_left_alone(open_jaxpr(traced.jaxpr))):
+        parts.append(_listed(f"{len(alone)} of JAX's gathers and scatters left alone", alone))
+    return Report("\n\n".join(parts))
 
 
-def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> str:
-    def typed(array: Typed) -> str:
-        return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+def _source(info: source_info_util.SourceInfo) -> str:
+    """As in `model.py:12`."""
+    found = re.match(r"(?:.*[/\\])?(.+?:\d+)(?::\d+)? \(", source_info_util.summarize(info))
+    return found[1] if found else "unknown"
 
-    source = inputs["dense" if inputs.table is None else "table"]
+
+def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
+    read_from = inputs["dense" if inputs.table is None else "table"]
     at = ", ".join(map(typed, inputs.indices)) or "no index"
-    lines = [f"{job.name} {typed(source)} at {at} -> {typed(job)}, mode {job.access.mode}"]
+    title = f"{job.name} {typed(read_from)} at {at} -> {typed(job)}, mode {job.access.mode}"
     kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
-    lines.append(f"XLA:    {choice.why_xla}" if choice.why_xla else f"native: {kernel}")
+    verdict = f"XLA:    {choice.why_xla}" if choice.why_xla else f"native: {kernel}"
+    details, read, written = [], 0, 0
+    if job.notes.fused:
+        details.append(f"fused:  {', '.join(job.notes.fused)}")
     if job.access.is_static and not job.access.is_empty:
-        lines.append(f"loops:  {_loops(make_plan(job, inputs))}")
-        read, written = _bytes_moved(job, inputs)
-        scratch = f", {_size(workspace)} of workspace" if workspace else ""
-        lines.append(f"bytes:  {_size(read)} read, {_size(written)} written{scratch}")
-    return "\n   ".join(lines)
+        read, written = wording.bytes_moved(job, inputs)
+        scratch = f", {wording.size(workspace)} of workspace" if workspace else ""
+        details.append(f"loops:  {wording.loops(make_plan(job, inputs))}")
+        details.append(
+            f"bytes:  {wording.size(read)} read, {wording.size(written)} written{scratch}"
+        )
+    source = _source(source_info_util.current())
+    return _Call(title, verdict, source, tuple(details), read + written)
 
 
-def _loops(plan: Plan) -> str:
-    def text(loop: Loop) -> str:
-        named = {"operand": loop.table, "mask": loop.mask, "weights": loop.weights}
-        named |= {
-            f"index{c if len(loop.indices) > 1 else ''}": s for c, s in enumerate(loop.indices)
-        }
-        steps = ", ".join(f"{name} +{step}" for name, step in named.items() if step)
-        moves = "padded window" if loop.window_of is not None else steps or "repeat"
-        return f"{loop.extent} ({moves})"
-
-    summed = f", summed {plan.bag} at a time" if plan.bag > 1 else ""
-    return " x ".join([*map(text, plan.loops), f"run of {plan.run}"]) + summed
-
-
-def _bytes_moved(job: Job, inputs: Inputs[Typed]) -> tuple[int, int]:
-    """As if no row were masked or cached."""
-    rows = job.access.gathered_size * job.dtype_of("table", inputs).itemsize
-    read = sum(
-        rows if role in ("table", "base") else math.prod(array.shape) * array.dtype.itemsize
-        for role, array in inputs.items()
-    )
-    return read, rows if inputs.base is not None else math.prod(job.shape) * job.dtype.itemsize
+def _left_alone(jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = "") -> Iterator[_Call]:
+    """`within` names the outermost construct around `jaxpr` that `accelerate` does not enter."""
+    for own in jaxpr.eqns:
+        eqn, name = own if call is None else placed_at(call, jaxpr, own), own.primitive.name
+        if is_jax_indexing(eqn):
+            closed = within and f"accelerate does not enter {within}"
+            reason = why_unsupported(eqn) or closed or "it is outside accelerate"
+            yield _Call(name, f"{name}: {reason}", _source(eqn.source_info))
+        for value in eqn.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if isinstance(inner, Jaxpr | _compat.ClosedJaxpr):
+                    closed = within or ("" if name in _compat.CONSTRUCTS else name)
+                    yield from _left_alone(open_jaxpr(inner), eqn, closed)
 
 
-def _size(count: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if count >> power:
-            return f"{count / 2**power:.1f} {unit}"
-    return f"{count} B"
+def _listed(heading: str, calls: Iterable[_Call]) -> str:
+    """Source lines, under each kernel or reason."""
+    sources: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for call in calls:
+        sources[call.verdict][call.source] += 1
+    lines = [heading]
+    for verdict, counts in sources.items():
+        places = ", ".join(place + f"(x{n})" * (n > 1) for place, n in counts.items())
+        lines.append(f"   {verdict}")
+        lines += textwrap.wrap(places, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)

@@ -13,7 +13,9 @@ from jaxgather._backends import places, xla
 from jaxgather._core import specs
 from jaxgather._core.access import Fill
 from jaxgather._core.dtypes import bit_width, sum_dtype
-from jaxgather._core.job import Inputs, Job, with_roles
+from jaxgather._core.inputs import Inputs, with_roles
+from jaxgather._core.job import Job
+from jaxgather._core.notes import STORED
 from jaxgather._core.specs import MeshAxes
 from jaxgather._sharding.split import Split, split_of
 
@@ -69,6 +71,9 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
         windows = access.dimension_numbers.offset_dims
         starts = tuple(lax.squeeze(c, windows)[..., None] for c in coordinates.values())
         inputs = inputs.replace(indices=starts)
+        if producers := job.notes.producers:
+            # XLA's partitioner would compute these indices too, so they do not count against us.
+            job = job.with_notes(producers=producers.replace(indices=(STORED,) * len(starts)))
         local = dataclasses.replace(local, mode="fill", wrap_negative_indices=False, fill=Fill())
 
     kept = specs.used_by(how.spec(job.output, job.shape))
@@ -79,7 +84,9 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
         found = _merge_bits(run(job.with_access(local), inputs), reduced)
         return places.with_fills(job, found, inside, inputs.mask)
     wide = sum_dtype(job.dtype)
-    total = lax.psum(run(Job(job.output, wide, local), inputs.replace(base=None)), reduced)
+    total = lax.psum(
+        run(job.with_access(local).with_dtype(wide), inputs.replace(base=None)), reduced
+    )
     return (total if inputs.base is None else inputs.base.astype(wide) + total).astype(job.dtype)
 
 

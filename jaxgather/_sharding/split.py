@@ -26,7 +26,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaxgather._compat import ShapedArray
 from jaxgather._core import specs
 from jaxgather._core.access import Shape
-from jaxgather._core.job import Inputs, Job, Role
+from jaxgather._core.inputs import Inputs, Role
+from jaxgather._core.job import Job
 from jaxgather._core.specs import MeshAxes, Spec
 
 

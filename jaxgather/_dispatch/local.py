@@ -1,16 +1,21 @@
-"""What made a value, read from the MLIR that has been emitted so far.
+"""What lowering can see of a job's surroundings: the operations that made its own inputs.
 
-XLA fuses a cheap producer into its own gather and computes only the elements that are read. In
-front of a custom call it must compute and store them all.
+Readers have not been emitted yet. JAX also lowers the body of a nested `jit`, `remat`, `cond` or
+`scan` once for all its callers, so nothing is known of what such a function is given.
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
 from jaxgather._compat import Site
+from jaxgather._core.inputs import Inputs, with_roles
+from jaxgather._core.job import Job
+from jaxgather._core.notes import STORED, UNSEEN, Reader
+
+# Picks that cannot collide and are this rare, such as a label's in a loss, nearly always share
+# their table with other readers. Denser ones are a permutation.
+LONE_PICKS = 1 / 32
 
 # These only relabel their first operand.
 _TRANSPARENT = {"reshape", "sharding_constraint"}
@@ -26,14 +31,33 @@ _STORED = {
 }
 
 
-class Producer(NamedTuple):
-    name: str
-    fuses: bool = False  # XLA could compute just the elements that a gather reads
-    is_unseen: bool = False  # it may or may not
+def with_notes_completed(job: Job, values: Inputs[ir.Value], site: Site) -> Job:
+    """`job` with a producer for each of `values`, and with readers."""
+    known = job.notes.producers or values.map(lambda _: UNSEEN)
+    values, known = values.replace(base=None), known.replace(base=None)  # it is stored either way
+    found = [
+        _producer_of(value, site) if producer == UNSEEN else producer
+        for value, producer in zip(values.flat, known.flat, strict=True)
+    ]
+    readers = _likely_readers(job) if job.notes.readers is None else job.notes.readers
+    return job.with_notes(producers=with_roles(values.roles, found), readers=readers)
 
 
-STORED = Producer("memory")
-_UNSEEN = Producer("an enclosing function", is_unseen=True)
+def _likely_readers(job: Job) -> Reader:
+    access = job.access
+    if job.output != "table" or not access.is_static:
+        return Reader.MEMORY
+    is_lone = not access.may_collide and access.density < LONE_PICKS
+    enclosing = ir.InsertionPoint.current.block.owner.operation
+    while _name(enclosing) == "manual_computation":
+        enclosing = enclosing.parent
+    # The caller of a nested function may add its gradient to a total, even at each step of a loop.
+    return Reader.ADDITION if is_lone or not _is_main(enclosing) else Reader.MEMORY
+
+
+def _is_main(operation: ir.Operation) -> bool:
+    is_function = _name(operation) == "func"
+    return is_function and ir.StringAttr(operation.attributes["sym_name"]).value == "main"
 
 
 def _name(operation: ir.Operation) -> str:
@@ -77,37 +101,11 @@ def _is_relabelling_broadcast(operation: ir.Operation) -> bool:
     return before == after
 
 
-def producer_of(value: ir.Value, site: Site, in_loop: bool) -> Producer:
-    operation, value = _origin(value, site.symbols)
-    if _name(operation) != "func":
-        return STORED if _name(operation) in _STORED else Producer(_name(operation), fuses=True)
-    if ir.StringAttr(operation.attributes["sym_name"]).value == "main" or in_loop:
-        return STORED
-    # The value is an argument of a nested `jit`, `remat` or `cond`. JAX lowers such a body before
-    # it emits the call, so we cannot see what is passed. But that has been emitted already, so it
-    # is one of the values of the same type in the blocks that are still open.
-    found = {
-        _name(_origin(other, site.symbols)[0])
-        for other in _open_values(site.module.operation, operation)
-        if other.type == value.type
-    }
-    if not found:
-        return _UNSEEN
-    fusible = found - _STORED - {"func"}
-    return Producer(min(fusible), fuses=True) if fusible else STORED
-
-
-def _open_values(operation: ir.Operation, but: ir.Operation) -> Iterator[ir.Value]:
-    """The values of the blocks that are still being written."""
-    for block in (block for region in operation.regions for block in region.blocks):
-        inner = [view.operation for view in block.operations]
-        if inner and _name(inner[-1]) == "return":
-            continue
-        yield from block.arguments
-        for each in inner:
-            yield from each.results
-            if each != but:
-                yield from _open_values(each, but)
+def _producer_of(value: ir.Value, site: Site) -> str:
+    operation, _ = _origin(value, site.symbols)
+    if _name(operation) == "func":
+        return STORED if _is_main(operation) else UNSEEN
+    return STORED if _name(operation) in _STORED else _name(operation)
 
 
 def is_zeros(value: ir.Value, site: Site) -> bool:

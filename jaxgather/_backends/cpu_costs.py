@@ -1,0 +1,77 @@
+"""How the CPU kernels compare with XLA's. A byte here is about 0.1 ns.
+
+The figures are rounded down from sweeps over row length, table size and count, on the oldest and
+the newest JAX.
+"""
+
+import jax.numpy as jnp
+
+from jaxgather._backends.costs import Costs, Gain, Rows
+from jaxgather._backends.plan import Plan
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
+from jaxgather._core.notes import Reader
+
+L2_TABLE_BYTES = 2**20  # random access to such a table hardly waits for memory
+L3_TABLE_BYTES = 2**23
+
+# XLA finds the row again for each vector that it copies, until rows are this long. It then copies
+# about as fast as we do.
+LONG_ROW_BYTES = 256
+TINY_ROW_BYTES = 16  # XLA handles shorter rows element by element
+SHORT_ROW_BYTES = 128
+FEW_COLUMNS = 16  # XLA keeps this many shared indices in registers
+SHORT_DOT = 8  # elements; a shorter row does not repay the set-up of a bag of its own
+
+
+class CpuCosts(Costs):
+    call_bytes = 24 << 10
+    stores_for = Reader.MEMORY | Reader.MATRIX_PRODUCT | Reader.REDUCTION
+    fuses_around_sums = False
+    trades_memory = True
+
+    def gain(self, job: Job, inputs: Inputs[Typed], plan: Plan) -> Gain:
+        rows, dtype = Rows.of(job, inputs, plan), job.dtype_of("table", inputs)
+        if job.only_copies:
+            return _gather_gain(job, plan, rows)
+        is_integer = jnp.issubdtype(dtype, jnp.integer)
+        if dtype.itemsize == 1 or (is_integer and (dtype.itemsize == 2 or job.output != "table")):
+            return Gain(why_none=f"XLA adds {dtype} faster")
+        if job.output == "table":
+            return _scatter_gain(job, inputs, plan, rows)
+        if plan.run == 1 or (job.output == "weights" and plan.bag == 1 and plan.run < SHORT_DOT):
+            return Gain(why_none="XLA sums such short rows faster")
+        return Gain(rows.bytes)  # XLA stores the rows before it sums them
+
+
+def _gather_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
+    access, innermost = job.access, plan.loops[-1]
+    if access.padded and any(loop.window_of is not None for loop in plan.loops):
+        return Gain(2 * rows.bytes)  # XLA works out the place of every element
+    if access.mode == "wrap" and rows.bytes_each < SHORT_ROW_BYTES:
+        return Gain(why_none="XLA takes the remainder of many indices at once")
+    is_window = innermost.table and not any(innermost.indices)
+    if is_window and rows.bytes_each < TINY_ROW_BYTES and rows.table_bytes <= L2_TABLE_BYTES:
+        return Gain(why_none="XLA copies narrow windows of a small table faster")
+    shares_indices = any(loop.table and not any(loop.indices) for loop in plan.loops[:-1])
+    if shares_indices and plan.run == 1 and not is_window and innermost.extent <= FEW_COLUMNS:
+        return Gain(why_none="XLA picks a few columns faster")
+    return Gain(rows.count * (3.5 + min(rows.bytes_each, LONG_ROW_BYTES) / 8) + rows.bytes / 40)
+
+
+def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:
+    access = job.access
+    if job.rounds_sums:
+        return Gain(rows.bytes + 2 * rows.table_bytes)  # XLA's path widens the whole table
+    # Our threads clear a large table together, in huge pages.
+    clearing = rows.table_bytes / 4 if inputs.base is None else 0
+    if plan.bag > 1 or inputs.weights is not None:
+        return Gain(rows.bytes + clearing)  # XLA stores a row for each slot
+    is_list_of_rows = len(plan.components) == 1 and not any(loop.table for loop in plan.loops)
+    if not is_list_of_rows or access.padded:
+        return Gain(8 * rows.count + rows.bytes / 8 + clearing)  # XLA stores every coordinate
+    if rows.table_bytes > L3_TABLE_BYTES:
+        return Gain(2 * rows.count + rows.bytes / 32 + clearing)
+    if plan.run == 1 or TINY_ROW_BYTES <= rows.bytes_each < SHORT_ROW_BYTES:
+        return Gain(why_none="XLA adds such short rows faster while the table is in the cache")
+    return Gain(2 * rows.count + rows.bytes / 32)

@@ -1,0 +1,26 @@
+"""How the CUDA kernels compare with XLA's, rounded down from the figures of an H200.
+
+`kernels/cuda/tuning.h` names the kernels that lose outright.
+"""
+
+from jaxgather._backends.costs import Costs, Gain, Rows
+from jaxgather._backends.plan import Plan
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
+from jaxgather._core.notes import Reader
+
+
+class CudaCosts(Costs):
+    call_bytes = 8 << 10
+    stores_for = Reader.MEMORY | Reader.MATRIX_PRODUCT
+    fuses_around_sums = True
+    trades_memory = False  # a model is often sized to fill the GPU
+
+    def gain(self, job: Job, inputs: Inputs[Typed], plan: Plan) -> Gain:
+        rows = Rows.of(job, inputs, plan)
+        if job.rounds_sums:
+            return Gain(2 * (rows.bytes + rows.table_bytes))  # XLA's path widens the whole table
+        if job.output == "table":
+            clearing = rows.table_bytes / 16 if inputs.base is None else 0
+            return Gain(2 * rows.bytes + clearing)
+        return Gain(3 * rows.count + rows.bytes / 8)

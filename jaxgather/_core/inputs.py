@@ -1,0 +1,67 @@
+"""The inputs of a job, each known by its role."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, Literal, Protocol, TypeVar, cast
+
+import numpy as np
+
+from jaxgather._core.access import Shape
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+
+Role = Literal["table", "base", "indices", "dense", "mask", "weights"]
+
+
+class Typed(Protocol):
+    """An array, or the type of one."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs(Generic[T]):
+    """A job's input arrays, or something known of each. `base` is what a scatter adds to."""
+
+    table: T | None = None
+    base: T | None = None
+    indices: tuple[T, ...] = ()
+    dense: T | None = None
+    mask: T | None = None
+    weights: T | None = None
+
+    def __getitem__(self, role: Role) -> T:
+        """The input with this role, which must be there."""
+        value = getattr(self, role)
+        assert value is not None, role
+        return value
+
+    def items(self) -> Iterator[tuple[Role, T]]:
+        for role, held in vars(self).items():
+            group = held if role == "indices" else () if held is None else (held,)
+            yield from ((cast(Role, role), value) for value in group)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return tuple(role for role, _ in self.items())
+
+    @property
+    def flat(self) -> list[T]:
+        return [value for _, value in self.items()]
+
+    def map(self, fn: Callable[[T], U]) -> "Inputs[U]":
+        return with_roles(self.roles, map(fn, self.flat))
+
+    def replace(self, **changes: object) -> "Inputs[T]":
+        return Inputs(**{**vars(self), **changes})
+
+
+def with_roles(roles: Sequence[Role], values: Iterable[U]) -> Inputs[U]:
+    pairs = list(zip(roles, values, strict=True))
+    indices = tuple(value for role, value in pairs if role == "indices")
+    return Inputs(indices=indices).replace(**{r: v for r, v in pairs if r != "indices"})

@@ -1,0 +1,44 @@
+"""What is known of the program around a job. It decides how the job runs, never what it computes.
+
+`accelerate` writes these notes from the whole program. Lowering fills in what is missing.
+"""
+
+import dataclasses
+import enum
+
+from jaxgather._core.inputs import Inputs
+
+# An input's *producer* names the operation that XLA could fuse into the job, or is one of these.
+STORED = "memory"
+UNSEEN = "an enclosing function"
+
+
+class Reader(enum.Flag):
+    """The kinds of operation that read a value. XLA fuses some of them with what made it."""
+
+    MEMORY = enum.auto()  # it must be stored: a result of the program, a loop's input, a sort's
+    MATRIX_PRODUCT = enum.auto()
+    REDUCTION = enum.auto()  # of floats, or a scatter's updates
+    ADDITION = enum.auto()  # of two arrays of the same shape
+    ELEMENTWISE = enum.auto()  # and anything else that may fuse
+    PART = enum.auto()  # a slice or a sparse gather, which needs only some elements
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    is_planned: bool = False  # by `accelerate`, or derived from a job that was
+    producers: Inputs[str] | None = None
+    readers: Reader | None = None  # of the result
+    is_constant: bool = False  # its inputs are known when the program is compiled
+    # Something besides gathers reads the table, so the job's gradient will be added to another.
+    table_is_shared: bool = False
+    fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in words
+    # From `autotune`: a platform, and the kernel to run there.
+    tuned: tuple[str, str] | None = None
+
+    def __repr__(self) -> str:
+        return f"Notes({', '.join(self.fused)})"  # it is printed in every jaxpr
+
+    def of_transpose(self) -> "Notes":
+        readers = Reader.ADDITION if self.table_is_shared else None
+        return Notes(self.is_planned, readers=readers, fused=self.fused)

@@ -1,0 +1,248 @@
+"""The analysis: for each value, whether XLA will store it, and what kinds of operation read it.
+
+It follows values into nested calls and loops. An operation that it does not know is taken to fuse
+with everything, which keeps a custom call away from it.
+"""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._program.constructs import called_body
+from jaxgather._program.graph import live
+from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
+
+NO_READER = Reader(0)
+_ANY_FUSION = Reader.ELEMENTWISE | Reader.ADDITION
+
+# These leave the bytes where they are.
+_VIEWS = {
+    *("reshape", "squeeze", "copy", "stop_gradient", "name", "pvary", "sharding_constraint"),
+    *("broadcast_in_dim", "transpose", "convert_element_type"),  # if `_is_view` agrees
+}
+# These take their operands from memory, and leave their results there.
+_UNFUSED = {
+    *("while", "cond", "scan", "sort", "top_k", "fft", "conv_general_dilated", "ffi_call"),
+    *("pallas_call", "pure_callback", "io_callback", "optimization_barrier", "cholesky", "lu"),
+    *("triangular_solve", "eigh", "svd", "geqrf", "custom_linear_solve", "all_gather"),
+    *("all_gather_invariant", "all_to_all", "ppermute", "psum", "psum_invariant", "reduce_scatter"),
+}
+_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "cumsum", "cummax", "cummin", "cumprod"}
+# These may fuse with their operands, but their results are stored.
+_STORING = {*_REDUCTIONS, "dot_general", "argmax", "argmin", "dynamic_update_slice"}
+_SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+
+
+class Source(NamedTuple):
+    producer: str = STORED
+    is_constant: bool = False  # known when the program is compiled
+
+
+class Boundary(NamedTuple):
+    """What a jaxpr is given, constants first, and what reads its results."""
+
+    sources: tuple[Source, ...]
+    readers: tuple[Reader, ...]
+
+    @classmethod
+    def around(cls, jaxpr: Jaxpr, producer: str, reader: Reader) -> "Boundary":
+        count = len(jaxpr.constvars) + len(jaxpr.invars)
+        return cls((Source(producer),) * count, (reader,) * len(jaxpr.outvars))
+
+    @classmethod
+    def unknown(cls, jaxpr: Jaxpr) -> "Boundary":
+        return cls.around(jaxpr, UNSEEN, _ANY_FUSION)
+
+
+@dataclasses.dataclass
+class _Storage:
+    """What a value shares with its views."""
+
+    source: Source
+    readers: Reader = NO_READER
+    is_only_gathered: bool = True
+
+
+class Flow:
+    def __init__(
+        self, jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], results: Sequence[Atom], boundary: Boundary
+    ) -> None:
+        """`eqns` and `results` stand for those of `jaxpr`. All of `eqns` must be needed."""
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        self._storage = dict(zip(inputs, map(_Storage, boundary.sources), strict=True))
+        for eqn in eqns:
+            self._note_results(eqn)
+        for atom, reader in zip(results, boundary.readers, strict=True):
+            self._of(atom).readers |= reader
+        for eqn in reversed(eqns):
+            if not _is_view(eqn):
+                self._note_operands(eqn)
+
+    def producer(self, atom: Atom) -> str:
+        """`STORED` also if it is computed, but some other reader needs it in memory."""
+        storage = self._of(atom)
+        return STORED if Reader.MEMORY in storage.readers else storage.source.producer
+
+    def readers(self, atom: Atom) -> Reader:
+        return self._of(atom).readers
+
+    def is_constant(self, atom: Atom) -> bool:
+        return self._of(atom).source.is_constant
+
+    def is_only_gathered(self, atom: Atom) -> bool:
+        return self._of(atom).is_only_gathered
+
+    def inside(self, eqn: JaxprEqn, body: Jaxpr) -> Boundary:
+        """The boundary of one of the programs that `eqn` holds."""
+        name = eqn.primitive.name
+        if name == "scan":
+            sources, readers = self._inside_scan(eqn, body)
+        elif name == "while" or (name == "cond" and not self.is_constant(eqn.invars[0])):
+            return Boundary.around(body, STORED, Reader.MEMORY)
+        elif body is called_body(eqn):
+            sources = list(map(self._passed, eqn.invars))
+            readers = list(map(self.readers, eqn.outvars))
+        else:
+            return Boundary.unknown(body)
+        return Boundary((*[Source(STORED, True)] * len(body.constvars), *sources), tuple(readers))
+
+    def _passed(self, atom: Atom) -> Source:
+        # Lowering cannot look out of a nested function, so trust that our own caller stores this.
+        producer = self.producer(atom)
+        return Source(STORED if producer == UNSEEN else producer, self.is_constant(atom))
+
+    def _inside_scan(self, eqn: JaxprEqn, body: Jaxpr) -> tuple[list[Source], Sequence[Reader]]:
+        def is_stacked(outer: Atom, inner: Atom) -> bool:
+            return len(getattr(outer.aval, "shape", ())) > len(getattr(inner.aval, "shape", ()))
+
+        is_loop = _is_loop(eqn)
+        sources = [
+            Source("a slice of a scan's input")
+            if is_stacked(outer, inner)
+            else (Source() if is_loop else self._passed(outer)._replace(is_constant=False))
+            for outer, inner in zip(eqn.invars, body.invars, strict=True)
+        ]
+        # XLA writes a step's output straight into the stack, and fuses unrolled steps.
+        carry = Reader.MEMORY if is_loop and eqn.params["unroll"] == 1 else _ANY_FUSION
+        pairs = zip(eqn.outvars, body.outvars, strict=True)
+        return sources, [Reader.ELEMENTWISE if is_stacked(*pair) else carry for pair in pairs]
+
+    def _of(self, atom: Atom) -> _Storage:
+        return self._storage[atom] if isinstance(atom, Var) else _Storage(Source(STORED, True))
+
+    def _note_results(self, eqn: JaxprEqn) -> None:
+        if _is_view(eqn):
+            self._storage[eqn.outvars[0]] = self._of(eqn.invars[0])
+            return
+        is_constant = not eqn.effects and all(map(self.is_constant, eqn.invars))
+        for var, producer in zip(eqn.outvars, _producers(eqn), strict=True):
+            self._storage[var] = _Storage(Source(producer, is_constant))
+
+    def _note_operands(self, eqn: JaxprEqn) -> None:
+        site = site_of(eqn)
+        in_part = all(self.readers(var) in (Reader.PART, NO_READER) for var in eqn.outvars)
+        for atom, reader in zip(eqn.invars, _readers(eqn, site, in_part), strict=True):
+            storage = self._of(atom)
+            storage.readers |= reader
+            storage.is_only_gathered &= site is not None and atom is site.inputs.table
+
+
+def _is_view(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in _VIEWS:
+        return False
+    before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
+    moved = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
+    order = [d for d in eqn.params.get("permutation", moved) or () if before.shape[d] != 1]
+    return (before.size, before.dtype, order) == (after.size, after.dtype, sorted(order))
+
+
+def _is_loop(eqn: JaxprEqn) -> bool:
+    """Otherwise it is a `scan` that is unrolled whole."""
+    length, unroll = eqn.params["length"], eqn.params["unroll"]
+    return not isinstance(length, int) or 0 < unroll < length
+
+
+def _is_unfused(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _UNFUSED and (eqn.primitive.name != "scan" or _is_loop(eqn))
+
+
+def _producers(eqn: JaxprEqn) -> list[str]:
+    if (body := called_body(eqn)) is not None:
+        return _summary(body).producers
+    name = eqn.primitive.name
+    if site := site_of(eqn):
+        return ["a gather" if site.job.only_copies else STORED]
+    is_scatter = is_jax_indexing(eqn) and name != "gather"
+    return [STORED if _is_unfused(eqn) or name in _STORING or is_scatter else name] * len(
+        eqn.outvars
+    )
+
+
+def _readers(eqn: JaxprEqn, site: Site | None, in_part: bool) -> list[Reader]:
+    """How `eqn` reads each operand. `in_part` says that only a part of its result is read."""
+    name, count = eqn.primitive.name, len(eqn.invars)
+    fused = Reader.PART if in_part else Reader.ELEMENTWISE
+    if site is not None:
+        access = site.job.access
+        if site.job.output == "table":
+            return [Reader.MEMORY if r == "base" else Reader.REDUCTION for r in site.inputs.roles]
+        table = Reader.ELEMENTWISE if access.is_static and access.density >= 1 else Reader.PART
+        return [table if role == "table" else Reader.ELEMENTWISE for role in site.inputs.roles]
+    if (body := called_body(eqn)) is not None:
+        return _summary(body).readers
+    if _is_unfused(eqn):
+        return [Reader.MEMORY] * count
+    if is_jax_indexing(eqn):
+        return (
+            [Reader.PART, fused] if name == "gather" else [Reader.MEMORY, *[Reader.REDUCTION] * 2]
+        )
+    if name in _SLICES:
+        return [Reader.PART] * count
+    if name in _STORING:
+        return [_reduction_kind(eqn)] * count
+    if name in ("add", "add_any") and len({type_of(atom).shape for atom in eqn.invars}) == 1:
+        return [Reader.ADDITION | fused] * count if not in_part else [fused] * count
+    return [fused] * count
+
+
+def _reduction_kind(eqn: JaxprEqn) -> Reader:
+    if not jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating):
+        return Reader.ELEMENTWISE
+    if eqn.primitive.name != "dot_general":
+        return Reader.REDUCTION if eqn.primitive.name in _REDUCTIONS else Reader.ELEMENTWISE
+    # XLA multiplies and sums in place of a product that lacks a dimension.
+    contracted, batch = eqn.params["dimension_numbers"]
+    shapes = [type_of(atom).shape for atom in eqn.invars]
+    free = [
+        math.prod(n for d, n in enumerate(shape) if d not in (*contracted[k], *batch[k]))
+        for k, shape in enumerate(shapes)
+    ]
+    if math.prod(shapes[0][d] for d in contracted[0]) == 1:
+        return Reader.ELEMENTWISE
+    return Reader.REDUCTION if 1 in free else Reader.MATRIX_PRODUCT
+
+
+class _Summary(NamedTuple):
+    """What a call does, whoever calls it."""
+
+    readers: list[Reader]  # of each argument
+    producers: list[str]  # of each result
+
+
+_SUMMARIES: weakref.WeakKeyDictionary[Jaxpr, _Summary] = weakref.WeakKeyDictionary()
+
+
+def _summary(body: Jaxpr) -> _Summary:
+    if body not in _SUMMARIES:
+        boundary = Boundary.around(body, "a nested call", _ANY_FUSION)
+        flow = Flow(body, live(body.eqns, body.outvars), body.outvars, boundary)
+        _SUMMARIES[body] = _Summary(
+            list(map(flow.readers, body.invars)), list(map(flow.producer, body.outvars))
+        )
+    return _SUMMARIES[body]

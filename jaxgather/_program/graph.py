@@ -1,0 +1,149 @@
+"""One level of a program as the rules see it: who makes each value, and who reads it."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgather._compat import ShapedArray
+from jaxgather._program.inlining import append_body
+from jaxgather._program.sites import Atom, type_of
+
+# Names for the axes of a value, by which the rules follow them through transposes and broadcasts.
+# An axis of size 1 has None.
+Labels = tuple[int | None, ...]
+
+
+class Labelled(NamedTuple):
+    atom: Atom
+    labels: Labels
+
+    @classmethod
+    def of(cls, atom: Atom, labels: Sequence[int | None] | None = None) -> "Labelled":
+        """By default each axis is labelled with its position."""
+        shape = type_of(atom).shape
+        names = range(len(shape)) if labels is None else labels if shape else ()
+        return cls(atom, tuple(None if n == 1 else a for n, a in zip(shape, names, strict=True)))
+
+    @property
+    def varies_along(self) -> set[int]:
+        return {label for label in self.labels if label is not None}
+
+
+def arranged(array: jax.Array, labels: Labels, order: Sequence[int | None]) -> jax.Array:
+    """`array` with an axis for each label in `order`, of size 1 where it has none."""
+    own = [label for label in labels if label is not None]
+    array = lax.squeeze(array, [d for d, label in enumerate(labels) if label is None])
+    array = lax.transpose(array, [own.index(label) for label in order if label in own])
+    return lax.expand_dims(array, [d for d, label in enumerate(order) if label not in own])
+
+
+def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
+    needed, kept = {atom for atom in results if isinstance(atom, Var)}, []
+    for eqn in reversed(eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+    return kept[::-1]
+
+
+class Graph:
+    def __init__(self, eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> None:
+        self.eqns = live(eqns, results)
+        self._makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+        self._readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
+        for reader, atoms in ((None, results), *((eqn, eqn.invars) for eqn in self.eqns)):
+            for atom in atoms:
+                if isinstance(atom, Var):
+                    self._readers[atom].append(reader)
+
+    def maker(self, atom: Atom, *names: str) -> JaxprEqn | None:
+        """The equation that makes `atom`, if its primitive has one of any `names` given."""
+        eqn = self._makers.get(atom) if isinstance(atom, Var) else None
+        return eqn if eqn is not None and (not names or eqn.primitive.name in names) else None
+
+    def is_read_once(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and len(self._readers[atom]) == 1
+
+    def only_reader(self, var: Var) -> JaxprEqn | None:
+        return self._readers[var][0] if self.is_read_once(var) else None
+
+    def origin(self, value: Labelled) -> Labelled:
+        """What `value` is a broadcast, a transpose or a relabelling of."""
+        while (eqn := self.maker(value.atom)) is not None:
+            labels = _operand_labels(eqn, value.labels)
+            if labels is None:
+                break
+            value = Labelled.of(eqn.invars[0], labels)
+        return value
+
+    def operands(self, eqn: JaxprEqn, labels: Labels) -> list[Labelled]:
+        """The origins of what an elementwise equation reads, given its result's labels."""
+        return [self.origin(Labelled.of(atom, labels)) for atom in eqn.invars]
+
+    def constant(self, atom: Atom) -> np.ndarray | None:
+        """The scalar that fills `atom`, if it is known."""
+        source = self.origin(Labelled.of(atom)).atom
+        if isinstance(source, Literal):
+            return None if np.ndim(source.val) else np.asarray(source.val, type_of(source).dtype)
+        if cast := self.maker(source, "convert_element_type"):
+            inner = self.constant(cast.invars[0])
+            # Any type holds these exactly.
+            return inner.astype(type_of(source).dtype) if inner in (0, 1) else None
+        return None
+
+    def is_zeros(self, atom: Atom) -> bool:
+        value = self.constant(atom)
+        return value is not None and not any(value.tobytes())
+
+
+def _operand_labels(eqn: JaxprEqn, labels: Labels) -> Sequence[int | None] | None:
+    """Those of its operand, if `eqn` only moves, adds or drops axes."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "broadcast_in_dim":
+        return [labels[d] for d in params["broadcast_dimensions"]]
+    if name == "transpose":
+        return [labels[d] for d in np.argsort(params["permutation"])]
+    if name not in ("reshape", "squeeze", "copy", "pvary", "convert_element_type"):
+        return None
+    before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
+    long_axes = [[n for n in aval.shape if n != 1] for aval in (before, after)]
+    transposes = name == "reshape" and params["dimensions"] is not None
+    if long_axes[0] != long_axes[1] or before.dtype != after.dtype or transposes:
+        return None
+    kept = (label for label, n in zip(labels, after.shape, strict=True) if n != 1)
+    return [None if n == 1 else next(kept) for n in before.shape]
+
+
+class Rewrite(NamedTuple):
+    """Equations that can stand for one. The last of them makes the same variable."""
+
+    eqns: list[JaxprEqn]
+    spares: Atom | None = None  # a value that nothing else may need, or the rewrite gains nothing
+
+
+def rewrite_as(
+    eqn: JaxprEqn, fn: Callable[..., jax.Array], args: Sequence[Atom], spares: Atom | None = None
+) -> Rewrite | None:
+    """`fn(*args)` in place of `eqn`, or None unless it has exactly the same type."""
+    types = [type_of(atom) for atom in (*args, *eqn.outvars)]
+    if any(any(aval.sharding.spec.partitions) for aval in types):
+        return None  # the user laid these operations out over a mesh, one by one
+    with eqn.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+        manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+        traced = jax.make_jaxpr(fn, axis_env=manual)(*types[:-1])
+    if traced.consts or _essence(traced.out_avals[0]) != _essence(types[-1]):
+        return None
+    eqns: list[JaxprEqn] = []
+    results = append_body(eqns, traced.jaxpr, args, None)
+    eqns = [new.replace(source_info=eqn.source_info) for new in live(eqns, results)]
+    return Rewrite([*eqns[:-1], eqns[-1].replace(outvars=eqn.outvars)], spares)
+
+
+def _essence(aval: ShapedArray) -> tuple[object, ...]:
+    return aval.shape, aval.dtype, aval.weak_type, aval.manual_axis_type

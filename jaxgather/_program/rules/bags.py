@@ -1,0 +1,287 @@
+"""Fuses a site with the products and sums around it, so that no row is stored for each slot.
+
+These are the three derivatives of `sum(weights * table[indices] * dense)`, as JAX spells them:
+
+    (table[i] * w[..., None]).sum(1)                    the sums of bags
+    (table[i] * dense[:, None]).sum(-1)                 the dot products, which are w's gradient
+    zeros.at[i].add(dense[:, None] * w[..., None])      the table's gradient
+
+An axis of the gathered array is labelled here with its position in the original site's.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxgather._backends import places
+from jaxgather._core import primitives
+from jaxgather._core.access import Access, Axis, Fill, Output
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.inputs import Inputs, with_roles
+from jaxgather._core.job import Job
+from jaxgather._program.graph import Graph, Labelled, Labels, Rewrite, arranged, rewrite_as
+from jaxgather._program.rules.products import (
+    Factor,
+    Mask,
+    Product,
+    Values,
+    is_plain_float,
+    product_of,
+    summed_product,
+)
+from jaxgather._program.sites import Site, site_of, type_of
+
+_NEW_BAG = -1  # the label of a bag of one, for dot products that share no dense row
+
+
+class _Bags(NamedTuple):
+    """A site's axes, sorted into those of a summed access. Each is known by its label."""
+
+    site: Site
+    labels: Labels  # of the site's gathered array
+    outer: list[int]
+    bag: int
+    row: list[int]
+
+    @property
+    def batch(self) -> list[int]:
+        return [*self.outer, self.bag]
+
+    @property
+    def dense(self) -> list[int]:
+        return [*self.outer, *self.row]
+
+    def extents(self, labels: Iterable[int]) -> list[int]:
+        return [self._axis(label).extent for label in labels]
+
+    def job(self, output: Output, dtype: np.dtype, fused: str) -> Job:
+        job = self.site.job
+        axes = [self._axis(label)._replace(batch=b) for b, label in enumerate(self.batch)]
+        access = job.access.with_axes(
+            [*axes, *map(self._axis, self.row)], job.access.indexed, job.access.table_shape
+        )
+        access = dataclasses.replace(access.without_hints(), summed=True, fill=Fill())
+        return Job(output, dtype, access, job.notes).with_fused(fused)
+
+    def rebatched(self, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
+        """With the indices and the mask following the new batch."""
+        pairs = zip(self.labels, self.site.job.access.axes, strict=True)
+        old = [label for label, axis in pairs if axis.batch is not None]
+
+        def moved(array: jax.Array, *last: int) -> jax.Array:
+            own = (None if n == 1 else a for n, a in zip(array.shape, (*old, *last), strict=True))
+            return arranged(array, tuple(own), (*self.batch, *last))
+
+        indices = tuple(moved(array, _NEW_BAG - 1) for array in inputs.indices)
+        return inputs.replace(
+            indices=indices, mask=None if inputs.mask is None else moved(inputs.mask)
+        )
+
+    def _axis(self, label: int) -> Axis:
+        if label == _NEW_BAG:
+            return Axis(1, None, None)
+        return self.site.job.access.axes[self.labels.index(label)]
+
+
+def _row_of(access: Access, labels: Labels, allowed: Collection[int]) -> list[int]:
+    """The most of the table's last axes that are read whole and are among `allowed`."""
+    windows = {
+        axis.table: label
+        for axis, label in zip(access.axes, labels, strict=True)
+        if axis.batch is None and label is not None and label in allowed
+    }
+    row: list[int] = []
+    for a, size in reversed(list(enumerate(access.table_shape))):
+        if size != 1 and (a not in windows or a in access.indexed or access.slice_sizes[a] != size):
+            break
+        row[:0] = [windows[a]] if size != 1 else []
+    return row
+
+
+def _bags(site: Site, labels: Labels, row: list[int], bag_from: Collection[int]) -> _Bags | None:
+    """The bag is the longest batch axis among `bag_from`, or a new one."""
+    access = site.job.access
+    axes = {a: axis for a, axis in zip(labels, access.axes, strict=True) if a is not None}
+    if any(axis.batch is None and axis.table in access.indexed for axis in axes.values()):
+        return None  # a window that moves cannot become a batch axis
+    options = [a for a in axes if a in bag_from and axes[a].batch is not None]
+    bag = max(reversed(options), key=lambda a: axes[a].extent, default=_NEW_BAG)
+    return _Bags(site, labels, [a for a in axes if a not in (bag, *row)], bag, row)
+
+
+def _spanned(factors: Sequence[Factor] = (), masks: Sequence[Mask] = ()) -> set[int]:
+    return Product(tuple(factors), tuple(masks)).varies_along
+
+
+def _touching(factors: Sequence[Factor], row: list[int]) -> tuple[list[Factor], list[Factor]]:
+    """The factors that vary along the row, and the others."""
+    along = [not _spanned([factor]).isdisjoint(row) for factor in factors]
+    pairs = list(zip(factors, along, strict=True))
+    return [f for f, varies in pairs if varies], [f for f, varies in pairs if not varies]
+
+
+def _can_sum(site: Site | None, name: str) -> bool:
+    if site is None or site.job.name != name or not site.is_open:
+        return False
+    access = site.job.access
+    return is_plain_float(site.job.dtype) and not (access.padded or access.summed)
+
+
+def _unread(job: Job, fill: Fill, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.Array] | None:
+    """The slots that `job` skips, and what the gather gave for them. Both have the batch's rank."""
+    inside = places.places_of(job, inputs.indices).inside
+    if inside is not None:
+        inside = lax.squeeze(inside, job.access.dimension_numbers.offset_dims)
+    read = places.both(inside, inputs.mask)
+    if read is None:
+        return None
+    outside, masked = fill.values(inputs["table"].dtype)
+    values = jnp.zeros(read.shape, outside.dtype)
+    values = places.select(inputs.mask, places.select(inside, values, outside), masked)
+    return ~read, values
+
+
+def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """A sum or a contraction of gathered rows."""
+    found = summed_product(graph, eqn)
+    if found is None:
+        return None
+    (product, kept), dtype = found, type_of(eqn.outvars[0]).dtype
+    wide, spanned = sum_dtype(dtype), product.varies_along
+    gathered = [
+        factor
+        for factor in product.factors
+        if _can_sum(site_of(graph.maker(factor.value.atom)), "gather")
+        and factor.value.varies_along == spanned
+        and not (factor.divides or factor.rounded_to)
+    ]
+    if not gathered:
+        return None
+    rows = gathered[0]
+    site, labels = site_of(graph.maker(rows.value.atom)), rows.value.labels
+    assert site is not None
+    others = [factor for factor in product.factors if factor is not rows]
+    summed, masked = spanned - set(kept), _spanned(masks=rows.masks + product.masks)
+    fill = site.job.access.fill
+    if sum_dtype(site.job.dtype) != wide or np.isinf(fill.values(site.job.dtype)).any():
+        return None
+    if rows.masks and site.inputs.mask is not None:
+        return None
+
+    row = _row_of(site.job.access, labels, spanned - _spanned(others) - masked)
+    bags = _bags(site, labels, row, summed)
+    is_dot = not row and bool(dot_row := _row_of(site.job.access, labels, summed - masked))
+    if is_dot:
+        dense, others = _touching(others, dot_row)
+        bags = _bags(site, labels, dot_row, spanned - _spanned(dense))
+    if bags is None or (bags.bag == _NEW_BAG and not is_dot):
+        return None
+    if is_dot and rows.masks and site.job.access.mode == "fill":
+        return None
+    if rows.masks:
+        fill = fill._replace(masked=b"")
+    made = bags.batch if is_dot else bags.dense
+    remaining = [d for d, label in enumerate(made) if label not in kept]
+
+    def fused(*args: jax.Array) -> jax.Array:
+        count = len(site.inputs.flat)
+        inputs = bags.rebatched(with_roles(site.inputs.roles, args[:count]))
+        # The gathered rows are among the product's arrays, but nothing reads them.
+        values = Values(product, args[count:])
+        inputs = inputs.replace(mask=places.both(inputs.mask, values.kept(rows.masks, bags.batch)))
+        weights = values.product(others, bags.batch, wide)
+        weights = None if weights is None else weights.astype(wide)
+        counts = values.kept(product.masks, bags.batch)
+        if is_dot:
+            result = _dots(bags, fill, inputs, values.product(dense, bags.dense, wide), wide)
+            result = result if weights is None else result * weights
+            result = places.select(counts, result, np.zeros((), wide))
+        else:
+            exact = wide if remaining else dtype
+            result = _sums(bags, fill, inputs.replace(weights=weights), counts, exact)
+        if remaining:
+            result = lax.reduce_sum(result, remaining)
+        return arranged(result, tuple(a for a in made if a in kept), kept).astype(dtype)
+
+    args = [*site.inputs.flat, *(array.atom for array in product.arrays)]
+    return rewrite_as(eqn, fused, args, spares=rows.value.atom)
+
+
+def _sums(
+    bags: _Bags, fill: Fill, inputs: Inputs[jax.Array], counts: jax.Array | None, dtype: np.dtype
+) -> jax.Array:
+    job = bags.job("dense", dtype, "a sum" if inputs.weights is None else "a weighted sum")
+    sums = primitives.bind(job, inputs.replace(mask=places.both(inputs.mask, counts)))
+    unread = _unread(job, fill, inputs)
+    if unread is None or (inputs.weights is None and not any(b"".join(fill))):
+        return sums
+    # The kernel skipped these slots. Add what they held, which by default is NaN.
+    skipped, wide = unread[0] if counts is None else unread[0] & counts, sum_dtype(dtype)
+    terms = jnp.where(skipped, unread[1], 0).astype(wide)
+    if inputs.weights is not None:
+        terms *= jnp.where(skipped, inputs.weights, 0)
+    added = jnp.broadcast_to(terms, bags.extents(bags.batch)).sum(-1).astype(dtype)
+    return sums + lax.expand_dims(added, range(added.ndim, sums.ndim))
+
+
+def _dots(
+    bags: _Bags, fill: Fill, inputs: Inputs[jax.Array], dense: jax.Array | None, wide: np.dtype
+) -> jax.Array:
+    assert dense is not None
+    job = bags.job("weights", wide, "dot products")
+    dense = jnp.broadcast_to(dense, bags.extents(bags.dense))
+    dots = primitives.bind(job, inputs.replace(dense=dense))
+    if (unread := _unread(job, fill, inputs)) is None:
+        return dots
+    totals = lax.reduce_sum(dense.astype(wide), range(len(bags.outer), dense.ndim))
+    return jnp.where(unread[0], unread[1].astype(wide) * totals[..., None], dots)
+
+
+def fuse_scatter(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """A scatter whose updates are the same row, perhaps weighted, for each slot of a bag."""
+    site = site_of(eqn)
+    if site is None or not _can_sum(site, "scatter_add"):
+        return None
+    updates, wide = Labelled.of(site.inputs["dense"]), sum_dtype(site.job.dtype)
+    terms = graph.origin(updates)
+    cast = graph.maker(terms.atom, "convert_element_type")
+    if (
+        cast
+        and type_of(cast.invars[0]).dtype == wide
+        and terms.varies_along == updates.varies_along
+    ):
+        terms = Labelled.of(cast.invars[0], terms.labels)  # their sum is rounded in their place
+    product = product_of(graph, terms)
+    row = _row_of(
+        site.job.access, updates.labels, updates.varies_along - _spanned(masks=product.masks)
+    )
+    dense, others = _touching(product.factors, row)
+    bags = _bags(site, updates.labels, row, updates.varies_along - _spanned(dense))
+    if bags is None or bags.bag == _NEW_BAG or not dense:
+        return None
+    given = site.inputs.replace(dense=None)
+
+    def fused(*args: jax.Array) -> jax.Array:
+        inputs = bags.rebatched(with_roles(given.roles, args[: len(given.flat)]))
+        values = Values(product, args[len(given.flat) :])
+        rows, weights = (
+            values.product(dense, bags.dense, wide),
+            values.product(others, bags.batch, wide),
+        )
+        assert rows is not None
+        inputs = inputs.replace(
+            dense=jnp.broadcast_to(rows, bags.extents(bags.dense)),
+            mask=places.both(inputs.mask, values.kept(product.masks, bags.batch)),
+            weights=None if weights is None else weights.astype(wide),
+        )
+        return primitives.bind(
+            bags.job("table", site.job.dtype, "the spreading of a bag's row"), inputs
+        )
+
+    return rewrite_as(eqn, fused, [*given.flat, *(array.atom for array in product.arrays)])

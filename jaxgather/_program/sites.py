@@ -1,0 +1,103 @@
+"""A *site* is an equation of one of our primitives. JAX's gathers and scatter-adds become sites."""
+
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgather._api.arguments import as_fill, as_mode
+from jaxgather._api.lax import gather_geometry, scatter_geometry
+from jaxgather._compat import ShapedArray
+from jaxgather._core import primitives, specs
+from jaxgather._core.access import Access, Fill
+from jaxgather._core.dtypes import bit_width
+from jaxgather._core.inputs import Inputs
+from jaxgather._core.job import Job
+
+Atom = Var | Literal
+
+_OUTPUTS = {primitive: output for output, primitive in primitives.PRIMITIVES.items()}
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+class Site(NamedTuple):
+    job: Job
+    inputs: Inputs[Atom]
+
+    @property
+    def types(self) -> Inputs[ShapedArray]:
+        return self.inputs.map(type_of)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the rules may rewrite it: the user left the choice to us, and sizes are known."""
+        access = self.job.access
+        return access.implementation is None and access.is_static and not access.is_empty
+
+    def in_place_of(self, eqn: JaxprEqn) -> JaxprEqn:
+        sharding = specs.sharding_to_match(type_of(eqn.outvars[0]))
+        return eqn.replace(
+            primitive=primitives.PRIMITIVES[self.job.output],
+            invars=self.inputs.flat,
+            params=primitives.parameters(self.job, self.inputs.roles, sharding),
+        )
+
+
+def site_of(eqn: JaxprEqn | None) -> Site | None:
+    if eqn is None or eqn.primitive not in _OUTPUTS:
+        return None
+    return Site(*primitives.unpack(_OUTPUTS[eqn.primitive], eqn.invars, eqn.params))
+
+
+def is_jax_indexing(eqn: JaxprEqn) -> bool:
+    """Whether it is a gather or a scatter of any kind, and not ours."""
+    return eqn.primitive is lax.gather_p or eqn.primitive.name.partition("-")[0] == "scatter"
+
+
+def why_unsupported(eqn: JaxprEqn) -> str | None:
+    """Why one of JAX's gathers or scatters cannot become a site."""
+    if eqn.primitive not in (lax.gather_p, lax.scatter_add_p):
+        return "the only scatter with kernels is the one that adds"
+    table, indices = (type_of(atom).dtype for atom in eqn.invars[:2])
+    copies_booleans = eqn.primitive is lax.gather_p and table == jnp.bool_
+    if not (jnp.issubdtype(table, jnp.number) or copies_booleans):
+        return f"the operand holds {table}"
+    if bit_width(indices) < 8:
+        return "the indices are narrower than a byte"
+    if eqn.params["mode"] == lax.GatherScatterMode.ONE_HOT:
+        return "its mode is one_hot"
+    if any(specs.has_pending_sum(type_of(atom)) for atom in (*eqn.invars, *eqn.outvars)):
+        return "an array has reduced or unreduced mesh axes"
+    return None
+
+
+def can_be_site(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in _OUTPUTS or (is_jax_indexing(eqn) and not why_unsupported(eqn))
+
+
+def as_site(eqn: JaxprEqn) -> JaxprEqn:
+    """The same operation on the same inputs, as our primitive if it can be."""
+    if not is_jax_indexing(eqn) or why_unsupported(eqn):
+        return eqn
+    table, indices, *updates = eqn.invars
+    params, dtype = eqn.params, type_of(table).dtype
+    shapes = [type_of(atom).shape for atom in eqn.invars]
+    mode, numbers = as_mode(params["mode"], "fill"), params["dimension_numbers"]
+    if updates:
+        geometry = scatter_geometry(shapes[0], shapes[1], shapes[2], numbers)
+        inputs = Inputs(base=table, indices=(indices,), dense=updates[0])
+    else:
+        geometry = gather_geometry(shapes[0], shapes[1], numbers, params["slice_sizes"])
+        inputs = Inputs(table, indices=(indices,))
+    access = Access(
+        *geometry,
+        mode=mode,
+        fill=Fill() if updates else as_fill(params["fill_value"], dtype, mode),
+        unique_indices=bool(params["unique_indices"]),
+        indices_are_sorted=bool(params["indices_are_sorted"]),
+    )
+    return Site(Job("table" if updates else "dense", dtype, access), inputs).in_place_of(eqn)

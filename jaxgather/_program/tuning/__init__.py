@@ -1,0 +1,1 @@
+"""`autotune`: settles the choices of one program by timing it."""

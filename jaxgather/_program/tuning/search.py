@@ -1,0 +1,113 @@
+"""Looks for the fastest choices by racing whole programs, one change at a time."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+# A kernel for some groups of sites, with the default for the rest. None is the plain function.
+Choices = Mapping[str, str] | None
+
+SAMPLE_SECONDS = 2e-3  # shorter programs are run several times for one sample
+MOST_RUNS = 200
+# A change is kept if it wins all but one of these rounds, which chance does once in 170 races,
+ROUNDS = 11
+# and gains this much, since two compilations of one program differ by about as much.
+LEAST_GAIN = 0.03
+# A program so slow that time runs out can still win, if it has won this many rounds and lost none.
+FEWEST_ROUNDS = 5
+
+
+class Program(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Equal for choices that give the same program."""
+
+    def prepared(self) -> Callable[[], object]:
+        """One run, to its end. What happens before that is not timed."""
+
+
+class Subject(Protocol):
+    def build(self, choices: Choices) -> Program: ...
+
+    def options(self) -> Mapping[str, list[str]]:
+        """The kernels for each group that has been seen so far, the most promising group first."""
+
+
+class _Entrant(NamedTuple):
+    choices: Choices
+    program: Program
+
+
+@dataclasses.dataclass
+class Search:
+    subject: Subject
+    seconds: float
+    clock: Callable[[], float]
+    report: Callable[[str], None]
+    # Gives every process the same number, so that all take the same steps.
+    agreed: Callable[[float], float] = float
+
+    def run(self) -> Choices:
+        self._start = self.clock()
+        best, plain = self._entrant({}), self._entrant(None)
+        seen = {best.program.fingerprint}
+        is_same = plain.program.fingerprint in seen
+        plain_leads = not is_same and self._beats(plain, best, "plain JAX")
+        for group, kernel in self._changes():
+            assert best.choices is not None
+            changed = self._entrant({**best.choices, group: kernel})
+            if changed.program.fingerprint in seen:
+                continue
+            seen.add(changed.program.fingerprint)
+            if self._beats(changed, best, f"{kernel} for {group}"):
+                best = changed
+                plain_leads = plain_leads and not self._beats(best, plain, "that over plain JAX")
+        return None if plain_leads else best.choices
+
+    def _entrant(self, choices: Choices) -> _Entrant:
+        return _Entrant(choices, self.subject.build(choices))
+
+    def _elapsed(self) -> float:
+        return self.agreed(self.clock() - self._start)
+
+    def _changes(self) -> Iterator[tuple[str, str]]:
+        """A change can uncover new groups, as when a fused sum falls apart."""
+        tried: set[tuple[str, str]] = set()
+        while self._elapsed() < self.seconds:
+            every = ((g, k) for g, kernels in self.subject.options().items() for k in kernels)
+            change = next((pair for pair in every if pair not in tried), None)
+            if change is None:
+                return
+            tried.add(change)
+            yield change
+
+    def _sample(self, entrant: _Entrant, runs: int) -> float:
+        times = []
+        for _ in range(runs):
+            run = entrant.program.prepared()
+            before = self.clock()
+            run()
+            times.append(self.clock() - before)
+        return max(self.agreed(statistics.median(times)), 1e-9)
+
+    def _beats(self, new: _Entrant, old: _Entrant, what: str) -> bool:
+        for entrant in (new, old):
+            self._sample(entrant, 1)  # it compiles
+        runs = min(math.ceil(SAMPLE_SECONDS / self._sample(old, 1)), MOST_RUNS)
+        gains: list[float] = []
+        losses = 0
+        while len(gains) < ROUNDS and losses < 2 and (not gains or self._elapsed() < self.seconds):
+            # They take turns to go first, so that a drifting machine favours neither.
+            order = (new, old) if len(gains) % 2 else (old, new)
+            times = {entrant is new: self._sample(entrant, runs) for entrant in order}
+            gains.append(times[False] / times[True])
+            losses += gains[-1] <= 1
+        is_steady = (
+            losses < 2 if len(gains) == ROUNDS else len(gains) >= FEWEST_ROUNDS > losses == 0
+        )
+        wins = is_steady and statistics.median(gains) > 1 + LEAST_GAIN
+        verdict = "kept" if wins else "not kept"
+        self.report(f"{self._elapsed():4.0f} s  {statistics.median(gains):5.2f}x {verdict}: {what}")
+        return wins

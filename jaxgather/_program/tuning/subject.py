@@ -1,0 +1,99 @@
+"""A function and its arguments, compiled with whatever choices the search asks for."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgather._backends.platforms import native_backend
+from jaxgather._backends.xla import XLA
+from jaxgather._program.accelerate import (
+    Plan,
+    is_traceable_numpy,
+    jitted_with_plan,
+    planned_here,
+    with_plan,
+)
+from jaxgather._program.leaves import Leaves
+from jaxgather._program.planner import Planner
+from jaxgather._program.sites import Site
+from jaxgather._program.tuning.search import Choices
+from jaxgather._program.wording import typed
+
+
+def group_of(site: Site) -> str:
+    """Sites that do the same work are switched together, such as those of a model's layers.
+
+    It leaves out the indices, so that a site keeps its group however they are rewritten.
+    """
+    job, types = site.job, site.types
+    source = types["dense" if types.table is None else "table"]
+    return f"{job.name} of {job.access.gathered_size} from {typed(source)} to {typed(job)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Judge:
+    platform: str
+    kernels: Mapping[str, str]
+    seen: dict[str, Site] = dataclasses.field(default_factory=dict)
+
+    def verdict(self, site: Site) -> tuple[str, str] | None:
+        group = group_of(site)
+        self.seen.setdefault(group, site)
+        return (self.platform, self.kernels[group]) if group in self.kernels else None
+
+
+def plan_with(platform: str, choices: Choices, seen: dict[str, Site]) -> Plan:
+    if choices is None:
+        return lambda jaxpr: jaxpr
+    return functools.partial(planned_here, Planner(judge=_Judge(platform, choices, seen)))
+
+
+class _Program:
+    def __init__(self, jitted: Any, args: Sequence[object]) -> None:
+        lowered = jitted.lower(*args)
+        self.fingerprint = hashlib.sha256(lowered.as_text().encode()).hexdigest()
+        self._donates = any(info.donated for info in jax.tree.leaves(lowered.args_info))
+        self._jitted, self._args = jitted, args
+
+    def prepared(self) -> Callable[[], object]:
+        args = self._args
+        if self._donates:
+            args = jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, args)
+            jax.block_until_ready(args)
+        return lambda: jax.block_until_ready(self._jitted(*args))
+
+
+class Subject:
+    def __init__(self, fn: Callable[..., object], args: Sequence[object], platform: str) -> None:
+        self._fn, self._platform = fn, platform
+        self._args = jax.tree.map(_own_copy, tuple(args))
+        self._seen: dict[str, Site] = {}
+
+    def build(self, choices: Choices) -> _Program:
+        plan = plan_with(self._platform, choices, self._seen)
+        if jitted := jitted_with_plan(self._fn, lambda _: plan):
+            return _Program(jitted, self._args)
+        fn = with_plan(self._fn, lambda _: plan)
+        call = Leaves(self._args, lambda leaf: isinstance(leaf, jax.Array | jax.Ref))
+        return _Program(jax.jit(lambda *arrays: fn(*call.merge(arrays))), call.arrays)
+
+    def options(self) -> dict[str, list[str]]:
+        backend = native_backend(self._platform).for_these_devices()
+        by_size = sorted(self._seen.items(), key=lambda pair: -pair[1].job.access.gathered_size)
+        return {
+            group: [XLA.kernel, *(c.kernel for c in backend.offer(site.job, site.types).candidates)]
+            for group, site in by_size
+        }
+
+
+def _own_copy(leaf: object) -> object:
+    """NumPy arrays go to the device once, and the runs must not write to the caller's refs."""
+    if isinstance(leaf, jax.Ref):
+        return jax.new_ref(leaf[...])
+    is_data = is_traceable_numpy(leaf) and getattr(leaf, "dtype", None) != jnp.bool_
+    return jnp.asarray(leaf) if is_data else leaf

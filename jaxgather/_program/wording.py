@@ -1,0 +1,46 @@
+"""Jobs and sizes as `explain` and `autotune` write them."""
+
+import math
+
+from jaxgather._backends.plan import Loop, Plan
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
+
+
+def typed(array: Typed) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def loops(plan: Plan) -> str:
+    def text(loop: Loop) -> str:
+        named = {"operand": loop.table, "mask": loop.mask, "weights": loop.weights}
+        named |= {
+            f"index{c if len(loop.indices) > 1 else ''}": s for c, s in enumerate(loop.indices)
+        }
+        steps = ", ".join(f"{name} +{step}" for name, step in named.items() if step)
+        moves = "padded window" if loop.window_of is not None else steps or "repeat"
+        return f"{loop.extent} ({moves})"
+
+    summed = f", summed {plan.bag} at a time" if plan.bag > 1 else ""
+    return " x ".join([*map(text, plan.loops), f"run of {plan.run}"]) + summed
+
+
+def bytes_moved(job: Job, inputs: Inputs[Typed]) -> tuple[int, int]:
+    """As if no row were masked or cached."""
+    rows = job.access.gathered_size * job.dtype_of("table", inputs).itemsize
+    read = sum(
+        rows if role in ("table", "base") else math.prod(array.shape) * array.dtype.itemsize
+        for role, array in inputs.items()
+    )
+    return read, rows if inputs.base is not None else math.prod(job.shape) * job.dtype.itemsize
+
+
+def size(count: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> power:
+            return f"{count / 2**power:.1f} {unit}"
+    return f"{count} B"

@@ -56,7 +56,7 @@ def _gather_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
     shares_indices = any(loop.table and not any(loop.indices) for loop in plan.loops[:-1])
     if shares_indices and plan.run == 1 and not is_window and innermost.extent <= FEW_COLUMNS:
         return Gain(why_none="XLA picks a few columns faster")
-    return Gain(rows.count * (3.5 + min(rows.bytes_each, LONG_ROW_BYTES) / 8) + rows.bytes / 40)
+    return Gain(rows.count * (2.5 + min(rows.bytes_each, LONG_ROW_BYTES) / 8) + rows.bytes / 40)
 
 
 def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:
@@ -65,7 +65,7 @@ def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Ga
         return Gain(rows.bytes + 2 * rows.table_bytes)  # XLA's path widens the whole table
     # Our threads clear a large table together, in huge pages.
     clearing = rows.table_bytes / 4 if inputs.base is None else 0
-    if plan.bag > 1 or inputs.weights is not None:
+    if plan.run > 1 and (plan.bag > 1 or inputs.weights is not None):
         return Gain(rows.bytes + clearing)  # XLA stores a row for each slot
     is_list_of_rows = len(plan.components) == 1 and not any(loop.table for loop in plan.loops)
     if not is_list_of_rows or access.padded:

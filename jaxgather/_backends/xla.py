@@ -45,6 +45,12 @@ class XlaBackend(Backend):
         if job.only_copies:
             rows = _read(job.access, inputs["table"], places)
             return with_fills(job, rows, places.inside, inputs.mask)
+        if (
+            job.notes.contraction
+            and inputs.table is not None
+            and {"dense", "weights"} & {*inputs.roles}
+        ):
+            return _contract(job, inputs, places)
         return _multiply_and_add(job, inputs, places)
 
 
@@ -199,6 +205,25 @@ def _add(
         indices_are_sorted=access.indices_are_sorted,
     )
     return total.astype(job.dtype).reshape(job.shape)
+
+
+def _contract(job: Job, inputs: Inputs[jax.Array], places: Places) -> jax.Array:
+    """A sum or dot products as one `dot_general`, which stores no products."""
+    access, rank = job.access, len(job.access.batch_shape)
+    rows = _read(access, inputs["table"], places)
+    outer, row = tuple(range(rank - 1)), tuple(range(rank, rows.ndim))
+    inside = None if places.inside is None else lax.squeeze(places.inside, row)
+    keep, zero = both(inside, inputs.mask), np.zeros((), sum_dtype(job.dtype))
+    (precision,) = job.notes.contraction or (None,)
+    dot = functools.partial(lax.dot_general, precision=precision, preferred_element_type=zero.dtype)
+    if job.output == "weights":
+        contracted = row, tuple(d - 1 for d in row)
+        dots = dot(rows, inputs["dense"], (contracted, (outer, outer)))
+        return select(keep, dots, zero).astype(job.dtype)
+    weights = select(keep, jnp.broadcast_to(inputs["weights"], access.batch_shape), zero)
+    if keep is not None:
+        rows = select(over_windows(access, keep), rows, np.zeros((), rows.dtype))
+    return dot(weights, rows, (((rank - 1,),) * 2, (outer, outer))).astype(job.dtype)
 
 
 def _multiply_and_add(job: Job, inputs: Inputs[jax.Array], places: Places) -> jax.Array:

@@ -94,6 +94,9 @@ class Access:
     ) -> "Access":
         return dataclasses.replace(self, **geometry_of(axes, indexed, table_shape)._asdict())
 
+    def with_fill(self, fill: Fill) -> "Access":
+        return dataclasses.replace(self, fill=fill)
+
     def without_hints(self) -> "Access":
         return dataclasses.replace(self, unique_indices=False, indices_are_sorted=False)
 

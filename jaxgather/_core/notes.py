@@ -6,6 +6,8 @@
 import dataclasses
 import enum
 
+from jax import lax
+
 from jaxgather._core.inputs import Inputs
 
 # An input's *producer* names the operation that XLA could fuse into the job, or is one of these.
@@ -33,6 +35,8 @@ class Notes:
     # Something besides gathers reads the table, so the job's gradient will be added to another.
     table_is_shared: bool = False
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in words
+    # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
+    contraction: tuple[lax.PrecisionLike] | None = None
     # From `autotune`: a platform, and the kernel to run there.
     tuned: tuple[str, str] | None = None
 
@@ -41,4 +45,6 @@ class Notes:
 
     def of_transpose(self) -> "Notes":
         readers = Reader.ADDITION if self.table_is_shared else None
-        return Notes(self.is_planned, readers=readers, fused=self.fused)
+        return Notes(
+            self.is_planned, readers=readers, fused=self.fused, contraction=self.contraction
+        )

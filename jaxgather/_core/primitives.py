@@ -120,10 +120,6 @@ def _abstract_eval(output: Output, *args: ShapedArray, **params: object) -> Shap
     return args[0].update(shape=job.shape, dtype=job.dtype, weak_type=weak_type, sharding=sharding)
 
 
-def _linear_part(access: Access) -> Access:
-    return dataclasses.replace(access, fill=Fill())
-
-
 def _resharded(array: jax.Array, like: ShapedArray) -> jax.Array:
     sharding = specs.sharding_to_match(like)
     if sharding is None or jax.typeof(array).sharding == sharding:
@@ -141,7 +137,7 @@ def _jvp(
     result = PRIMITIVES[output].bind(*primals, **params)
     sharding = specs.sharding_to_match(jax.typeof(result))
     moved = {r: t for r, t in zip(inputs.roles, tangents, strict=True) if not isinstance(t, Zero)}
-    linear = job.with_access(_linear_part(job.access))
+    linear = job.with_access(job.access.with_fill(Fill()))
     total = moved.pop("base", None)
     for role, tangent in moved.items():
         base = total if output == "table" else None
@@ -182,9 +178,12 @@ def _transpose(
         swapped = inputs.replace(**{"base": None, made: None, output: cotangent})
         others = cast(Inputs[jax.Array], swapped)
         dtype = _cotangent_dtype(job, made, aval.dtype, others)
-        transposed = Job(made, dtype, _linear_part(job.access), job.notes.of_transpose())
+        transposed = Job(made, dtype, job.access.with_fill(Fill()), job.notes.of_transpose())
         if made == "table" and total is not None and _add_into(total, transposed, others, aval):
             return None
+        if transposed.only_copies:  # its table may be wider than the updates were
+            copies = transposed.with_dtype(cotangent.dtype)
+            return bind(copies, others, specs.sharding_to_match(aval)).astype(dtype)
         if transposed.shape == aval.shape:
             return bind(transposed, others, specs.sharding_to_match(aval))
         broadcast = [d for d, n in enumerate(aval.shape) if n != transposed.shape[d]]

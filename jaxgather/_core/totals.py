@@ -67,7 +67,7 @@ def _joined(terms: Sequence[Term]) -> Term:
         batch = term.job.access.batch_shape
         if role != "dense":
             array = jnp.broadcast_to(array, (*batch, *array.shape[len(batch) :]))
-        return array.reshape(-1, *array.shape[term.outer_rank :])
+        return array.reshape(math.prod(batch[: term.outer_rank]), *array.shape[term.outer_rank :])
 
     flattened = ([by_slot(term, *pair) for pair in term.inputs.items()] for term in terms)
     joined = [lax.concatenate(parts, 0) for parts in zip(*flattened, strict=True)]

@@ -16,7 +16,10 @@ from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 
 # An input whose producer cannot be seen may well be stored already, so only a part of it counts.
-UNSEEN_SHARE = 0.4
+UNSEEN_SHARE = 0.3
+# Indices count for more than their bytes. XLA computes them almost for free inside its gather, and
+# where they follow a pattern it loads whole vectors.
+INDEX_SHARE = 4
 # An index that is a constant scalar takes a buffer too, which is no reason to give way.
 NEGLIGIBLE_BYTES = 64
 
@@ -64,7 +67,8 @@ def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
     arrays = inputs.replace(base=None).items()
     for (role, array), producer in zip(arrays, producers.replace(base=None).flat, strict=True):
         if fuses_inputs and producer != STORED:
-            share, name = UNSEEN_SHARE if producer == UNSEEN else 1, _INPUT_NAMES.get(role, role)
+            share = UNSEEN_SHARE if producer == UNSEEN else INDEX_SHARE if role == "indices" else 1
+            name = _INPUT_NAMES.get(role, role)
             yield Forced(share * _bytes(array), f"XLA need not store the {name}, from {producer}")
 
     if job.output == "table":

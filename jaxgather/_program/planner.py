@@ -18,10 +18,20 @@ from jaxgather._program import inlining
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.graph import Graph, Rewrite, live
-from jaxgather._program.rules import bags, gradients, indices
+from jaxgather._program.rules import bags, casts, gradients, indices
 from jaxgather._program.sites import Site, as_site, site_of
 
 Rule = Callable[[Graph, JaxprEqn], Rewrite | None]
+
+# XLA's own operations lose nothing by these.
+_ALWAYS: tuple[Rule, ...] = (
+    gradients.drop_zeros,
+    casts.gather_before_cast,
+    casts.scatter_after_cast,
+    gradients.scatter_into_sum,
+)
+# These are undone unless the site that they make may run natively.
+_ON_TRIAL: tuple[Rule, ...] = (indices.unstack_indices, bags.fuse_sum, bags.fuse_scatter)
 
 
 class Judge(Protocol):
@@ -80,9 +90,9 @@ class Planner:
             return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
         draft = _Draft(jaxpr, boundary)
-        draft.apply(gradients.drop_zeros)
-        draft.apply(gradients.scatter_into_sum)
-        for rule in (indices.unstack_indices, bags.fuse_sum, bags.fuse_scatter):
+        for rule in _ALWAYS:
+            draft.apply(rule)
+        for rule in _ON_TRIAL:
             draft.apply(rule, on_trial=True)
         while draft.undo_trials(self._may_gain):
             pass

@@ -166,6 +166,8 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     rows = gathered[0]
     site, labels = site_of(graph.maker(rows.value.atom)), rows.value.labels
     assert site is not None
+    if eqn.primitive.name == "dot_general":
+        site = site._replace(job=site.job.with_notes(contraction=(eqn.params["precision"],)))
     others = [factor for factor in product.factors if factor is not rows]
     summed, masked = spanned - set(kept), _spanned(masks=rows.masks + product.masks)
     fill = site.job.access.fill
@@ -180,7 +182,7 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if is_dot:
         dense, others = _touching(others, dot_row)
         bags = _bags(site, labels, dot_row, spanned - _spanned(dense))
-    if bags is None or (bags.bag == _NEW_BAG and not is_dot):
+    if bags is None or not bags.row or (bags.bag == _NEW_BAG and not is_dot):
         return None
     if is_dot and rows.masks and site.job.access.mode == "fill":
         return None
@@ -222,10 +224,11 @@ def _sums(
     if unread is None or (inputs.weights is None and not any(b"".join(fill))):
         return sums
     # The kernel skipped these slots. Add what they held, which by default is NaN.
-    skipped, wide = unread[0] if counts is None else unread[0] & counts, sum_dtype(dtype)
-    terms = jnp.where(skipped, unread[1], 0).astype(wide)
+    skipped, wide = unread[0], sum_dtype(dtype)
+    terms = unread[1].astype(wide)
     if inputs.weights is not None:
         terms *= jnp.where(skipped, inputs.weights, 0)
+    terms = terms if counts is None else jnp.where(counts, terms, 0)
     added = jnp.broadcast_to(terms, bags.extents(bags.batch)).sum(-1).astype(dtype)
     return sums + lax.expand_dims(added, range(added.ndim, sums.ndim))
 

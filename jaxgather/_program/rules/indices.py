@@ -52,7 +52,9 @@ def unstack_indices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         if wraps:
             parts = [r or part for r, part in zip(raw, parts, strict=True)]
             fused.append("the wrapping of negative indices")
-    parts = [part._replace(array=_before_widening(graph, part.array)) for part in parts]
+    narrow = [part._replace(array=_before_widening(graph, part.array)) for part in parts]
+    if any(new.array is not old.array for new, old in zip(narrow, parts, strict=True)):
+        parts, fused = narrow, [*fused, "the widening of indices"]
 
     axes, kept = access.axes, []
     for part in parts:

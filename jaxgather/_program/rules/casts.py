@@ -1,0 +1,54 @@
+"""Moves a table's cast to narrow floats onto the few rows that are read, as in Flax's `Embed`.
+
+Neither the narrow table nor its gradient is then stored.
+"""
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxgather._core import primitives
+from jaxgather._core.access import Fill
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.inputs import with_roles
+from jaxgather._program.graph import Graph, Rewrite, rewrite_as
+from jaxgather._program.sites import site_of, type_of
+
+
+def _widens_to(narrow: np.dtype, wide: np.dtype) -> bool:
+    return narrow != wide and sum_dtype(narrow) == wide
+
+
+def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    site = site_of(eqn)
+    if site is None or not site.is_open or not site.job.only_copies or site.job.access.density > 1:
+        return None
+    job, table = site.job, site.inputs["table"]
+    cast = graph.maker(table, "convert_element_type")
+    if cast is None or not _widens_to(job.dtype, wide := type_of(cast.invars[0]).dtype):
+        return None
+    fill = Fill(*(value.astype(wide).tobytes() for value in job.access.fill.values(job.dtype)))
+    earlier = job.with_dtype(wide).with_access(job.access.with_fill(fill)).with_fused("a cast")
+    inputs = site.inputs.replace(table=cast.invars[0])
+
+    def gathered(*args: jax.Array) -> jax.Array:
+        return primitives.bind(earlier, with_roles(inputs.roles, args)).astype(job.dtype)
+
+    return rewrite_as(eqn, gathered, inputs.flat) if graph.is_read_once(table) else None
+
+
+def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    if eqn.primitive.name != "convert_element_type" or not graph.is_read_once(eqn.invars[0]):
+        return None
+    site, wide = site_of(graph.maker(eqn.invars[0])), type_of(eqn.outvars[0]).dtype
+    if site is None or not site.is_open or site.job.output != "table":
+        return None
+    if site.inputs.base is not None or not _widens_to(site.job.dtype, wide):
+        return None
+    job, inputs = site.job.with_dtype(wide).with_fused("a cast"), site.inputs
+
+    def scattered(*args: jax.Array) -> jax.Array:
+        arrays = with_roles(inputs.roles, args)
+        return primitives.bind(job, arrays.replace(dense=arrays["dense"].astype(wide)))
+
+    return rewrite_as(eqn, scattered, inputs.flat)

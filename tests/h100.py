@@ -19,7 +19,9 @@ def _sharding():
 
 def compile_for(fn, *args, flags=None, **jit_options):
     pytest.importorskip("jax_cuda13_plugin")
-    there = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=_sharding()) for a in args)
+    there = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=_sharding()), args
+    )
     # CUB asks a real device how much scratch memory its sort needs.
     options = {"xla_gpu_enable_cub_radix_sort": False, **(flags or {})}
     return jax.jit(fn, **jit_options).lower(*there).compile(options)

@@ -32,14 +32,16 @@ class Program:
 
     def new_floats(self, shape, dtype=None):
         self.floats.append(self.numbers.integers(-2, 3, shape).astype(dtype or self.dtype))
-        return lambda floats, _, n=len(self.floats) - 1: floats[n]
+        n = len(self.floats) - 1
+        return lambda floats, _: floats[n]
 
     def new_indices(self, shape, size):
         reach = size + 2 * self.is_wild
         dtype = self.pick(np.int32, np.int32, np.int8, np.uint8)
         low = 0 if dtype == np.uint8 else -reach
         self.indices.append(self.numbers.integers(low, reach, shape).astype(dtype))
-        return lambda _, indices, n=len(self.indices) - 1: indices[n]
+        n = len(self.indices) - 1
+        return lambda _, indices: indices[n]
 
     def some_of(self, shape):
         """A shape that broadcasts to `shape`."""

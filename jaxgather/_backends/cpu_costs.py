@@ -12,8 +12,10 @@ from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
 
+L1_TABLE_BYTES = 2**15
 L2_TABLE_BYTES = 2**20  # random access to such a table hardly waits for memory
 L3_TABLE_BYTES = 2**23
+FRESH_TABLE_BYTES = 2**25  # glibc maps a buffer of this size anew, and each of its pages faults
 
 # XLA finds the row again for each vector that it copies, until rows are this long. It then copies
 # about as fast as we do.
@@ -22,6 +24,7 @@ TINY_ROW_BYTES = 16  # XLA handles shorter rows element by element
 SHORT_ROW_BYTES = 128
 FEW_COLUMNS = 16  # XLA keeps this many shared indices in registers
 SHORT_DOT = 8  # elements; a shorter row does not repay the set-up of a bag of its own
+BAG_COST = 144  # of starting and finishing one bag's sum
 
 
 class CpuCosts(Costs):
@@ -33,7 +36,7 @@ class CpuCosts(Costs):
     def gain(self, job: Job, inputs: Inputs[Typed], plan: Plan) -> Gain:
         rows, dtype = Rows.of(job, inputs, plan), job.dtype_of("table", inputs)
         if job.only_copies:
-            return _gather_gain(job, plan, rows)
+            return _gather_gain(job, inputs, plan, rows)
         is_integer = jnp.issubdtype(dtype, jnp.integer)
         if dtype.itemsize == 1 or (is_integer and (dtype.itemsize == 2 or job.output != "table")):
             return Gain(why_none=f"XLA adds {dtype} faster")
@@ -41,15 +44,24 @@ class CpuCosts(Costs):
             return _scatter_gain(job, inputs, plan, rows)
         if plan.run == 1 or (job.output == "weights" and plan.bag == 1 and plan.run < SHORT_DOT):
             return Gain(why_none="XLA sums such short rows faster")
-        return Gain(rows.bytes)  # XLA stores the rows before it sums them
+        return Gain(rows.bytes) if job.output == "weights" else _bags_gain(plan, rows)
 
 
-def _gather_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
+def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
+    """XLA stores a row for each slot."""
+    saved = rows.bytes + 4 * rows.count - BAG_COST * rows.count / plan.bag + more
+    return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such small bags")
+
+
+def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:
     access, innermost = job.access, plan.loops[-1]
     if access.padded and any(loop.window_of is not None for loop in plan.loops):
         return Gain(2 * rows.bytes)  # XLA works out the place of every element
     if access.mode == "wrap" and rows.bytes_each < SHORT_ROW_BYTES:
         return Gain(why_none="XLA takes the remainder of many indices at once")
+    by_bytes = all(array.dtype.itemsize == 1 for array in inputs.indices)
+    if by_bytes and rows.bytes_each < SHORT_ROW_BYTES and rows.table_bytes <= L1_TABLE_BYTES:
+        return Gain(why_none="XLA looks bytes up in a small table faster")
     is_window = innermost.table and not any(innermost.indices)
     if is_window and rows.bytes_each < TINY_ROW_BYTES and rows.table_bytes <= L2_TABLE_BYTES:
         return Gain(why_none="XLA copies narrow windows of a small table faster")
@@ -64,10 +76,11 @@ def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Ga
     if job.rounds_sums:
         return Gain(rows.bytes + 2 * rows.table_bytes)  # XLA's path widens the whole table
     # Our threads clear a large table together, in huge pages.
-    clearing = rows.table_bytes / 4 if inputs.base is None else 0
+    is_fresh = inputs.base is None and rows.table_bytes >= FRESH_TABLE_BYTES
+    clearing = rows.table_bytes / 4 if is_fresh else 0
     if plan.run > 1 and (plan.bag > 1 or inputs.weights is not None):
-        return Gain(rows.bytes + clearing)  # XLA stores a row for each slot
-    is_list_of_rows = len(plan.components) == 1 and not any(loop.table for loop in plan.loops)
+        return _bags_gain(plan, rows, clearing)
+    is_list_of_rows = len(inputs.indices) == 1 and not any(loop.table for loop in plan.loops)
     if not is_list_of_rows or access.padded:
         return Gain(8 * rows.count + rows.bytes / 8 + clearing)  # XLA stores every coordinate
     if rows.table_bytes > L3_TABLE_BYTES:

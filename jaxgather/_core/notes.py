@@ -8,6 +8,7 @@ import enum
 
 from jax import lax
 
+from jaxgather._core.access import Output
 from jaxgather._core.inputs import Inputs
 
 # An input's *producer* names the operation that XLA could fuse into the job, or is one of these.
@@ -43,8 +44,13 @@ class Notes:
     def __repr__(self) -> str:
         return f"Notes({', '.join(self.fused)})"  # it is printed in every jaxpr
 
-    def of_transpose(self) -> "Notes":
-        readers = Reader.ADDITION if self.table_is_shared else None
+    def of_transpose(self, made: Output) -> "Notes":
+        """For the job that makes the cotangent of the input `made`."""
+        readers = None
+        if made == "table" and self.table_is_shared:
+            readers = Reader.ADDITION
+        elif made == "dense" and self.producers and self.producers.dense not in (STORED, UNSEEN):
+            readers = Reader.ELEMENTWISE  # the transpose of what made the updates
         return Notes(
             self.is_planned, readers=readers, fused=self.fused, contraction=self.contraction
         )

@@ -25,7 +25,7 @@ from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Notes
-from jaxgather._core.totals import Term, rounded_once
+from jaxgather._core.totals import Sum, Term
 
 T = TypeVar("T")
 
@@ -178,7 +178,7 @@ def _transpose(
         swapped = inputs.replace(**{"base": None, made: None, output: cotangent})
         others = cast(Inputs[jax.Array], swapped)
         dtype = _cotangent_dtype(job, made, aval.dtype, others)
-        transposed = Job(made, dtype, job.access.with_fill(Fill()), job.notes.of_transpose())
+        transposed = Job(made, dtype, job.access.with_fill(Fill()), job.notes.of_transpose(made))
         if made == "table" and total is not None and _add_into(total, transposed, others, aval):
             return None
         if transposed.only_copies:  # its table may be wider than the updates were
@@ -201,14 +201,8 @@ def _add_into(total: _compat.Total, job: Job, inputs: Inputs[jax.Array], aval: S
     if specs.has_pending_sum(aval) or (base is not None and base.dtype != job.dtype):
         return False
     scatter = functools.partial(bind, out_sharding=specs.sharding_to_match(aval))
-    terms = [Term(job, inputs)]
-    if sum_dtype(job.dtype) != job.dtype and total.history is not None:
-        # The total is our own rounded sum. Make it again with one more term, and leave it unread.
-        base, earlier = total.history
-        terms = [*earlier, *terms]
-        total.write(rounded_once(base, terms, scatter), history=(base, terms))
-    else:
-        total.write(scatter(job, inputs.replace(base=base)), history=(base, terms))
+    summed = (total.history or Sum(base)).plus(Term(job, inputs), scatter)
+    total.write(summed.rounded, history=summed)
     return True
 
 

@@ -1,4 +1,4 @@
-"""Several scatter-adds into one table of narrow floats, with each sum rounded once."""
+"""Adds several scatters into one table, with narrow floats rounded once."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -15,6 +15,8 @@ from jaxgather._core.job import Job
 
 Bind = Callable[[Job, Inputs[jax.Array]], jax.Array]
 
+JOINED_SHARE = 1 / 4  # of the table; more updates than this take too long to copy
+
 
 class Term(NamedTuple):
     """A scatter-add without its base."""
@@ -28,21 +30,43 @@ class Term(NamedTuple):
         return len(self.job.access.batch_shape) - self.job.access.summed
 
 
-def rounded_once(base: jax.Array | None, terms: Sequence[Term], bind: Bind) -> jax.Array:
-    """Either joins the updates or widens the table, whichever takes less memory."""
-    first = terms[0].job
-    wide = sum_dtype(first.dtype)
-    update_bytes = sum(term.inputs["dense"].nbytes for term in terms)
-    is_sparse = first.access.is_static and update_bytes <= math.prod(first.shape) * wide.itemsize
-    layouts = set(map(_layout, terms))
-    if len(layouts) == 1 and None not in layouts and is_sparse:
-        job, inputs = _joined(terms)
-        return bind(job.with_fused(f"{len(terms)} scatters"), inputs.replace(base=base))
-    total = None if base is None else base.astype(wide)
-    for job, inputs in terms:
-        total = bind(job.with_dtype(wide), inputs.replace(base=total))
-    assert total is not None
-    return total.astype(first.dtype)
+class Sum(NamedTuple):
+    """A base and the scatters so far.
+
+    Few updates are joined into one scatter, as XLA does with its own. Otherwise each scatter adds
+    to the one before, in a wider table if the floats are narrow.
+    """
+
+    total: jax.Array | None
+    last: Term | None = None
+    before_last: jax.Array | None = None
+
+    def plus(self, term: Term, bind: Bind) -> "Sum":
+        base, wide = self.total, sum_dtype(term.job.dtype)
+        if self.last is not None and _are_worth_joining(self.last, term):
+            base, term = self.before_last, _joined([self.last, term])
+        elif self.last is not None and base is not None and base.dtype != wide:
+            # That total is rounded, so make it again. Nothing will read the old one.
+            before = None if self.before_last is None else self.before_last.astype(wide)
+            base = bind(self.last.job.with_dtype(wide), self.last.inputs.replace(base=before))
+        job = term.job if base is None else term.job.with_dtype(base.dtype)
+        return Sum(bind(job, term.inputs.replace(base=base)), term, base)
+
+    @property
+    def rounded(self) -> jax.Array:
+        assert self.total is not None
+        assert self.last is not None
+        return self.total.astype(self.last.job.dtype)
+
+
+def _are_worth_joining(first: Term, second: Term) -> bool:
+    layout, job = _layout(first), first.job
+    if layout is None or layout != _layout(second):
+        return False
+    table_bytes = math.prod(job.shape) * sum_dtype(job.dtype).itemsize
+    # Narrow floats would otherwise need that whole table. For others it only saves calls.
+    room = table_bytes if sum_dtype(job.dtype) != job.dtype else table_bytes * JOINED_SHARE
+    return first.inputs["dense"].nbytes + second.inputs["dense"].nbytes <= room
 
 
 def _layout(term: Term) -> Hashable:
@@ -76,4 +100,4 @@ def _joined(terms: Sequence[Term]) -> Term:
     axes = [Axis(len(inputs["dense"]), None, 0)]
     axes += [axis if axis.batch is None else axis._replace(batch=1) for axis in inner]
     access = job.access.with_axes(axes, job.access.indexed, job.shape).without_hints()
-    return Term(job.with_access(access), inputs)
+    return Term(job.with_access(access).with_fused("other scatters"), inputs)

@@ -96,7 +96,7 @@ class Planner:
             draft.apply(rule, on_trial=True)
         while draft.undo_trials(self._may_gain):
             pass
-        draft.apply(gradients.round_once)
+        draft.apply(gradients.join_scatters)
         eqns, flow = draft.analysed()
         eqns = [self._entered(self._noted(eqn, flow), flow) for eqn in eqns]
         return jaxpr.replace(eqns=eqns, outvars=draft.results, debug_info=jaxpr.debug_info)

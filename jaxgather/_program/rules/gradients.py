@@ -13,9 +13,11 @@ from jax.extend.core import JaxprEqn
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import with_roles
-from jaxgather._core.totals import Term, rounded_once
+from jaxgather._core.totals import Sum, Term
 from jaxgather._program.graph import Graph, Rewrite, rewrite_as
 from jaxgather._program.sites import Atom, Site, site_of, type_of
+
+_ADDITION = "an addition"
 
 
 def _scatter(graph: Graph, atom: Atom) -> Site | None:
@@ -73,7 +75,7 @@ def scatter_into_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     def added(*args: jax.Array) -> jax.Array:
         total = functools.reduce(lax.add, args[: len(arrays)]) if arrays else None
         for job, inputs in _terms(scatters, list(args[len(arrays) :])):
-            job = job if total is None else job.with_fused("an addition")
+            job = job if total is None else job.with_fused(_ADDITION)
             total = primitives.bind(job, inputs.replace(base=total))
         assert total is not None
         return total
@@ -90,19 +92,24 @@ def _chain(graph: Graph, atom: Atom | None) -> tuple[list[Site], Atom | None]:
     return chain[::-1], atom
 
 
-def round_once(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    """A chain of scatters into narrow floats, each of which would round the sums."""
+def join_scatters(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """A chain of scatters that was a sum, or that would round narrow floats at each link."""
     last = site_of(eqn)
-    if last is None or last.job.output != "table" or sum_dtype(last.job.dtype) == last.job.dtype:
+    if last is None or last.job.output != "table":
         return None
     following = site_of(graph.only_reader(eqn.outvars[0]))
+    if following is not None and following.inputs.base is eqn.outvars[0]:
+        return None
     chain, base = _chain(graph, last.inputs.base)
-    if not chain or (following is not None and following.inputs.base is eqn.outvars[0]):
+    is_narrow = sum_dtype(last.job.dtype) != last.job.dtype
+    if not chain or not (is_narrow or _ADDITION in last.job.notes.fused):
         return None
     scatters, bases = [*chain, last], [] if base is None else [base]
 
     def added(*args: jax.Array) -> jax.Array:
-        terms = _terms(scatters, list(args[len(bases) :]))
-        return rounded_once(args[0] if bases else None, terms, primitives.bind)
+        summed = Sum(args[0] if bases else None)
+        for term in _terms(scatters, list(args[len(bases) :])):
+            summed = summed.plus(term, primitives.bind)
+        return summed.rounded
 
     return rewrite_as(eqn, added, [*bases, *_without_bases(scatters)])

@@ -45,18 +45,18 @@ class Total:
 
     def __init__(self, accumulator: Any) -> None:
         self._held = accumulator
-        self._is_ref = hasattr(accumulator, "ref")
 
-    def read(self) -> jax.Array | None:
-        if self._is_ref:
-            return self._held.inst().ref[...]
+    @property
+    def ref(self) -> jax.Ref | None:
+        return self._held.inst().ref if hasattr(self._held, "ref") else None
+
+    @property
+    def array(self) -> jax.Array | None:
+        """If there is no ref. None stands for zeros."""
         return None if isinstance(self._held.val, Zero) else self._held.val
 
-    def write(self, value: jax.Array, history: object) -> None:
-        if self._is_ref:
-            self._held.ref[...] = value
-        else:
-            self._held.val, self._held.jaxgather_written = value, (value, history)
+    def write(self, array: jax.Array, history: object) -> None:
+        self._held.val, self._held.jaxgather_written = array, (array, history)
 
     @property
     def history(self) -> Any:

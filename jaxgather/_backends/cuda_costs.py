@@ -20,6 +20,9 @@ class CudaCosts(Costs):
         rows = Rows.of(job, inputs, plan)
         if job.rounds_sums:
             return Gain(2 * (rows.bytes + rows.table_bytes))  # XLA's path widens the whole table
+        if job.output == "table" and job.access.summed and job.notes.is_planned:
+            # Our sort has won and lost against this by about as much.
+            return Gain(why_none="XLA spreads a bag's row with atomic additions, and needs no sort")
         if job.output == "table":
             clearing = rows.table_bytes / 16 if inputs.base is None else 0
             return Gain(2 * rows.bytes + clearing)

@@ -197,13 +197,32 @@ def _transpose(
 
 def _add_into(total: _compat.Total, job: Job, inputs: Inputs[jax.Array], aval: ShapedArray) -> bool:
     """Scatters into the gradient that JAX has summed so far, if that has the job's type."""
-    base = total.read()
+    ref, sharding = total.ref, specs.sharding_to_match(aval)
+    base = total.array if ref is None else ref
     if specs.has_pending_sum(aval) or (base is not None and base.dtype != job.dtype):
         return False
-    scatter = functools.partial(bind, out_sharding=specs.sharding_to_match(aval))
-    summed = (total.history or Sum(base)).plus(Term(job, inputs), scatter)
+    if ref is not None:
+        # Outside a compiled program, reading the ref would copy it.
+        add = _jitted_add_into_ref if _compat.is_eager() else _add_into_ref
+        add(job, inputs.roles, sharding, ref, inputs.flat)
+        return True
+    scatter = functools.partial(bind, out_sharding=sharding)
+    summed = (total.history or Sum(total.array)).plus(Term(job, inputs), scatter)
     total.write(summed.rounded, history=summed)
     return True
+
+
+def _add_into_ref(
+    job: Job,
+    roles: tuple[Role, ...],
+    sharding: NamedSharding | None,
+    ref: jax.Ref,
+    arrays: list[jax.Array],
+) -> None:
+    ref[...] = bind(job, with_roles(roles, arrays).replace(base=ref[...]), sharding)
+
+
+_jitted_add_into_ref = jax.jit(_add_into_ref, static_argnums=(0, 1, 2))
 
 
 def _batch(

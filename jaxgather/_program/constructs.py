@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, Holder, Params, Wrapped
@@ -42,6 +42,11 @@ def called_body(eqn: JaxprEqn) -> Jaxpr | None:
             fits = (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
             return body if fits else None
     return None
+
+
+def is_stacked(outer: Var | Literal, inner: Var | Literal) -> bool:
+    """Whether an input or a result of a `scan` has an axis for the steps."""
+    return len(getattr(outer.aval, "shape", ())) > len(getattr(inner.aval, "shape", ()))
 
 
 def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:

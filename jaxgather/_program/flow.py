@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather._core.notes import STORED, UNSEEN, Reader
-from jaxgather._program.constructs import called_body
+from jaxgather._program.constructs import called_body, is_stacked
 from jaxgather._program.graph import live
 from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
 
@@ -118,9 +118,6 @@ class Flow:
         return Source(STORED if producer == UNSEEN else producer, self.is_constant(atom))
 
     def _inside_scan(self, eqn: JaxprEqn, body: Jaxpr) -> tuple[list[Source], Sequence[Reader]]:
-        def is_stacked(outer: Atom, inner: Atom) -> bool:
-            return len(getattr(outer.aval, "shape", ())) > len(getattr(inner.aval, "shape", ()))
-
         is_loop = _is_loop(eqn)
         sources = [
             Source("a slice of a scan's input")

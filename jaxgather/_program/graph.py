@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgather._compat import ShapedArray
@@ -120,29 +121,39 @@ def _operand_labels(eqn: JaxprEqn, labels: Labels) -> Sequence[int | None] | Non
 
 
 class Rewrite(NamedTuple):
-    """Equations that can stand for one. The last of them makes the same variable."""
+    """Equations that can stand for one, and make the same variables."""
 
     eqns: list[JaxprEqn]
     spares: Atom | None = None  # a value that nothing else may need, or the rewrite gains nothing
 
 
 def rewrite_as(
-    eqn: JaxprEqn, fn: Callable[..., jax.Array], args: Sequence[Atom], spares: Atom | None = None
+    eqn: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom], spares: Atom | None = None
 ) -> Rewrite | None:
-    """`fn(*args)` in place of `eqn`, or None unless it has exactly the same type."""
-    types = [type_of(atom) for atom in (*args, *eqn.outvars)]
-    if any(any(aval.sharding.spec.partitions) for aval in types):
+    """`fn(*args)` in place of `eqn`, or None unless its results have exactly the same types.
+
+    Each result must be the only use of a value that `fn` computes.
+    """
+    given, made = ([type_of(atom) for atom in atoms] for atoms in (args, eqn.outvars))
+    if any(any(aval.sharding.spec.partitions) for aval in (*given, *made)):
         return None  # the user laid these operations out over a mesh, one by one
-    with eqn.ctx.manager:
+    with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-        traced = jax.make_jaxpr(fn, axis_env=manual)(*types[:-1])
-    if traced.consts or _essence(traced.out_avals[0]) != _essence(types[-1]):
+        traced = jax.make_jaxpr(fn, axis_env=manual)(*given)
+    if traced.consts or list(map(_essence, traced.out_avals)) != list(map(_essence, made)):
         return None
     eqns: list[JaxprEqn] = []
     results = append_body(eqns, traced.jaxpr, args, None)
-    eqns = [new.replace(source_info=eqn.source_info) for new in live(eqns, results)]
-    return Rewrite([*eqns[:-1], eqns[-1].replace(outvars=eqn.outvars)], spares)
+    names = dict(zip(results, eqn.outvars, strict=True))
+
+    def placed(new: JaxprEqn) -> JaxprEqn:
+        return new.replace(
+            outvars=[names.get(var, var) for var in new.outvars],
+            source_info=new.source_info.replace(name_stack=eqn.source_info.name_stack),
+        )
+
+    return Rewrite(list(map(placed, live(eqns, results))), spares)
 
 
 def _essence(aval: ShapedArray) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.sites import Atom, can_be_site
 
 # `jnp.where`, `jnp.einsum` and the like are calls of up to about this many equations. A larger call
@@ -18,13 +19,15 @@ _HOLDS_SITE: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary(
 
 
 def holds_site(jaxpr: Jaxpr) -> bool:
-    """Whether it would have a site of its own, once inlined."""
+    """Whether it would have a site of its own once inlined, or a `scan` with one."""
     if jaxpr not in _HOLDS_SITE:
-        _HOLDS_SITE[jaxpr] = any(
-            can_be_site(eqn) or ((body := _plain_body(eqn)) is not None and holds_site(body))
-            for eqn in jaxpr.eqns
-        )
+        _HOLDS_SITE[jaxpr] = any(map(_is_or_holds_site, jaxpr.eqns))
     return _HOLDS_SITE[jaxpr]
+
+
+def _is_or_holds_site(eqn: JaxprEqn) -> bool:
+    body = open_jaxpr(eqn.params["jaxpr"]) if eqn.primitive.name == "scan" else _plain_body(eqn)
+    return can_be_site(eqn) or (body is not None and holds_site(body))
 
 
 def inlined(jaxpr: Jaxpr) -> tuple[list[JaxprEqn], list[Atom]]:

@@ -18,13 +18,14 @@ from jaxgather._program import inlining
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.graph import Graph, Rewrite, live
-from jaxgather._program.rules import bags, casts, gradients, indices
+from jaxgather._program.rules import bags, casts, gradients, indices, loops
 from jaxgather._program.sites import Site, as_site, site_of
 
 Rule = Callable[[Graph, JaxprEqn], Rewrite | None]
 
 # XLA's own operations lose nothing by these.
 _ALWAYS: tuple[Rule, ...] = (
+    loops.round_after_scan,
     gradients.drop_zeros,
     casts.gather_before_cast,
     casts.scatter_after_cast,
@@ -140,7 +141,7 @@ def _with_surroundings(eqn: JaxprEqn, flow: Flow) -> Site | None:
         is_constant=flow.is_constant(result),
         table_is_shared=inputs.table is not None and not flow.is_only_gathered(inputs.table),
     )
-    return Site(job, inputs)
+    return site._replace(job=job)
 
 
 class _Draft:

@@ -1,9 +1,11 @@
 """A *site* is an equation of one of our primitives. JAX's gathers and scatter-adds become sites."""
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgather._api.arguments import as_fill, as_mode
@@ -27,6 +29,11 @@ def type_of(atom: Atom) -> ShapedArray:
 class Site(NamedTuple):
     job: Job
     inputs: Inputs[Atom]
+    source: source_info_util.SourceInfo
+
+    def at_its_line(self) -> AbstractContextManager[None]:
+        """What is traced inside gets this site's line of source."""
+        return source_info_util.user_context(self.source.traceback)
 
     @property
     def types(self) -> Inputs[ShapedArray]:
@@ -50,7 +57,9 @@ class Site(NamedTuple):
 def site_of(eqn: JaxprEqn | None) -> Site | None:
     if eqn is None or eqn.primitive not in _OUTPUTS:
         return None
-    return Site(*primitives.unpack(_OUTPUTS[eqn.primitive], eqn.invars, eqn.params))
+    return Site(
+        *primitives.unpack(_OUTPUTS[eqn.primitive], eqn.invars, eqn.params), eqn.source_info
+    )
 
 
 def is_jax_indexing(eqn: JaxprEqn) -> bool:
@@ -100,4 +109,5 @@ def as_site(eqn: JaxprEqn) -> JaxprEqn:
         unique_indices=bool(params["unique_indices"]),
         indices_are_sorted=bool(params["indices_are_sorted"]),
     )
-    return Site(Job("table" if updates else "dense", dtype, access), inputs).in_place_of(eqn)
+    job = Job("table" if updates else "dense", dtype, access)
+    return Site(job, inputs, eqn.source_info).in_place_of(eqn)

@@ -212,7 +212,7 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         return arranged(result, tuple(a for a in made if a in kept), kept).astype(dtype)
 
     args = [*site.inputs.flat, *(array.atom for array in product.arrays)]
-    return rewrite_as(eqn, fused, args, spares=rows.value.atom)
+    return rewrite_as(eqn.replace(source_info=site.source), fused, args, spares=rows.value.atom)
 
 
 def _sums(

@@ -49,6 +49,7 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
     def scattered(*args: jax.Array) -> jax.Array:
         arrays = with_roles(inputs.roles, args)
-        return primitives.bind(job, arrays.replace(dense=arrays["dense"].astype(wide)))
+        with site.at_its_line():
+            return primitives.bind(job, arrays.replace(dense=arrays["dense"].astype(wide)))
 
     return rewrite_as(eqn, scattered, inputs.flat)

@@ -5,6 +5,8 @@ JAX scatters each lookup's gradient into zeros of its own, and then adds the tab
 
 import functools
 import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -20,10 +22,42 @@ from jaxgather._program.sites import Atom, Site, site_of, type_of
 _ADDITION = "an addition"
 
 
-def _scatter(graph: Graph, atom: Atom) -> Site | None:
-    """The scatter that makes `atom`, if nothing else reads it."""
-    site = site_of(graph.maker(atom)) if graph.is_read_once(atom) else None
-    return site if site is not None and site.job.output == "table" else None
+class Addends(NamedTuple):
+    """A value as a sum of whole arrays and of scatters into zeros."""
+
+    arrays: list[Atom]
+    scatters: list[Site]
+
+    @property
+    def scatter_inputs(self) -> list[Atom]:
+        return [atom for site in self.scatters for atom in site.inputs.replace(base=None).flat]
+
+    def terms(self, values: Sequence[jax.Array]) -> Iterator[Term]:
+        """From a value for each of `scatter_inputs`. While a term is in use, so is its line."""
+        given = iter(values)
+        for site in self.scatters:
+            roles = site.inputs.replace(base=None).roles
+            with site.at_its_line():
+                yield Term(site.job, with_roles(roles, itertools.islice(given, len(roles))))
+
+
+def addends(graph: Graph, atoms: Sequence[Atom], *, with_bases: bool = False) -> Addends:
+    """Takes the sum of `atoms` apart, as far as nothing else reads the partial sums.
+
+    A scatter into anything but zeros is taken apart only `with_bases`.
+    """
+    found, waiting = Addends([], []), list(atoms[::-1])
+    while waiting:
+        atom = waiting.pop()
+        maker, (chain, base) = graph.maker(atom), _chain(graph, atom)
+        if maker is not None and _is_addition(maker) and graph.is_read_once(atom):
+            waiting += maker.invars[::-1]
+        elif chain and (base is None or with_bases):
+            found.scatters.extend(chain)
+            waiting += [] if base is None else [base]
+        else:
+            found.arrays.append(atom)
+    return found
 
 
 def _is_addition(eqn: JaxprEqn | None) -> bool:
@@ -32,15 +66,16 @@ def _is_addition(eqn: JaxprEqn | None) -> bool:
     return len({type_of(atom).shape for atom in eqn.invars}) == 1
 
 
-def _terms(scatters: list[Site], args: list[jax.Array]) -> list[Term]:
-    given = iter(args)
-    roles = (site.inputs.replace(base=None).roles for site in scatters)
-    inputs = (with_roles(own, itertools.islice(given, len(own))) for own in roles)
-    return [Term(site.job, own) for site, own in zip(scatters, inputs, strict=True)]
-
-
-def _without_bases(scatters: list[Site]) -> list[Atom]:
-    return [atom for site in scatters for atom in site.inputs.replace(base=None).flat]
+def _chain(graph: Graph, atom: Atom | None) -> tuple[list[Site], Atom | None]:
+    """The scatters that each add to the one before and end in `atom`, and the first one's base."""
+    chain: list[Site] = []
+    while atom is not None and graph.is_read_once(atom):
+        site = site_of(graph.maker(atom))
+        if site is None or site.job.output != "table":
+            break
+        chain.append(site)
+        atom = site.inputs.base
+    return chain[::-1], atom
 
 
 def drop_zeros(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -48,48 +83,31 @@ def drop_zeros(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     site = site_of(eqn)
     if site is None or site.inputs.base is None or not graph.is_zeros(site.inputs.base):
         return None
+    inputs = site.inputs.replace(base=None)
 
     def cleared(*args: jax.Array) -> jax.Array:
-        return primitives.bind(*_terms([site], list(args))[0])
+        return primitives.bind(site.job, with_roles(inputs.roles, args))
 
-    return rewrite_as(eqn, cleared, _without_bases([site]))
+    return rewrite_as(eqn, cleared, inputs.flat)
 
 
 def scatter_into_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     """`x + scatter(zeros) + scatter(zeros)` becomes `scatter(scatter(x))`."""
     if not _is_addition(eqn) or _is_addition(graph.only_reader(eqn.outvars[0])):
         return None  # a tree of additions is rewritten once, at its root
-    scatters, arrays, waiting = [], [], list(eqn.invars[::-1])
-    while waiting:
-        atom = waiting.pop()
-        maker, chain, base = graph.maker(atom), *_chain(graph, atom)
-        if maker is not None and _is_addition(maker) and graph.is_read_once(atom):
-            waiting += maker.invars[::-1]
-        elif chain and base is None:
-            scatters += chain
-        else:
-            arrays.append(atom)
-    if not scatters:
+    parts = addends(graph, eqn.invars)
+    if not parts.scatters:
         return None
+    count = len(parts.arrays)
 
-    def added(*args: jax.Array) -> jax.Array:
-        total = functools.reduce(lax.add, args[: len(arrays)]) if arrays else None
-        for job, inputs in _terms(scatters, list(args[len(arrays) :])):
+    def added(*args: jax.Array) -> jax.Array | None:
+        total = functools.reduce(lax.add, args[:count]) if count else None
+        for job, inputs in parts.terms(args[count:]):
             job = job if total is None else job.with_fused(_ADDITION)
             total = primitives.bind(job, inputs.replace(base=total))
-        assert total is not None
         return total
 
-    return rewrite_as(eqn, added, [*arrays, *_without_bases(scatters)])
-
-
-def _chain(graph: Graph, atom: Atom | None) -> tuple[list[Site], Atom | None]:
-    """The scatters that each add to the one before and end in `atom`, and the first one's base."""
-    chain: list[Site] = []
-    while atom is not None and (site := _scatter(graph, atom)):
-        chain.append(site)
-        atom = site.inputs.base
-    return chain[::-1], atom
+    return rewrite_as(eqn, added, [*parts.arrays, *parts.scatter_inputs])
 
 
 def join_scatters(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -104,12 +122,12 @@ def join_scatters(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     is_narrow = sum_dtype(last.job.dtype) != last.job.dtype
     if not chain or not (is_narrow or _ADDITION in last.job.notes.fused):
         return None
-    scatters, bases = [*chain, last], [] if base is None else [base]
+    parts = Addends([] if base is None else [base], [*chain, last])
 
     def added(*args: jax.Array) -> jax.Array:
-        summed = Sum(args[0] if bases else None)
-        for term in _terms(scatters, list(args[len(bases) :])):
+        summed = Sum(None if base is None else args[0])
+        for term in parts.terms(args[len(parts.arrays) :]):
             summed = summed.plus(term, primitives.bind)
         return summed.rounded
 
-    return rewrite_as(eqn, added, [*bases, *_without_bases(scatters)])
+    return rewrite_as(eqn, added, [*parts.arrays, *parts.scatter_inputs])

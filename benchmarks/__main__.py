@@ -37,24 +37,25 @@ def main() -> None:
 
     import jax
 
-    from benchmarks import measure, report, workloads
+    from benchmarks import measure, programs, report, workloads
 
     on_cpu = jax.default_backend() == "cpu"
     scale = given.scale or (1 if on_cpu else 16)
     seconds = given.seconds or (0.4 if on_cpu else 0.06)
     device = _processor() if on_cpu else jax.devices()[0].device_kind
     title = f"{device}, JAX {jax.__version__}, scale {scale}{', warm' * given.warm}"
+    groups = programs.groups(scale) | workloads.groups(scale)
     chosen = [
         (group, work)
-        for group, works in workloads.groups(scale).items()
+        for group, works in groups.items()
         for work in works
         if not given.only
         or group in given.only
-        or any(part in work.name for part in given.only if part not in workloads.groups(scale))
+        or any(part in work.name for part in given.only if part not in groups)
     ]
     if not chosen:
         parser.error(
-            f"nothing matches {given.only}; the groups are {list(workloads.groups(scale))}"
+            f"nothing matches {given.only}; the groups are {list(groups)}"
         )
 
     print(title)

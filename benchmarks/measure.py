@@ -35,11 +35,8 @@ def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
-def _compiled(
-    work: Workload, fn: Callable[..., Any], args: Any, **options: Any
-) -> tuple[Call, str]:
-    compiled = jax.jit(staged(work, fn)).lower(*args).compile(options or None)
-    return functools.partial(compiled, *args), compiled.as_text()
+def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any) -> Any:
+    return jax.jit(staged(work, fn)).lower(*args).compile(options or None)
 
 
 def _in_pytorch(work: Workload, args: Any) -> Call:
@@ -146,26 +143,25 @@ def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool
     if work.gradient_by:
         result = jax.eval_shape(work.plain[0], *inputs)
         args = (values(result.shape, result.dtype), *inputs)
-    contenders = {f"jax{k}": _compiled(work, fn, args)[0] for k, fn in enumerate(work.plain)}
-    contenders["ours"], hlo = _compiled(work, work.ours, args)
-    native = 'custom_call_target="jaxgather' in hlo
-    if not native:
-        contenders["ffi"] = _compiled(
-            work, functools.partial(work.ours, implementation="ffi"), args
-        )[0]
-    _check(work, args, [contenders[name]() for name in ("ours", "ffi") if name in contenders])
+    compiled = {f"jax{k}": _compiled(work, fn, args) for k, fn in enumerate(work.plain)}
+    compiled["ours"] = _compiled(work, work.ours, args)
+    native = 'custom_call_target="jaxgather' in compiled["ours"].as_text()
+    if not native and not work.is_program:
+        compiled["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)
+    _check(work, args, [compiled[name](*args) for name in ("ours", "ffi") if name in compiled])
     if deterministic:
-        call, hlo = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
-        if " while(" not in hlo:  # one kernel launch for each index would take minutes
-            contenders["deterministic"] = call
+        repeatable = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
+        if " while(" not in repeatable.as_text():  # a launch for each index would take minutes
+            compiled["deterministic"] = repeatable
+    contenders: dict[str, Call] = {n: functools.partial(c, *args) for n, c in compiled.items()}
     if torch and work.pytorch:
         try:
             (call := _in_pytorch(work, args))()
             contenders["torch"] = call
         except NotImplementedError:  # PyTorch lacks some gradients in bfloat16
             pass
-    moved = least_bytes(work, inputs)
-    if with_copy:
+    moved = None if work.is_program else least_bytes(work, inputs)
+    if moved and with_copy:
         contenders["copy"] = functools.partial(
             jax.jit(jnp.invert), jnp.arange(moved // 8, dtype=jnp.int32)
         )
@@ -173,6 +169,10 @@ def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool
     times = race(contenders, seconds)
     times["jax"] = min(times.pop(f"jax{k}") for k in range(len(work.plain)))
     row = {"name": work.name, "native": native, "bytes": moved, "seconds": times}
+    if work.is_program:
+        row["temporary_bytes"] = [
+            compiled[name].memory_analysis().temp_size_in_bytes for name in ("ours", "jax0")
+        ]
     # Returning memory to the system would spoil a warm run.
     is_warm = "MALLOC_TRIM_THRESHOLD_" in os.environ
     return row | {"scratch_bytes": None if is_warm else _scratch_bytes(contenders["ours"])}

@@ -28,16 +28,16 @@ def line(row: Row) -> str:
         f"{name} {seconds * 1e3:.3f}" for name, seconds in sorted(row["seconds"].items())
     )
     path = "" if row["native"] else " (XLA)"
-    return f"{row['name']:25}{speedup(row, 'jax'):6.2f}x{path}  ms: {times}"
+    return f"{row['name']:28}{speedup(row, 'jax'):6.2f}x{path}  ms: {times}"
 
 
 def table(rows: list[Row]) -> str:
     ratios = {peer: [speedup(row, peer) for row in rows] for peer in PEERS}
     ratios = {peer: column for peer, column in ratios.items() if any(column)}
     forced = any("ffi" in row["seconds"] for row in rows)
-    lines = [
-        ["workload", "ms", *(f"vs {PEERS[peer]}" for peer in ratios), *['"ffi" vs JAX'] * forced]
-    ]
+    memory = ["temporary MiB", "JAX's"] * ("temporary_bytes" in rows[0])
+    extra = [*['"ffi" vs JAX'] * forced, *memory]
+    lines = [["workload", "ms", *(f"vs {PEERS[peer]}" for peer in ratios), *extra]]
     lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
     for i, row in enumerate(rows):
         times = row["seconds"]
@@ -47,9 +47,10 @@ def table(rows: list[Row]) -> str:
         lines.append(
             [name, f"{times['ours'] * 1e3:.3g}", *(f"{c:.2f}x" if c else "" for c in cells)]
         )
+        lines[-1] += [f"{size / 2**20:.1f}" for size in row.get("temporary_bytes", ())]
     means = (statistics.geometric_mean(filter(None, column)) for column in ratios.values())
     lines.append(
-        ["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means), *[""] * forced]
+        ["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means), *[""] * len(extra)]
     )
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 

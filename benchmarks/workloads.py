@@ -27,10 +27,11 @@ _seeds = itertools.count()
 class Workload:
     name: str
     inputs: Callable[[], tuple[jax.Array, ...]]
-    ours: Callable[..., Any]  # also takes `implementation`
+    ours: Callable[..., Any]  # also takes `implementation`, unless it is a program
     plain: tuple[Callable[..., Any], ...]  # the fastest spelling counts
     pytorch: Callable[..., Any] | None = None
     gradient_by: tuple[int, ...] = ()  # time the gradient by these inputs, not the value
+    is_program: bool = False  # it is timed as it is, and its temporary memory is reported
 
 
 def _key() -> jax.Array:
@@ -185,7 +186,7 @@ def _cross_entropy(logits: Any, np_: Any, labels: Any, **k: Any) -> Any:
     return (jax.nn.logsumexp(logits, -1) - picked).mean()
 
 
-def _pair_energy(positions: Any, np_: Any, neighbours: Any, **k: Any) -> Any:
+def pair_energy(positions: Any, np_: Any, neighbours: Any, **k: Any) -> Any:
     apart = np_.take(positions, neighbours, axis=0, **k) - positions[:, None]
     return jnp.exp(-(apart * apart).sum(-1)).sum()
 
@@ -217,7 +218,7 @@ def _models(s: int) -> list[Workload]:
         model(
             "neighbour-list forces",
             lambda: (values((20000 * s, 3)), ids(20000 * s, (20000 * s, 64))),
-            lambda np_, x, i, **k: jax.grad(_pair_energy)(x, np_, i, **k),
+            lambda np_, x, i, **k: jax.grad(pair_energy)(x, np_, i, **k),
         ),
     ]
 

@@ -170,6 +170,13 @@ def at_any_cost():
 
 
 @contextlib.contextmanager
+def without_kernels():
+    missing = CpuBackend(problem="a test has taken the kernels away")
+    with mock.patch.dict(platforms.NATIVE, cpu=missing), _fresh_caches():
+        yield
+
+
+@contextlib.contextmanager
 def threads(count):
     CPU.set_threads(count)
     try:

@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from jaxgather._program.sites import site_of
 
 
 class Program:
@@ -203,3 +206,15 @@ def check(seed, use, accelerate):
         scale = np.abs(b[np.isfinite(b)]).max(initial=1)
         np.testing.assert_allclose(a, b, atol=tolerance * scale, err_msg=f"{seed} {use}")
     return traced
+
+
+def sites_in(fn, *args):
+    """Those of `jax.jit(fn)`, at any depth."""
+
+    def walk(jaxpr):
+        for eqn in jaxpr.eqns:
+            yield from filter(None, [site_of(eqn)])
+            for inner in jaxprs_in_params(eqn.params):
+                yield from walk(inner)
+
+    return list(walk(jax.jit(fn).trace(*args).jaxpr.jaxpr))

@@ -146,12 +146,6 @@ def test_a_changing_scalar_does_not_recompile_a_jitted_function(caplog):
     assert_array_equal(result, X[PICKS] / 4)
 
 
-def test_the_never_slower_choice_sees_through_jnp_take():
-    table = jax.ShapeDtypeStruct((4000, 512), np.float32)
-    assert engines.lowered_calls(jg.accelerate(lookup), table, PICKS) == ["gather"]
-    assert engines.lowered_calls(jg.accelerate(lambda x, i: lookup(x * 2, i)), table, PICKS) == []
-
-
 def test_changing_an_argument_in_place_is_refused():
     with pytest.raises(ValueError, match="in place"):
         jg.accelerate(lambda state: state.update(x=state["x"] + 1))({"x": X})

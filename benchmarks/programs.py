@@ -1,0 +1,255 @@
+"""Whole programs, each beside its plain form.
+
+traps    `accelerate`, where a custom call in the wrong place would lose badly
+direct   the same for direct calls under plain `jit`
+models   `accelerate` on unmodified training code that gathers a lot
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ops import segment_sum
+from jax.scipy.ndimage import map_coordinates
+
+import jaxgather as jg
+from benchmarks.workloads import BF16, F32, U8, Workload, ids, pair_energy, values
+
+Function = Callable[..., Any]
+
+ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+SCALARS = lax.ScatterDimensionNumbers((), (0,), (0,))
+
+
+def _program(name: str, inputs: Function, plain: Function, ours: Function | None = None) -> Workload:
+    return Workload(name, inputs, ours or jg.accelerate(plain), (plain,), is_program=True)
+
+
+def _fold(step: Function, first: Any, xs: Any) -> Any:
+    return lax.scan(lambda carry, x: (step(carry, x), None), first, xs)[0]
+
+
+def _gradient(fn: Function, by: int | tuple[int, ...] = 0) -> Function:
+    return jax.grad(lambda *args: (fn(*args).astype(F32) ** 2).sum(), by)
+
+
+def _receivers(nodes: int, count: int) -> jax.Array:
+    """Sorted, with a long tail of degrees."""
+    ranks = (nodes * (ids(2**20, (count,)) / 2**20) ** 1.6).astype(int)
+    return jnp.sort(ids(nodes, (nodes,), "permutation")[ranks])
+
+
+def _recurrence(take: Function, table: jax.Array, tokens: jax.Array) -> jax.Array:
+    first = jnp.zeros((tokens.shape[1], table.shape[1]))
+    return _fold(lambda h, i: jnp.tanh(h + take(table, i, axis=0)), first, tokens)
+
+
+def _traps(s: int) -> list[Workload]:
+    def diffuse(_: int, u: jax.Array) -> jax.Array:
+        return u.at[1:-1].add(0.1 * (u[2:] - 2 * u[1:-1] + u[:-2]))
+
+    def warp(image: jax.Array, flow: jax.Array) -> jax.Array:
+        return map_coordinates(image, list(jnp.indices(image.shape, F32) + flow), 1, "nearest")
+
+    return [
+        _program(
+            "tiny reads in a loop",
+            lambda: (ids(500, (500,)), ids(500, (6,))),
+            lambda t, state: lax.fori_loop(0, 5000, lambda _, i: t[i], state),
+        ),
+        _program(
+            "scalar adds in a loop",
+            lambda: (ids(700, (8000,)),),
+            lambda i: _fold(lambda h, k: h.at[k].add(1.0), jnp.zeros(700), i),
+        ),
+        _program(
+            "slices in a loop",
+            lambda: (values((200,)),),
+            lambda u: lax.fori_loop(0, 1000, diffuse, u),
+        ),
+        _program(
+            "pages of scanned layers",
+            lambda: (values((12, 1024 * s, 1024)), ids(1024 * s, (32,))),
+            lambda cache, i: lax.map(lambda layer: jnp.take(layer, i, axis=0).sum(0), cache),
+        ),
+        _program(
+            "last token only",
+            lambda: (values((8000, 192)), ids(8000, (48 * s, 400))),
+            lambda t, i: t[i][:, -1],
+        ),
+        _program(
+            "row, then element",
+            lambda: (values((1500, 1500)), ids(1500, (6000 * s,)), ids(1500, (6000 * s,))),
+            jax.vmap(lambda t, i, j: t[i][j], (None, 0, 0)),
+        ),
+        _program(
+            "codebook times scale",
+            lambda: (values((16,)), values((1500 * s, 2048), U8), values((1500 * s, 1))),
+            lambda book, codes, scale: book[codes & 15] * scale,
+        ),
+        _program(
+            "table of type pairs",
+            lambda: (values((6, 6)), ids(6, (1500,)), values((1500, 1500))),
+            lambda t, kind, r: (t[kind[:, None], kind] * r).sum(1),
+        ),
+        _program(
+            "constant columns",
+            lambda: (values((250_000 * s, 4)),),
+            lambda q: q[:, np.array([1, 0, 3, 2])] * q[:, np.array([3, 2, 1, 0])],
+        ),
+        _program(
+            "bilinear warp", lambda: (values((640, 640 * s)), values((2, 640, 640 * s))), warp
+        ),
+        _program(
+            "lookups in a scan, gradient",
+            lambda: (values((2500, 80)), ids(2500, (300, 6))),
+            _gradient(functools.partial(_recurrence, jnp.take)),
+        ),
+        _program(
+            "ten lookups, gradient",
+            lambda: (values((40000 * s, 48)), ids(40000 * s, (10, 100))),
+            _gradient(lambda t, i: sum(jnp.sin(t[k]) for k in i)),
+        ),
+    ]
+
+
+def _direct(s: int) -> list[Workload]:
+    def both(name: str, inputs: Function, fn: Function, plain: Any = jnp) -> Workload:
+        return _program(name, inputs, functools.partial(fn, plain), functools.partial(fn, jg))
+
+    def helper_twice(np_: Any, stored: jax.Array, narrow: jax.Array, i: jax.Array) -> jax.Array:
+        rows = jax.jit(functools.partial(np_.take, axis=0))
+        return rows(stored, i) + rows(narrow.astype(F32), i)
+
+    def int8(*shape: int) -> jax.Array:
+        return ids(100, shape).astype(jnp.int8)
+
+    return [
+        both(
+            "tiny take in a loop",
+            lambda: (ids(500, (500,)), ids(500, (6,))),
+            lambda np_, t, state: lax.fori_loop(0, 5000, lambda _, i: np_.take(t, i), state),
+        ),
+        both(
+            "tiny scatter_add in a loop",
+            lambda: (values((700,)), ids(700, (8000, 1, 1))),
+            lambda m, h, i: _fold(lambda h, k: m.scatter_add(h, k, jnp.ones(1), SCALARS), h, i),
+            lax,
+        ),
+        both(
+            "pages of scanned layers",
+            lambda: (values((12, 1024 * s, 1024)), ids(1024 * s, (32,))),
+            lambda np_, cache, i: lax.map(lambda layer: np_.take(layer, i, axis=0).sum(0), cache),
+        ),
+        both(
+            "one helper, two tables",
+            lambda: (values((30000, 128)), values((30000, 128), BF16), ids(30000, (200,))),
+            helper_twice,
+        ),
+        both(
+            "lookups in a scan, gradient",
+            lambda: (values((2500, 80)), ids(2500, (300, 6))),
+            lambda np_, *args: _gradient(functools.partial(_recurrence, np_.take))(*args),
+        ),
+        both(
+            "int8 scatter_add",
+            lambda: (int8(3000 * s, 192), ids(3000 * s, (6000 * s, 1)), int8(6000 * s, 192)),
+            lambda m, *args: m.scatter_add(*args, ROWS),
+            lax,
+        ),
+        both(
+            "scalars into a small table",
+            lambda: (values((60000,)), ids(60000, (400_000 * s, 1)), values((400_000 * s,))),
+            lambda m, *args: m.scatter_add(*args, SCALARS),
+            lax,
+        ),
+        both(
+            "wrap mode",
+            lambda: (values((777,)), ids(10**6, (1_000_000 * s,))),
+            lambda np_, t, i: np_.take(t, i, mode="wrap"),
+        ),
+        _program(
+            "int8 bags",
+            lambda: (int8(30000, 96), ids(30000, (1500 * s, 24)), values((1500 * s, 24))),
+            lambda t, i, w: (t[i] * w[..., None]).sum(1),
+            jg.gather_sum,
+        ),
+        _program(
+            "static columns",
+            lambda: (values((400_000 * s, 5)),),
+            lambda t: t[:, 4] * t[:, 1],
+            lambda t: jg.index(t, np.s_[:, 4]) * jg.index(t, np.s_[:, 1]),
+        ),
+    ]
+
+
+def _graph_convolution(weights: Any, h: Any, senders: Any, receivers: Any) -> Any:
+    scale = lax.rsqrt(1 + segment_sum(jnp.ones(len(senders)), receivers, len(h)))[:, None]
+    for w in weights:
+        h = jnp.tanh(segment_sum((h @ w * scale)[senders], receivers, len(h)) * scale)
+    return h
+
+
+def _graph_attention(h: Any, keys: Any, senders: Any, receivers: Any) -> Any:
+    scores = jnp.exp(jnp.tanh(keys[senders] + keys[receivers]))
+    messages = segment_sum(h[senders] * scores[..., None], receivers, len(h))
+    return messages / (1 + segment_sum(scores, receivers, len(h)))[..., None]
+
+
+def _models(s: int) -> list[Workload]:
+    n, e, bags, slots = 40000 * s, 250_000 * s, 4096 * s, 150_000 * s
+    return [
+        _program(
+            "graph convolution",
+            lambda: (values((2, 32, 32)) / 6, values((n, 32)), ids(n, (2 * e,)), _receivers(n, 2 * e)),
+            _gradient(_graph_convolution),
+        ),
+        _program(
+            "graph attention",
+            lambda: (values((n, 4, 16)), values((n, 4)), ids(n, (e,)), _receivers(n, e)),
+            _gradient(_graph_attention, (0, 1)),
+        ),
+        _program(
+            "link scores",
+            lambda: (values((n, 64)), ids(n, (e,)), ids(n, (e,))),
+            _gradient(lambda t, i, j: (t[i] * t[j]).sum(-1)),
+        ),
+        _program(
+            "weighted bags",
+            lambda: (values((n, 64)), ids(n, (bags, 32)), values((bags, 32))),
+            _gradient(lambda t, i, w: (t[i] * w[..., None]).sum(1), (0, 2)),
+        ),
+        _program(
+            "ragged bags",
+            lambda: (values((n, 64)), ids(n, (slots,)), _receivers(bags, slots)),
+            _gradient(lambda t, i, bag: segment_sum(jnp.take(t, i, axis=0), bag, bags)),
+        ),
+        _program(
+            "expert combine bf16",
+            lambda: (
+                values((8192 * s, 512), BF16),
+                ids(8192 * s, (2048 * s, 4)),
+                values((2048 * s, 4), BF16),
+            ),
+            _gradient(lambda t, i, w: jnp.einsum("tk,tkd->td", w, t[i]), (0, 2)),
+        ),
+        _program(
+            "embedding bf16",
+            lambda: (values((16000, 512), BF16), ids(16000, (8192 * s,))),
+            _gradient(lambda t, i: t[i]),
+        ),
+        _program(
+            "neighbour-list forces",
+            lambda: (values((20000 * s, 3)), ids(20000 * s, (20000 * s, 64))),
+            jax.grad(lambda x, i: pair_energy(x, jnp, i)),
+        ),
+    ]
+
+
+def groups(s: int) -> dict[str, list[Workload]]:
+    """`s` multiplies the sizes, as in `workloads.groups`."""
+    return {"traps": _traps(s), "direct": _direct(s), "models": _models(s)}

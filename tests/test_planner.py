@@ -1,0 +1,146 @@
+"""`accelerate` keeps a program's meaning, fuses where that gains, and otherwise steps aside."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgather as jg
+from benchmarks import programs as benchmark
+from tests import engines, h100, programs
+
+TABLE = jax.ShapeDtypeStruct((40000, 64), np.float32)
+BAGS, WEIGHTS = (jax.ShapeDtypeStruct((4096, 32), dtype) for dtype in (np.int32, np.float32))
+ROWS_BYTES = 4096 * 32 * 64 * 4
+
+
+@pytest.mark.parametrize("use", programs.USES)
+def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
+    first = 40 * list(programs.USES).index(use)
+    traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 40)]
+    calls = {name for each in traced for name in engines.native_calls(each.lower().as_text())}
+    assert {"reduce", "scatter_add"} <= calls or {"dot", "scatter_add"} <= calls
+
+
+@pytest.mark.parametrize("use", programs.USES)
+def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
+    """As on a platform where the kernels lose, or in an export."""
+    with engines.at_any_cost(), engines.without_kernels():
+        first = 1000 + 15 * list(programs.USES).index(use)
+        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 15)]
+        assert any("summed=True" in str(each.jaxpr) for each in traced)
+        assert not any(engines.native_calls(each.lower().as_text()) for each in traced)
+
+
+def temporary_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def gradient(fn, by=0):
+    return jax.grad(lambda *args: (fn(*args).astype(np.float32) ** 2).sum(), by)
+
+
+SPELLINGS = {
+    "sum": lambda t, i, w: (t[i] * w[..., None]).sum(1),
+    "mean": lambda t, i, w: (w[:, :, None] * jnp.take(t, i, axis=0)).mean(-2),
+    "einsum": lambda t, i, w: jnp.einsum("bk,bkd->bd", w, t[i]),
+    "matmul": jax.vmap(lambda t, i, w: w @ t[i], (None, 0, 0)),
+    "direct call": lambda t, i, w: (jg.take(t, i, axis=0) * w[..., None]).sum(1),
+}
+
+
+@pytest.mark.parametrize("use", ["values", "grad inside", "grad outside"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_the_rows_of_bags_are_never_stored(cpu, spelling, use):
+    plain, args = SPELLINGS[spelling], (TABLE, BAGS, WEIGHTS)
+    ours = {
+        "values": jg.accelerate(plain),
+        "grad inside": jg.accelerate(gradient(plain, (0, 2))),
+        "grad outside": gradient(jg.accelerate(plain), (0, 2)),
+    }[use]
+    expected = {"reduce"} if use == "values" else {"reduce", "dot", "scatter_add"}
+    assert set(engines.lowered_calls(ours, *args)) == expected
+    assert temporary_bytes(ours, *args) < ROWS_BYTES / 4
+
+
+def test_rows_that_are_needed_anyway_are_gathered_once(cpu):
+    def fn(t, i):
+        return (rows := t[i]), rows.sum(1)
+
+    assert engines.lowered_calls(jg.accelerate(fn), TABLE, BAGS) == ["gather"]
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["grad inside", "grad outside"])
+def test_the_gradients_of_one_table_share_its_memory(cpu, outside):
+    def model(t, i):
+        return sum(jnp.sin(t[i[k::8, :4]]).sum(k % 2) for k in (0, 2, 4, 6))
+
+    ours = gradient(jg.accelerate(model)) if outside else jg.accelerate(gradient(model))
+    assert temporary_bytes(ours, TABLE, BAGS) < TABLE.size * 4 / 2
+
+
+def test_a_table_is_not_made_for_a_few_rows_of_jnp_take(cpu):
+    def lookup(t, i):
+        return jnp.take(t, i[:64], axis=0)
+
+    assert engines.lowered_calls(jg.accelerate(lookup), TABLE, BAGS) == ["gather"]
+    for scaled in (
+        jg.accelerate(lambda t, i: lookup(t * 2, i)),
+        lambda t, i: jg.accelerate(lambda t, i: t[i[:64]])(t * 2, i),
+    ):
+        assert engines.lowered_calls(scaled, TABLE, BAGS) == []
+
+
+def operations(fn, *args):
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    return sorted(re.findall(r"= (\w+\[[\d,]*\])\S* ([\w-]+)\(", text))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda t, i: t[i][:, -1],
+        lambda t, i: jnp.tanh(t[i % 8, i % 64]),
+        lambda t, i: lax.fori_loop(0, 99, lambda _, k: i[k, 0], i[:6, 0]),
+        lambda t, i: t[i[:2, :2]].sum(1),
+    ],
+)
+def test_where_nothing_gains_xla_compiles_the_same_program(cpu, fn):
+    assert operations(jg.accelerate(fn), TABLE, BAGS) == operations(fn, TABLE, BAGS)
+
+
+def programs_of(scale):
+    groups = benchmark.groups(scale)
+    works = {f"{name}: {work.name}": work for name in ("traps", "direct") for work in groups[name]}
+    return pytest.mark.parametrize("work", works.values(), ids=works)
+
+
+@programs_of(1)
+def test_no_trap_gets_a_custom_call_in_a_loop_or_more_memory(cpu, work):
+    args = jax.eval_shape(work.inputs)
+    if "loop" in work.name or "scan" in work.name:
+        assert engines.lowered_calls(work.ours, *args) == []
+    assert temporary_bytes(work.ours, *args) <= 1.05 * temporary_bytes(work.plain[0], *args) + 2**20
+
+
+@programs_of(16)
+@pytest.mark.toolchain
+def test_no_trap_needs_more_memory_on_an_h100(work):
+    args = jax.eval_shape(work.inputs)
+    ours, plain = (h100.compile_for(fn, *args) for fn in (work.ours, work.plain[0]))
+    assert ours.memory_analysis().temp_size_in_bytes <= plain.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.toolchain
+def test_on_an_h100_a_lookup_is_native_only_if_its_rows_are_stored_anyway():
+    def normalised(t, i):
+        return jax.nn.standardize(t[i])
+
+    fused = h100.compile_for(jg.accelerate(normalised), TABLE, BAGS)
+    assert engines.native_calls(fused.as_text()) == []
+    stored = h100.compile_for(jg.accelerate(lambda t, i: t[i]), TABLE, BAGS)
+    assert engines.native_calls(stored.as_text()) == ["gather"]
+    assert stored.memory_analysis().temp_size_in_bytes == 0

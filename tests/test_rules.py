@@ -1,0 +1,208 @@
+"""Each of the planner's rules alone: what it makes, what it leaves, and that the values stay."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxgather._program import inlining
+from jaxgather._program.graph import Graph, live
+from jaxgather._program.rules import bags, casts, gradients, indices, loops
+from jaxgather._program.sites import as_site
+from tests import engines
+from tests.programs import sites_in
+
+RANDOM = np.random.default_rng(0)
+T = RANDOM.integers(-3, 4, (7, 4)).astype(np.float32)
+W = RANDOM.integers(-2, 3, (3, 5)).astype(np.float32)
+# Some count from the end, and the last bag has one out of range.
+I = np.int32([[0, 6, -1, 2, 2], [-7, 3, 3, 1, 5], [4, 9, 0, -2, 1]])  # noqa: E741
+BF16 = jnp.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def natively_on_cpu(cpu, at_any_cost):
+    pass
+
+
+def after(rules, fn, args=(T, I, W)):
+    """`fn` with only these rules applied."""
+    closed = jax.make_jaxpr(lambda *a: [fn(*a)])(*args)
+    eqns, results = inlining.inlined(closed.jaxpr)
+    eqns = list(map(as_site, eqns))
+    for rule in rules:
+        graph = Graph(eqns, results)
+        rewrites = [(rule(graph, eqn), eqn) for eqn in graph.eqns]
+        eqns = [new for done, eqn in rewrites for new in (done.eqns if done else [eqn])]
+    body = closed.jaxpr.replace(eqns=live(eqns, results), outvars=results)
+    return lambda *a: jaxpr_as_fun(closed.replace(jaxpr=body))(*a)[0]
+
+
+def checked_sites(rules, fn, args=(T, I, W)):
+    """After running them natively, and comparing the result with JAX's."""
+    ours = jax.jit(after(rules, fn, args))
+    assert engines.lowered_calls(ours, *args)
+    got, expected = ours(*args), jax.jit(fn)(*args)
+    assert jax.typeof(got) == jax.typeof(expected)
+    assert_allclose(np.float32(got), np.float32(expected), rtol=1e-6, atol=1e-6)
+    return sites_in(ours, *args)
+
+
+def take(t, i, **options):
+    return jnp.take(t, i, axis=0, **options)
+
+
+def zeros_plus(i, updates, dtype=np.float32):
+    return jnp.zeros(T.shape, dtype).at[i].add(updates.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda t, i, w: t[i], [(3, 5, 1)]),
+        (lambda t, i, w: t[i[:, :1], i[0] % 4], [(3, 1, 1), (1, 5, 1)]),
+        (lambda t, i, w: t.at[i[:, 0], i[:, 1]].get(mode="fill"), [(3, 1), (3, 1)]),
+        (lambda t, i, w: (lambda p: t[p[:, 1], p[:, 0]])(i[:, :2] + 0), [(3, 2)]),
+        (lambda t, i, w: t[jnp.arange(3)[:, None], i], [(3, 5, 1)]),
+        (lambda t, i, w: jnp.asarray(t).at[i[:, :1], i[0]].add(w), [(3, 1, 1), (1, 5, 1)]),
+    ],
+)
+def test_index_arrays_reach_a_site_as_they_were_made(fn, shapes):
+    (site,) = checked_sites([indices.unstack_indices], fn)
+    assert [aval.shape for aval in site.types.indices] == shapes
+    assert site.job.access.wrap_negative_indices
+
+
+@pytest.mark.parametrize(("count", "batching"), [(7, (0,)), (5, (0,)), (9, ())])
+def test_an_iota_becomes_a_batching_axis_if_it_stays_inside(count, batching):
+    def fn(t, i, w):
+        return t.at[jnp.arange(count), i.ravel()[:count]].get(mode="fill")
+
+    (site,) = checked_sites([indices.unstack_indices], fn)
+    assert site.job.access.dimension_numbers.operand_batching_dims == batching
+
+
+def test_a_shift_by_another_size_is_not_taken_for_wrapping():
+    def fn(t, i, w):
+        return take(t, jnp.where(i < 0, i + 6, i), mode="clip")
+
+    (site,) = checked_sites([indices.unstack_indices], fn)
+    assert not site.job.access.wrap_negative_indices
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda t, i, w: t[i].sum(1), "gather_sum"),
+        (lambda t, i, w: t[i].mean(0), "gather_sum"),
+        (lambda t, i, w: take(t, i).sum((0, 1)), "gather_sum"),
+        (lambda t, i, w: (take(t, i) * w[..., None]).sum(1), "gather_sum"),
+        (lambda t, i, w: (take(t, i, fill_value=2) * w[..., None]).sum(1), "gather_sum"),
+        (lambda t, i, w: jnp.where(i[..., None] < 7, take(t, i), 0).sum(1), "gather_sum"),
+        (lambda t, i, w: jnp.einsum("bk,bkd->db", w, t[i]), "gather_sum"),
+        (jax.vmap(lambda t, i, w: w @ take(t, i), (None, 0, 0)), "gather_sum"),
+        (lambda t, i, w: t.astype(BF16)[i].sum(1), "gather_sum"),
+        (lambda t, i, w: (take(t, i) * w[:, None, :4]).sum(-1), "gather_dot"),
+        (lambda t, i, w: jnp.einsum("bkd,bd->bk", t[i], w[:, :4]), "gather_dot"),
+        (lambda t, i, w: t[i].max(1), "gather"),
+        (lambda t, i, w: jnp.sin(t[i]).sum(1), "gather"),
+        (lambda t, i, w: (w[..., None] / (t + 5)[i]).sum(1), "gather"),
+        (lambda t, i, w: take(t, i, fill_value=np.inf).sum(1), "gather"),
+        (lambda t, i, w: t.astype(int)[i].sum(1), "gather"),
+    ],
+)
+def test_sums_of_gathered_rows(fn, name):
+    assert [site.job.name for site in checked_sites([bags.fuse_sum], fn)] == [name]
+
+
+@pytest.mark.parametrize(
+    ("updates", "dense"),
+    [
+        (lambda t, w: jnp.broadcast_to(t[:3, None], (3, 5, 4)), (3, 4)),
+        (lambda t, w: t[:3, None] * w[..., None], (3, 4)),
+        (lambda t, w: jnp.einsum("bd,bk->bkd", t[:3], w), (3, 4)),
+        (lambda t, w: t[:3, None] + w[..., None], (3, 5, 4)),
+    ],
+)
+def test_a_row_that_is_spread_over_a_bag_is_stored_once(updates, dense):
+    (site,) = checked_sites([bags.fuse_scatter], lambda t, i, w: zeros_plus(i, updates(t, w)))
+    assert site.types.dense.shape == dense
+
+
+def test_a_cast_moves_from_the_table_to_its_rows():
+    def fn(t, i, w):
+        return take((t / 3).astype(BF16), i[2])
+
+    (site,) = checked_sites([casts.gather_before_cast], fn)
+    assert site.types.table.dtype == np.float32
+    (site,) = checked_sites([casts.gather_before_cast], lambda t, i, w: t.astype(BF16)[i])
+    assert site.types.table.dtype == BF16, "there are more rows than the table has"
+
+
+def test_the_gradient_of_that_cast_is_made_in_the_wide_type():
+    (site,) = checked_sites(
+        [gradients.drop_zeros, casts.scatter_after_cast],
+        lambda t, i, w: zeros_plus(i, w[..., None], BF16).astype(np.float32),
+    )
+    assert site.job.dtype == np.float32
+
+
+@pytest.mark.parametrize(("fill", "has_base"), [(0.0, False), (-0.0, True), (1.0, True)])
+def test_only_zeros_are_dropped(fill, has_base):
+    def fn(t, i, w):
+        return jnp.full(7, np.float32(fill)).at[i].add(w)
+
+    (site,) = checked_sites([gradients.drop_zeros], fn)
+    assert (site.inputs.base is not None) == has_base
+
+
+def test_scatters_into_zeros_add_into_the_sum():
+    def fn(t, i, w):
+        return zeros_plus(i, w[..., None]) + t + zeros_plus(i[0], t[:5])
+
+    rules = [gradients.drop_zeros, gradients.scatter_into_sum]
+    assert [site.inputs.base is not None for site in checked_sites(rules, fn)] == [True, True]
+    assert " add " not in str(jax.make_jaxpr(after(rules, fn))(T, I % 7, W)).split("scatter")[-1]
+
+
+def test_a_scatter_that_is_also_read_elsewhere_stays_apart():
+    def fn(t, i, w):
+        return ((alone := zeros_plus(i, w[..., None])) + t) * alone
+
+    (site,) = checked_sites([gradients.drop_zeros, gradients.scatter_into_sum], fn)
+    assert site.inputs.base is None
+
+
+@pytest.mark.parametrize("rows", [2, 4000], ids=["widened", "joined"])
+def test_a_chain_of_narrow_scatters_is_rounded_once(rows):
+    def fn(table, i):
+        for _ in range(8):
+            table = table.at[i].add(jnp.full((2, 4), 0.25, BF16))
+        return table
+
+    args = jnp.full((rows, 4), 256, BF16), np.int32([1, 1])
+    ours = after([gradients.join_scatters], fn, args)
+    assert (fn(*args)[1, 0], jax.jit(ours)(*args)[1, 0]) == (256, 260)
+
+
+@pytest.mark.parametrize("rows", [2, 4000], ids=["widened", "stacked"])
+def test_the_gradient_of_a_lookup_in_a_scan_is_rounded_once(rows):
+    def loss(table, tokens):
+        return lax.map(lambda i: table[i].astype(np.float32).sum(), tokens).sum()
+
+    args = jnp.ones((rows, 4), BF16), np.ones((500, 2), np.int32)
+    ours = after([loops.round_after_scan], jax.grad(loss), args)
+    assert engines.lowered_calls(ours, *args) == ["scatter_add"]
+    assert jax.grad(loss)(*args)[1, 0] <= 512
+    assert_array_equal(jax.jit(ours)(*args)[:2, 0], [0, 1000])
+
+
+def test_a_table_that_a_scan_also_reads_is_rounded_at_each_step():
+    def fn(table, tokens):
+        return lax.scan(lambda t, i: (t.at[i].add(t[i] / 256), None), table, tokens)[0]
+
+    args = jnp.ones((4, 4), BF16), np.ones((50, 1), np.int32)
+    assert_array_equal(after([loops.round_after_scan], fn, args)(*args), fn(*args))

@@ -29,6 +29,9 @@ def main() -> None:
     parser.add_argument("--warm", action="store_true", help="keep freed memory mapped (glibc)")
     parser.add_argument("--scale", type=int, help="of the sizes: 1 on a CPU and 16 on a GPU")
     parser.add_argument("--seconds", type=float, help="to time each contender for")
+    parser.add_argument(
+        "--autotune", type=float, metavar="SECONDS", help="also time each program after autotune"
+    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     given = parser.parse_args()
     if given.warm and not WARM.items() <= os.environ.items():
@@ -54,15 +57,14 @@ def main() -> None:
         or any(part in work.name for part in given.only if part not in groups)
     ]
     if not chosen:
-        parser.error(
-            f"nothing matches {given.only}; the groups are {list(groups)}"
-        )
+        parser.error(f"nothing matches {given.only}; the groups are {list(groups)}")
 
     print(title)
     given.out.mkdir(parents=True, exist_ok=True)
     results: report.Results = {}
     for number, (group, work) in enumerate(chosen, 1):
-        row = measure.measure(work, seconds, group in WITH_COPY, group == "gradient" and not on_cpu)
+        deterministic = group == "gradient" and not on_cpu
+        row = measure.measure(work, seconds, group in WITH_COPY, deterministic, given.autotune)
         results.setdefault(group, []).append(row)
         print(f"[{number:2}/{len(chosen)}] {group:12} {report.line(row)}", flush=True)
         # After each, so that a run that is cut short still leaves its figures.

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jaxgather as jg
 from benchmarks.workloads import BF16, F32, Workload, torch, values
 
 Call = Callable[[], Any]
@@ -137,8 +138,12 @@ def _scratch_bytes(call: Call) -> int | None:
     return max(resident("VmHWM") - before - sum(result.nbytes for result in results), 0)
 
 
-def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool) -> dict[str, Any]:
-    """`seconds` are for each contender. `deterministic` adds XLA's repeatable GPU scatter."""
+def measure(
+    work: Workload, seconds: float, with_copy: bool, deterministic: bool, tune_for: float | None
+) -> dict[str, Any]:
+    """`seconds` are for each contender. `deterministic` adds XLA's repeatable GPU scatter, and
+    `tune_for` a program's plain form after that many seconds of `autotune`.
+    """
     args = inputs = work.inputs()
     if work.gradient_by:
         result = jax.eval_shape(work.plain[0], *inputs)
@@ -148,7 +153,10 @@ def measure(work: Workload, seconds: float, with_copy: bool, deterministic: bool
     native = 'custom_call_target="jaxgather' in compiled["ours"].as_text()
     if not native and not work.is_program:
         compiled["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)
-    _check(work, args, [compiled[name](*args) for name in ("ours", "ffi") if name in compiled])
+    if tune_for and work.is_program:
+        tuned = jg.autotune(work.plain[0], *args, seconds=tune_for)
+        compiled["tuned"] = _compiled(work, tuned, args)
+    _check(work, args, [call(*args) for name, call in compiled.items() if "jax" not in name])
     if deterministic:
         repeatable = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
         if " while(" not in repeatable.as_text():  # a launch for each index would take minutes

@@ -25,7 +25,9 @@ ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 SCALARS = lax.ScatterDimensionNumbers((), (0,), (0,))
 
 
-def _program(name: str, inputs: Function, plain: Function, ours: Function | None = None) -> Workload:
+def _program(
+    name: str, inputs: Function, plain: Function, ours: Function | None = None
+) -> Workload:
     return Workload(name, inputs, ours or jg.accelerate(plain), (plain,), is_program=True)
 
 
@@ -205,7 +207,12 @@ def _models(s: int) -> list[Workload]:
     return [
         _program(
             "graph convolution",
-            lambda: (values((2, 32, 32)) / 6, values((n, 32)), ids(n, (2 * e,)), _receivers(n, 2 * e)),
+            lambda: (
+                values((2, 32, 32)) / 6,
+                values((n, 32)),
+                ids(n, (2 * e,)),
+                _receivers(n, 2 * e),
+            ),
             _gradient(_graph_convolution),
         ),
         _program(

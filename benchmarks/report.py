@@ -14,6 +14,7 @@ Results = dict[str, list[Row]]
 
 MAIN_GROUPS = ("forward", "gradient", "forms", "sum", "model")
 PEERS = {"jax": "JAX", "torch": "PyTorch", "copy": "copy", "deterministic": "repeatable XLA"}
+VARIANTS = {"ffi": '"ffi"', "tuned": "autotune"}  # of ours
 
 
 def speedup(row: Row, peer: str) -> float | None:
@@ -34,15 +35,15 @@ def line(row: Row) -> str:
 def table(rows: list[Row]) -> str:
     ratios = {peer: [speedup(row, peer) for row in rows] for peer in PEERS}
     ratios = {peer: column for peer, column in ratios.items() if any(column)}
-    forced = any("ffi" in row["seconds"] for row in rows)
+    variants = [name for name in VARIANTS if any(name in row["seconds"] for row in rows)]
     memory = ["temporary MiB", "JAX's"] * ("temporary_bytes" in rows[0])
-    extra = [*['"ffi" vs JAX'] * forced, *memory]
+    extra = [*(f"{VARIANTS[name]} vs JAX" for name in variants), *memory]
     lines = [["workload", "ms", *(f"vs {PEERS[peer]}" for peer in ratios), *extra]]
     lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
     for i, row in enumerate(rows):
         times = row["seconds"]
         cells = [column[i] for column in ratios.values()]
-        cells += [times["jax"] / times["ffi"] if "ffi" in times else None] * forced
+        cells += [times["jax"] / times[name] if name in times else None for name in variants]
         name = row["name"] + ("" if row["native"] else " (XLA)")
         lines.append(
             [name, f"{times['ours'] * 1e3:.3g}", *(f"{c:.2f}x" if c else "" for c in cells)]

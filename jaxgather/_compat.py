@@ -118,7 +118,7 @@ def compile_when_eager(primitive: Primitive) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class Equation:
     """An equation that is being lowered, and the program around it."""
 
     context: mlir.LoweringRuleContext
@@ -186,14 +186,14 @@ class Site:
 
 
 def set_lowering_rule(primitive: Primitive, rule: Callable[..., Sequence[ir.Value]]) -> None:
-    """`rule(site, *values, **params)` is called for each equation, where it stands.
+    """`rule(equation, *values, **params)` is called for each equation, where it stands.
 
     JAX would otherwise lower equal equations once, apart from the program, and a rule could not
     see what made its inputs.
     """
 
     def lower(context: mlir.LoweringRuleContext, *values: ir.Value, **params: object) -> object:
-        return rule(Site(context), *values, **params)
+        return rule(Equation(context), *values, **params)
 
     register: Any = mlir.register_lowering
     is_offered = "cacheable" in inspect.signature(register).parameters

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# Builds jaxgather and checks it on this machine's GPU, with no network. Each step takes under five
+# Builds jaxgather and checks it on this machine's GPU, with no network. Each step takes under ten
 # minutes.
 #
-#   scripts/gpu_check.sh [FOLDER [STEP ...]]     steps: build tests sanitizer benchmark
+#   scripts/gpu_check.sh [FOLDER [STEP ...]]
+#
+# The steps are build, tests, programs, autotune, benchmark and sanitizer.
 #
 # The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist,
 # hypothesis and flatbuffers; PyTorch is timed if it is there. With no GPU this is a rehearsal on
@@ -11,7 +13,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 out=$(realpath -m "${1:-results/gpu}")
 steps=("${@:2}")
-[ ${#steps[@]} -gt 0 ] || steps=(build tests sanitizer benchmark)
+[ ${#steps[@]} -gt 0 ] || steps=(build tests programs autotune benchmark sanitizer)
 python=${PYTHON:-python3}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEVEL=2
@@ -54,13 +56,21 @@ sanitizer() {
   return $failed
 }
 
-benchmark() {
+# Arguments: the folder for the results, what to run as a rehearsal, and then what to run on a GPU.
+timed() {
   if $has_gpu; then
-    timeout 260 "$python" -m benchmarks --out "$out"
+    timeout 540 "$python" -m benchmarks --out "$out/$1" "${@:3}"
   else
-    "$python" -m benchmarks small --seconds 0.01 --out "$out"
+    "$python" -m benchmarks --out "$out/$1" "$2" --seconds 0.01 --autotune 1
   fi
 }
+
+programs() { timed programs "last token" traps direct models; }
+
+# Its log shows every race, and so where the default choices are wrong on this card.
+autotune() { timed autotune "weighted bags" models --autotune 20; }
+
+benchmark() { timed . small forward gradient forms sum model sum-gradient spread odd small; }
 
 status=0
 for step in "${steps[@]}"; do

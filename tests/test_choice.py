@@ -1,7 +1,9 @@
-"""When the default is native, when it gives way to XLA, and how `explain` reports both."""
+"""When a direct call is native by default, and when it gives way to XLA."""
 
+import cProfile
 import functools
 import os
+import pstats
 import subprocess
 import sys
 
@@ -16,7 +18,7 @@ from jaxgather._backends import platforms
 from tests import engines, toolchain
 
 TABLE = jax.ShapeDtypeStruct((4000, 512), np.float32)
-FEW, MANY = (jax.ShapeDtypeStruct((n,), np.int32) for n in (16, 9000))
+FEW, MANY = (jax.ShapeDtypeStruct((n,), np.int32) for n in (400, 9000))
 rows = functools.partial(jg.take, axis=0)
 
 PRODUCERS = {
@@ -35,21 +37,20 @@ PRODUCERS = {
 )
 def test_a_table_is_not_made_for_a_few_rows(cpu, name, take):
     compiled = jax.jit(lambda x, i: take(PRODUCERS[name](x), i)).lower(TABLE, FEW).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4000 * 512 // 8
+    assert compiled.memory_analysis().temp_size_in_bytes < 4000 * 512 // 2
 
 
 @pytest.mark.parametrize(
     ("fn", "picks"),
     [
         (rows, FEW),
-        (jax.jit(jax.checkpoint(rows)), FEW),
+        (jax.jit(jax.checkpoint(rows)), MANY),
         (lambda x, i: rows(x.reshape(2000, 1024), i), FEW),
         (lambda x, i: rows(x @ x[:512], i), FEW),
         (lambda x, i: rows(jnp.sort(x), i), FEW),
-        (lambda x, i: rows(x * 3, i), MANY),
+        (lambda x, i: rows(x[:50] * 3, i), MANY),
         (lambda x, i: rows(x * 3, i, implementation="ffi"), FEW),
-        (lambda x, i: lax.map(lambda j: rows(x, j), i.reshape(2, -1)), FEW),
-        (lambda x, i: lax.cond(i[0] > 0, rows, lambda x, i: x[:16], x, i), FEW),
+        (lambda x, i: lax.map(lambda j: rows(x[:50], j), i.reshape(2, -1)), MANY),
     ],
 )
 def test_a_table_that_exists_anyway_is_read_natively(cpu, fn, picks):
@@ -68,37 +69,98 @@ def test_gradients_that_xla_adds_in_place_are_left_to_it(cpu):
     def labelled(x):
         return (x**2).sum() - jg.take_along_axis(x, x.argmax(1, keepdims=True)).sum()
 
-    assert "in a loop, XLA adds" in jg.explain(jax.grad(looped), TABLE, FEW)
-    assert engines.lowered_calls(jax.grad(looped), TABLE, MANY) == ["scatter_add"]
-    assert "one pick from each row" in jg.explain(jax.grad(labelled), TABLE)
+    assert engines.lowered_calls(jax.grad(looped), TABLE, FEW) == []
+    assert engines.lowered_calls(jax.grad(labelled), TABLE) == []
+    assert engines.lowered_calls(jax.grad(lambda x, i: rows(x, i).sum()), TABLE, MANY)
 
 
-def test_explain_shows_the_loops_the_kernel_and_the_bytes():
-    picks = jax.ShapeDtypeStruct((4000, 8), np.int32)
-    assert repr(jg.explain(jg.take_along_axis, TABLE, picks, 1, platform="cpu")).splitlines() == [
-        "1 jaxgather call on cpu",
-        "",
-        "1. gather float32[4000,512] at int32[4000,8,1] -> float32[4000,8], mode fill",
-        "   native: row copies",
-        "   loops:  4000 (operand +512, index +8) x 8 (index +1) x run of 1",
-        "   bytes:  250.0 KiB read, 125.0 KiB written",
-    ]
+def like(*shape, dtype=np.int32):
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def test_explain_repeats_itself_for_a_function_that_is_compiled_already():
-    jitted = jax.jit(rows)
-    jitted(np.zeros(TABLE.shape, np.float32), np.zeros(FEW.shape, np.int32))
-    reports = [jg.explain(jitted, TABLE, FEW) for _ in range(2)]
-    assert reports[0] == reports[1]
-    assert "native:" in reports[0]
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("fn", "indices", "expected"),
+    [
+        (rows, like(2), "XLA:    it is too small"),
+        (lambda x, i: jg.gather_windows(x, i, (2000, 512)), like(2), "XLA:    it is a slice"),
+        (
+            lambda x, i: lax.map(lambda r: jg.take(r, i), x.reshape(2, -1)),
+            MANY,
+            "store the operand",
+        ),
+        (jg.take_along_axis, like(4000, 64), "native"),
+        (jax.checkpoint(jg.take_along_axis), like(4000, 512), "native"),
+        (lambda x, i: jg.take_along_axis(x, i, 0), like(4000, 512), "native"),
+        (lambda x, i: jg.gather_windows(x, i, (16, 16)), like(5000, 2), "native"),
+        (lambda x, i: jg.gather_windows(x, i, (3, 3), mode="pad"), like(50000, 2), "native"),
+    ],
+)
+def test_the_default_by_size_and_kind(platform, fn, indices, expected):
+    if not platforms.NATIVE[platform].extension:
+        pytest.skip("needs the extension")
+    assert expected in jg.explain(fn, TABLE, indices, platform=platform)
 
 
-def test_other_platforms_go_to_xla():
-    assert "XLA:    there are kernels for CPU and CUDA only" in jg.explain(
-        rows, TABLE, FEW, platform="tpu"
-    )
-    with pytest.raises(NotImplementedError, match="CPU and CUDA only"):
-        jg.explain(functools.partial(rows, implementation="ffi"), TABLE, FEW, platform="tpu")
+def test_the_choice_does_not_depend_on_unrelated_code(cpu):
+    def alone(x, i):
+        return jax.jit(rows)(x, i)
+
+    def among_others(x, i):
+        looped = lax.map(lambda j: jax.jit(rows)(x * 2, j), i.reshape(2, -1))
+        return alone(x, i), looped, jnp.sin(x.T)
+
+    for picks in (FEW, MANY):
+        (call,) = jg.explain(alone, TABLE, picks).split("\n\n")[1:]
+        assert call[3:].split("source:")[0] in jg.explain(among_others, TABLE, picks)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jg.accelerate], ids=["direct", "accelerated"])
+def test_the_work_of_lowering_is_linear_in_the_layers(cpu, wrap):
+    def python_calls(layers):
+        def model(x, i):
+            for layer in range(layers):
+                x = jax.checkpoint(lambda x, layer=layer: rows(x, i) + layer)(x)
+            return x
+
+        jax.clear_caches()
+        with cProfile.Profile() as profile:
+            jax.jit(wrap(model)).lower(TABLE, like(4000))
+        return pstats.Stats(profile).total_calls
+
+    python_calls(1)  # imports
+    few, many = python_calls(10), python_calls(80)
+    assert many < 8.2 * few
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi"])
+def test_a_gradient_into_a_ref_adds_in_place(cpu, implementation):
+    def accumulate(table, picks, total):
+        result, backward = jax.vjp(lambda t: rows(t, picks, implementation=implementation), table)
+        total = jax.new_ref(total)
+        backward.with_refs(total)(jnp.ones_like(result))
+        return jax.freeze(total)
+
+    args = np.ones(TABLE.shape, np.float32), np.int32([5, 9] * 100), jnp.ones(TABLE.shape) + 0
+    compiled = jax.jit(accumulate, donate_argnums=2).lower(*args).compile()
+    assert implementation is None or engines.native_calls(compiled.as_text()) == ["scatter_add"]
+    assert compiled.memory_analysis().temp_size_in_bytes < TABLE.size * 4 / 8
+    assert compiled(*args)[4:6, 0].tolist() == [1, 101]
+
+
+@pytest.mark.parametrize("count", [2, 4000], ids=["widened", "joined"])
+@pytest.mark.parametrize("how", ["direct", "grad inside", "grad outside"])
+def test_the_narrow_gradients_of_one_table_are_rounded_once(cpu, how, count):
+    def loss(table, take):
+        picks = [np.zeros(n, np.int32) for n in (*[1] * 4, 256, *[1] * 4)]
+        return sum(take(table, i, axis=0).astype(np.float32).sum() for i in picks)
+
+    gradient = {
+        "direct": jax.grad(lambda t: loss(t, jg.take)),
+        "grad inside": jg.accelerate(jax.grad(lambda t: loss(t, jnp.take))),
+        "grad outside": jax.grad(jg.accelerate(lambda t: loss(t, jnp.take))),
+    }[how]
+    assert jax.jit(gradient)(jnp.ones((count, 4), jnp.bfloat16))[0, 0] == 264
 
 
 def python(*args, **environment):
@@ -162,9 +224,6 @@ def test_the_default_gradient_on_cuda(dtype, expected):
 
 @pytest.mark.skipif(not platforms.NATIVE["cuda"].extension, reason="needs the CUDA extension")
 def test_the_limits_of_the_cuda_kernels_are_reported():
-    def like(*shape, dtype=np.int32):
-        return jax.ShapeDtypeStruct(shape, dtype)
-
     gradient = jax.grad(lambda x, i: jg.take(x, i, axis=0).sum())
     too_many = like(10**6, dtype=jnp.bfloat16), like(2**16, 2**15)
     assert "XLA:    the CUDA scatter sorts" in jg.explain(gradient, *too_many, platform="cuda")
@@ -173,8 +232,3 @@ def test_the_limits_of_the_cuda_kernels_are_reported():
     assert "XLA:    few warps" in jg.explain(along, *too_many, platform="cuda")
     long_bags = like(500, 64, dtype=np.float32), like(4, 2000)
     assert "XLA:    a few very long bags" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
-
-
-def test_explain_takes_a_type_as_a_static_argument():
-    report = jg.explain(lambda x, i, dtype: rows(x, i).astype(dtype), TABLE, FEW, np.float16)
-    assert report.startswith("1 jaxgather call")

@@ -1,8 +1,8 @@
 """Each piece of `_compat` still does what we take it to do, on the installed JAX.
 
 Those that make sense only in a whole feature are tested there: callbacks in test_errors.py, exports
-in test_export.py, offloading in test_xla_path.py, partitioning in test_sharding.py, and JAX's
-constructs in test_accelerate.py.
+in test_export.py, offloading in test_xla_path.py, partitioning in test_sharding.py, JAX's
+constructs in test_accelerate.py, and several processes in test_autotune.py.
 """
 
 import ctypes
@@ -16,59 +16,79 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import DropVar, Primitive, Var
+from jax.extend.core import Primitive
 
 from jaxgather import _compat
 from jaxgather._backends import loading
 from tests import settings, toolchain
 
 
-def doubling(seen):
-    """A primitive made with `_compat` alone. Its lowering rule notes what it is told."""
+def doubling(seen, histories):
+    """A primitive made with `_compat` alone. Its rules note what they are told."""
+
+    def transpose(cotangent, args, totals):
+        assert isinstance(args[0], _compat.UndefinedPrimal)
+        (total,), term = totals, double.bind(cotangent)
+        if total is None:
+            return [term]
+        if total.ref is not None:
+            total.ref[...] += term
+        else:
+            histories.append(total.history)
+            total.write(term if total.array is None else total.array + term, len(histories))
+        return [None]
+
     double = Primitive("double")
     double.def_abstract_eval(lambda x: x)
     _compat.compile_when_eager(double)
     _compat.set_derivative_rules(
         double,
         lambda primals, tangents: (double.bind(*primals), double.bind(*tangents)),
-        lambda cotangent, x: [
-            double.bind(cotangent) if isinstance(x, _compat.UndefinedPrimal) else None
-        ],
+        transpose,
     )
     _compat.set_batching_rule(
         double,
         lambda axis, args, dims: (double.bind(_compat.mapped_axis_first(*args, *dims, axis)), 0),
     )
 
-    def lower(site, value):
+    def lower(equation, value):
         facts = ("platforms", "is_exported", "manual_axes", "device_count")
-        seen.append({name: getattr(site, name) for name in facts})
-        seen[-1] |= {"in_loop": _compat.is_in_loop(), "is_offloaded": _compat.is_offloaded()}
-        assert site.inputs == [site.result]
-        assert "main" in site.symbols
-        assert '"main"' in str(site.module)
-        return site.emit(lambda x: x + x, [value], site.inputs)
+        seen.append({name: getattr(equation, name) for name in facts})
+        seen[-1]["is_offloaded"] = _compat.is_offloaded()
+        assert equation.inputs == [equation.result]
+        assert "main" in equation.symbols
+        return equation.emit(lambda x: x + x, [value], equation.inputs)
 
     _compat.set_lowering_rule(double, lower)
     return double.bind
 
 
 def test_a_primitive_with_all_its_rules(cpu):
-    double, x = doubling([]), jnp.arange(6.0).reshape(2, 3)
+    double, x = doubling([], []), jnp.arange(6.0).reshape(2, 3)
     assert (double(x) == 2 * x).all()
     assert (jax.vmap(double, 1)(x) == 2 * x.T).all()
     assert jax.grad(double)(1.0) == 2
     assert isinstance(_compat.Zero(jax.typeof(x)).aval, _compat.ShapedArray)
 
 
+def test_a_transpose_adds_into_the_gradient_so_far(cpu):
+    histories = []
+    double = doubling([], histories)
+    assert jax.grad(lambda x: double(x) + 3 * x + double(x) + double(x))(1.0) == 9
+    assert histories == [None, 1, None], "the history ends where another term is added"
+    ref = jax.new_ref(jnp.ones(2))
+    jax.vjp(double, jnp.ones(2))[1].with_refs(ref)(jnp.ones(2))
+    assert (ref[...].tolist(), len(histories)) == ([3, 3], 3)
+
+
 def test_what_a_lowering_rule_is_told(cpu):
     seen, x = [], jnp.ones(4)
-    double = doubling(seen)
+    double = doubling(seen, [])
     mesh = jax.make_mesh(
         (2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices("cpu")
     )
     usual = {"platforms": ("cpu",), "is_exported": False, "manual_axes": (), "device_count": 1}
-    usual |= {"in_loop": False, "is_offloaded": False}
+    usual["is_offloaded"] = False
 
     def differences(lower):
         seen.clear()
@@ -76,9 +96,6 @@ def test_what_a_lowering_rule_is_told(cpu):
         return [{k: v for k, v in facts.items() if v != usual[k]} for facts in seen]
 
     assert differences(lambda: jax.jit(lambda x: double(double(x))).lower(x)) == [{}, {}]
-    assert differences(lambda: jax.jit(lambda x: lax.map(double, x)).lower(x)) == [
-        {"in_loop": True}
-    ]
     assert differences(lambda: jax.export.export(jax.jit(double), platforms=["tpu"])(x)) == [
         {"platforms": ("tpu",), "is_exported": True}
     ]
@@ -95,12 +112,32 @@ def test_what_a_lowering_rule_is_told(cpu):
 def test_tracing():
     inlined = jax.jit(lambda x: lax.neg(x), inline=_compat.INLINE_WHILE_TRACING)
     assert [eqn.primitive.name for eqn in jax.make_jaxpr(inlined)(1).eqns] == ["neg"]
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        (lambda f: f, "eager"),
+        (jax.jit, "compiled"),
+        (jax.vmap, "mapped"),
+        (lambda f: jax.jit(jax.vmap(jax.grad(f))), "compiled mapped"),
+        (lambda f: jax.grad(lambda x: f(x).sum()), ""),
+    ],
+)
+def test_which_transformations_are_active(transform, expected):
+    asks = (_compat.is_eager, _compat.is_being_compiled, _compat.is_being_mapped)
     seen = []
-    for transform in (jax.jit, jax.grad):
-        transform(lambda x: seen.append(_compat.is_being_compiled(x)) or x)(1.0)
-    assert seen == [True, False]
-    aval = jax.typeof(1)
-    assert [_compat.is_unused(kind(aval)) for kind in (Var, DropVar)] == [False, True]
+    transform(lambda x: seen.extend(ask.__name__ for ask in asks if ask()) or x)(jnp.ones(2))
+    assert [name.split("_")[-1] for name in seen] == expected.split()
+
+
+def test_a_jitted_function_is_wrapped_inside_and_keeps_its_options():
+    jitted = jax.jit(lambda x, n: x[::n] + 1, static_argnums=1, donate_argnums=0)
+    negated = _compat.jitted_like(jitted, lambda body: lambda x, n: -body(x, n))
+    x = jnp.arange(2) + 1
+    assert negated(x, 1).tolist() == [-2, -3]
+    assert x.is_deleted()
+    assert _compat.jitted_like(lambda x: x, lambda body: body) is None
 
 
 @pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="this JAX lacks the flag")
@@ -114,12 +151,12 @@ def test_the_partitioning_flag_is_seen():
 def test_jaxgather_works_without_everything_that_is_optional():
     code = """
 import jax, jax.extend.core, jax.extend.linear_util
-import jax.interpreters.partial_eval, jax.interpreters.xla, jaxlib._jax
+import jax.interpreters.xla, jaxlib._jax
 import numpy as np
 jax.devices()
 for module, name in [
     (jax, "Inline"), (jax, "ds"), (jax.interpreters.xla, "apply_primitive"),
-    (jax.interpreters.partial_eval, "DynamicJaxprTracer"), (jax.extend.linear_util, "wrap_init"),
+    (jax.extend.linear_util, "wrap_init"),
     (jax.interpreters.mlir, "emit_python_callback"), (jaxlib._jax, "register_custom_call_target"),
     (jax._src.export._export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE"),
     (jax._src.core, "decompose_partition_rules"),
@@ -127,9 +164,12 @@ for module, name in [
     vars(module).pop(name, None)
 register = jax.interpreters.mlir.register_lowering
 jax.interpreters.mlir.register_lowering = lambda primitive, rule: register(primitive, rule)
-needed_later = vars(jax.extend.core).pop("find_top_trace")
+# JAX itself needs these, so they are hidden only while jaxgather looks for them.
+needed = [(jax.extend.core, "find_top_trace"), (jax._src.interpreters.ad, "fancy_transposes")]
+hidden = [vars(module).pop(name) for module, name in needed]
 import jaxgather
-jax.extend.core.find_top_trace = needed_later
+for (module, name), value in zip(needed, hidden):
+    setattr(module, name, value)
 total = jaxgather.accelerate(lambda x: jax.nn.relu(x[np.array([1, 1])]).sum())
 print(jaxgather.index(np.arange(4), [2], implementation="ffi"), jax.grad(total)(np.ones(2)))
 """

@@ -129,7 +129,7 @@ def test_wide_loads_are_in_flight_together(kernel, load, in_flight):
 
 
 def test_lowering_for_cuda_gives_our_call():
-    traced = jax.jit(jg.take_along_axis).trace(np.ones((4000, 5)), np.ones((4000, 2), np.int32))
+    traced = jax.jit(jg.take_along_axis).trace(np.ones((4000, 5)), np.ones((4000, 5), np.int32))
     assert engines.native_calls(traced.lower(lowering_platforms=("cuda",)).as_text()) == ["gather"]
 
 

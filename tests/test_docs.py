@@ -29,11 +29,12 @@ def test_example(script, capsys):
 def test_page(page):
     text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
     sessions = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(sessions).failed == 0
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+    assert runner.run(sessions).failed == 0
 
 
 @pytest.mark.parametrize("name", [name for name in jaxgather.__all__ if name.islower()])
 def test_the_reference_has_every_parameter(name):
     (shown,) = re.findall(rf"^{name}\((.*?)\)$", (ROOT / "docs/api.md").read_text(), re.M | re.S)
     parameters = inspect.signature(getattr(jaxgather, name)).parameters
-    assert re.findall(r"(?:^|,)\s*\*?(\w+)", shown) == list(parameters)
+    assert re.findall(r"(?:^|,)\s*\*{0,2}(\w+)", shown) == list(parameters)

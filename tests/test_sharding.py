@@ -2,11 +2,7 @@
 
 import collections
 import functools
-import os
 import re
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from numpy.testing import assert_array_equal
 
 import jaxgather as jg
-from tests import engines, reference, settings, toolchain
+from tests import engines, processes, reference, settings
 
 pytestmark = pytest.mark.usefixtures("at_any_cost")
 
@@ -241,10 +237,7 @@ def test_raise_fails_on_every_device(kind):
 
 
 WORKER = """
-import sys
-import jax, numpy as np
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-import jaxgather as jg
+import numpy as np, jaxgather as jg
 mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
 table, picks = np.arange(32.0).reshape(8, 4), np.int32([7, 0, 0, 5])
 def put(a):
@@ -261,25 +254,7 @@ assert (np.asarray(shard.data)[:, 0] == np.bincount(picks)[shard.index[0]]).all(
 
 @pytest.mark.slow
 def test_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = {
-        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
-        "cwd": toolchain.ROOT / "tests",
-        "stderr": subprocess.PIPE,
-        "text": True,
-    }
-    workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, address, rank], **options) for rank in "01"
-    ]
-    try:
-        for worker in workers:
-            errors = worker.communicate(timeout=120)[1]
-            assert worker.returncode == 0, errors
-    finally:
-        for worker in workers:
-            worker.kill()
+    processes.run_two(WORKER)
 
 
 @pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="this JAX lacks the flag")

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.typing import ArrayLike
 
 from jaxgather import _compat
-from jaxgather._compat import ShapedArray, Site
+from jaxgather._compat import Equation, ShapedArray
 from jaxgather._core.access import Access
 from jaxgather._core.inputs import Inputs
 
@@ -130,23 +130,25 @@ def _check_partitioned(result: ShapedArray, *report: jax.Array, axis: int) -> ja
     return jax.reshard(zeros, result.sharding.spec)
 
 
-def _check_compiled(site: Site, *values: ir.Value, axis: int) -> Sequence[ir.Value]:
-    manual = site.manual_axes
+def _check_compiled(equation: Equation, *values: ir.Value, axis: int) -> Sequence[ir.Value]:
+    manual = equation.manual_axes
 
     def check(*report: jax.Array) -> jax.Array:
         if _compat.jax_partitions() and jax.sharding.get_abstract_mesh().explicit_axes:
-            return _check_partitioned(site.result, *report, axis=axis)
+            return _check_partitioned(equation.result, *report, axis=axis)
         # Every device must fail, or the others would wait for it in the next collective.
         shared = [lax.all_gather(x, manual) for x in report] if manual else report
         fail = functools.partial(_fail_p.bind, axis=axis, shard_axes=int(bool(manual)))
         zero = lax.cond(shared[1].any(), fail, lambda *_: np.int32(0), *shared)
         return jnp.zeros_like(report[0]) + zero.astype(report[0].dtype)
 
-    return site.emit(check, values, site.inputs)
+    return equation.emit(check, values, equation.inputs)
 
 
-def _fail_on_every_device(site: Site, *values: ir.Value, **params: int) -> Sequence[ir.Value]:
-    return site.emit_callback(functools.partial(_raise_first, **params), values)
+def _fail_on_every_device(
+    equation: Equation, *values: ir.Value, **params: int
+) -> Sequence[ir.Value]:
+    return equation.emit_callback(functools.partial(_raise_first, **params), values)
 
 
 _check_p = Primitive("jaxgather_check_indices")

@@ -8,7 +8,7 @@ import math
 
 from jax.extend.mlir import ir
 
-from jaxgather._compat import Site
+from jaxgather._compat import Equation
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, UNSEEN, Reader
@@ -31,12 +31,12 @@ _STORED = {
 }
 
 
-def with_notes_completed(job: Job, values: Inputs[ir.Value], site: Site) -> Job:
+def with_notes_completed(job: Job, values: Inputs[ir.Value], equation: Equation) -> Job:
     """`job` with a producer for each of `values`, and with readers."""
     known = job.notes.producers or values.map(lambda _: UNSEEN)
     values, known = values.replace(base=None), known.replace(base=None)  # it is stored either way
     found = [
-        _producer_of(value, site) if producer == UNSEEN else producer
+        _producer_of(value, equation) if producer == UNSEEN else producer
         for value, producer in zip(values.flat, known.flat, strict=True)
     ]
     readers = _likely_readers(job) if job.notes.readers is None else job.notes.readers
@@ -101,18 +101,18 @@ def _is_relabelling_broadcast(operation: ir.Operation) -> bool:
     return before == after
 
 
-def _producer_of(value: ir.Value, site: Site) -> str:
-    operation, _ = _origin(value, site.symbols)
+def _producer_of(value: ir.Value, equation: Equation) -> str:
+    operation, _ = _origin(value, equation.symbols)
     if _name(operation) == "func":
         return STORED if _is_main(operation) else UNSEEN
     return STORED if _name(operation) in _STORED else _name(operation)
 
 
-def is_zeros(value: ir.Value, site: Site) -> bool:
+def is_zeros(value: ir.Value, equation: Equation) -> bool:
     """Whether `value` is a broadcast of +0."""
-    operation, _ = _origin(value, site.symbols)
+    operation, _ = _origin(value, equation.symbols)
     while _name(operation) in ("broadcast_in_dim", "convert"):
-        operation, _ = _origin(operation.operands[0], site.symbols)
+        operation, _ = _origin(operation.operands[0], equation.symbols)
     # The bindings cannot read a complex constant.
     if _name(operation) != "constant" or "complex" in str(operation.result.type):
         return False

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jaxgather import _compat
 from jaxgather._backends import places
 from jaxgather._backends.platforms import native_backend
-from jaxgather._compat import ShapedArray, Site
+from jaxgather._compat import Equation, ShapedArray
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Output
 from jaxgather._core.inputs import Inputs, Typed, with_roles
@@ -61,28 +61,30 @@ def _run_on_mesh(
     return jax.sharding.auto_axes(run_whole, out_sharding=result)(*inputs.flat)
 
 
-def _target_of(site: Site) -> Target:
-    mesh = specs.explicit_mesh([site.result.sharding])
+def _target_of(equation: Equation) -> Target:
+    mesh = specs.explicit_mesh([equation.result.sharding])
     explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
-    in_host_memory = any(aval.memory_space == jax.memory.Space.Host for aval in site.inputs)
+    in_host_memory = any(aval.memory_space == jax.memory.Space.Host for aval in equation.inputs)
     return Target(
-        site.platforms[0],
-        is_exported=site.is_exported,
-        is_auto_sharded=site.device_count > explicit,
+        equation.platforms[0],
+        is_exported=equation.is_exported,
+        is_auto_sharded=equation.device_count > explicit,
         is_offloaded=in_host_memory or _compat.is_offloaded(),
     )
 
 
-def _lower(output: Output, site: Site, *args: ir.Value, **params: object) -> Sequence[ir.Value]:
+def _lower(
+    output: Output, equation: Equation, *args: ir.Value, **params: object
+) -> Sequence[ir.Value]:
     job, values = primitives.unpack(output, args, params)
-    avals = with_roles(values.roles, site.inputs)
-    job = local.with_notes_completed(job, values, site)
-    if values.base is not None and local.is_zeros(values.base, site):
+    avals = with_roles(values.roles, equation.inputs)
+    job = local.with_notes_completed(job, values, equation)
+    if values.base is not None and local.is_zeros(values.base, equation):
         values, avals = values.replace(base=None), avals.replace(base=None)
-    wanted, platforms = job.access.implementation, site.platforms
+    wanted, platforms = job.access.implementation, equation.platforms
     if wanted is None and not all(native_backend(p).false_hints_are_harmless for p in platforms):
         job = job.with_access(job.access.without_hints())
-    target, sharding = _target_of(site), site.result.sharding
+    target, sharding = _target_of(equation), equation.result.sharding
     mesh = specs.explicit_mesh([sharding])
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:
@@ -104,7 +106,7 @@ def _lower(output: Output, site: Site, *args: ir.Value, **params: object) -> Seq
     # Weak types and the varying axes of a `shard_map` matter only while tracing, so drop them.
     plain = [ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals.flat]
     with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
-        return site.emit(run, values.flat, plain)
+        return equation.emit(run, values.flat, plain)
 
 
 def _partition(

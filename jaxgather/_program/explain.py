@@ -1,10 +1,11 @@
 """`explain`: lowers a function and reports each choice, and what was left alone."""
 
 import collections
+import functools
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -58,14 +59,7 @@ def explain(
     """
     platform = None if platform is None else as_platform(platform)
     calls: list[_Call] = []
-    call = Leaves((args, kwargs), _describes_array)
-
-    # A new function each time, since a cached lowering would make no choices.
-    def flat(*arrays: jax.Array) -> object:
-        positional, named = call.merge(arrays)
-        return fn(*positional, **named)
-
-    traced = jax.jit(flat).trace(*call.arrays)
+    traced = _traced_anew(fn, args, kwargs)
     token = lowering.observer.set(lambda *seen: calls.append(_describe(*seen)))
     try:
         traced.lower(lowering_platforms=None if platform is None else (platform,))
@@ -85,6 +79,27 @@ def explain(
     if alone := list(_left_alone(open_jaxpr(traced.jaxpr))):
         parts.append(_listed(f"{len(alone)} of JAX's gathers and scatters left alone", alone))
     return Report("\n\n".join(parts))
+
+
+def _traced_anew(
+    fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> jax.stages.Traced:
+    """As a new function, since a cached lowering would make no choices."""
+
+    def copy_of(body: Callable[..., object]) -> Callable[..., object]:
+        return functools.wraps(body, updated=())(lambda *a, **k: body(*a, **k))
+
+    # Inside another `jit`, a jitted function could not see that its arguments are stored.
+    jitted: Any = _compat.jitted_like(fn, copy_of)
+    if jitted is not None:
+        return jitted.trace(*args, **kwargs)
+    call = Leaves((args, kwargs), _describes_array)
+
+    def flat(*arrays: jax.Array) -> object:
+        positional, named = call.merge(arrays)
+        return fn(*positional, **named)
+
+    return jax.jit(flat).trace(*call.arrays)
 
 
 def _source(info: source_info_util.SourceInfo) -> str:

@@ -335,6 +335,7 @@ SUM_TYPES = [
         ("bfloat16", "float32"),
         ("float32", "bfloat16"),
         ("int8", "float32"),
+        ("uint8", "bfloat16"),
         ("float32", "float64"),
     ),
     *(("complex64", "float32"), ("float32", "complex64"), ("int16", "int32"), ("float16", "int32")),

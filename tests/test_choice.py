@@ -44,7 +44,7 @@ def test_a_table_is_not_made_for_a_few_rows(cpu, name, take):
     ("fn", "picks"),
     [
         (rows, FEW),
-        (jax.jit(jax.checkpoint(rows)), MANY),
+        (lambda x, i: jax.jit(jax.checkpoint(rows))(x[:50], i), MANY),
         (lambda x, i: rows(x.reshape(2000, 1024), i), FEW),
         (lambda x, i: rows(x @ x[:512], i), FEW),
         (lambda x, i: rows(jnp.sort(x), i), FEW),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxgather._backends.costs import Costs, Gain, Rows
 from jaxgather._backends.plan import Plan
+from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
@@ -38,7 +39,10 @@ class CpuCosts(Costs):
         if job.only_copies:
             return _gather_gain(job, inputs, plan, rows)
         is_integer = jnp.issubdtype(dtype, jnp.integer)
-        if dtype.itemsize == 1 or (is_integer and (dtype.itemsize == 2 or job.output != "table")):
+        is_quantised = is_integer and dtype.itemsize == 1 and sum_dtype(job.dtype) == jnp.float32
+        if not is_quantised and (
+            dtype.itemsize == 1 or (is_integer and (dtype.itemsize == 2 or job.output != "table"))
+        ):
             return Gain(why_none=f"XLA adds {dtype} faster")
         if job.output == "table":
             return _scatter_gain(job, inputs, plan, rows)

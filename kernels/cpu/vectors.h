@@ -200,6 +200,22 @@ JG_INLINE Vector<Sum, kCount> load_sums(Numbers<Stored, Sum> numbers, int64_t i)
                  : (__m512)((Vector<uint32_t, 16>)_mm512_maskz_cvtepu16_epi32(0xffff, bits) << 16);
     }
   }
+  if constexpr (sizeof(Stored) == 1 && Numbers<Stored, Sum>::kTyped && kCount >= 4) {
+    const Stored* from = numbers.typed() + i;
+    const __m128i bytes = kCount == 16  ? load<__m128i>(from)
+                          : kCount == 8 ? _mm_cvtsi64_si128(load<int64_t>(from))
+                                        : _mm_cvtsi32_si128(load<int32_t>(from));
+    constexpr bool kSigned = std::is_signed_v<Stored>;
+    if constexpr (kCount == 4) {
+      return _mm_cvtepi32_ps(kSigned ? _mm_cvtepi8_epi32(bytes) : _mm_cvtepu8_epi32(bytes));
+    } else if constexpr (kCount == 8) {
+      return _mm256_cvtepi32_ps(kSigned ? _mm256_cvtepi8_epi32(bytes)
+                                        : _mm256_cvtepu8_epi32(bytes));
+    } else {
+      return _mm512_maskz_cvtepi32_ps(0xffff, kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
+                                                      : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
+    }
+  }
 #endif
   Sums sums{};
   for (int lane = 0; lane < kCount; ++lane) sums[lane] = numbers[i + lane];

@@ -388,6 +388,9 @@ def with_jaxpr(traced: jax.stages.Traced, jaxpr: object) -> jax.stages.Traced:
 # Before 0.12.1, XLA merges a dynamic slice of a dynamic slice and forgets to clamp their starts.
 MERGES_SLICES_WRONGLY = jaxlib.version.__version_info__ < (0, 12, 1)
 
+# Before 0.11.2, XLA:CPU converts a whole table of bfloat16 to scatter into it.
+WIDENS_BFLOAT16 = jaxlib.version.__version_info__ < (0, 11, 2)
+
 
 def is_offloaded() -> bool:
     """Whether the equation being lowered is inside `compute_on("device_host")` or the like."""

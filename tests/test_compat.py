@@ -190,6 +190,12 @@ def test_the_versions_that_merge_slices_wrongly(cpu):
     assert is_wrong == _compat.MERGES_SLICES_WRONGLY
 
 
+def test_the_versions_that_widen_bfloat16(cpu):
+    add = jax.jit(lambda table, i: table.at[i].add(1), donate_argnums=0)
+    compiled = add.lower(jnp.zeros(9000, jnp.bfloat16), np.arange(8)).compile()
+    assert (compiled.memory_analysis().temp_size_in_bytes > 9000) == _compat.WIDENS_BFLOAT16
+
+
 def test_dynamic_slices():
     item = jax.ds(1, 2, 3)
     assert _compat.is_dynamic_slice(item)

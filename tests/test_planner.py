@@ -83,6 +83,16 @@ def test_the_gradients_of_one_table_share_its_memory(cpu, outside):
     assert temporary_bytes(ours, TABLE, BAGS) < TABLE.size * 4 / 2
 
 
+def test_a_few_narrow_updates_to_an_argument_stay_as_jax_makes_them(cpu):
+    def update(table, i):
+        return table.at[i].add(1)
+
+    table, few, many = jnp.zeros(40000, np.float16), np.zeros(3000, int), np.zeros(6000, int)
+    assert operations(jg.accelerate(update), table, few) == operations(update, table, few)
+    assert jax.jit(jg.accelerate(update))(table, many)[0] == 6000
+    assert jax.jit(jg.accelerate(lambda t, i: update(t * 2, i)))(table, few)[0] == 3000
+
+
 def test_a_table_is_not_made_for_a_few_rows_of_jnp_take(cpu):
     def lookup(t, i):
         return jnp.take(t, i[:64], axis=0)

@@ -6,6 +6,7 @@ the newest JAX.
 
 import jax.numpy as jnp
 
+from jaxgather import _compat
 from jaxgather._backends.costs import Costs, Gain, Rows
 from jaxgather._backends.plan import Plan
 from jaxgather._core.dtypes import sum_dtype
@@ -77,8 +78,11 @@ def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gai
 
 def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:
     access = job.access
-    if job.rounds_sums:
+    is_early = job.notes.may_round_early
+    if job.rounds_sums or (is_early and job.dtype == jnp.bfloat16 and _compat.WIDENS_BFLOAT16):
         return Gain(rows.bytes + 2 * rows.table_bytes)  # XLA's path widens the whole table
+    if is_early:
+        return Gain(why_none="XLA adds a few 16-bit rows in place faster")
     # Our threads clear a large table together, in huge pages.
     is_fresh = inputs.base is None and rows.table_bytes >= FRESH_TABLE_BYTES
     clearing = rows.table_bytes / 4 if is_fresh else 0

@@ -231,8 +231,9 @@ def _multiply_and_add(job: Job, inputs: Inputs[jax.Array], places: Places) -> ja
     into the shape of the missing one.
     """
     access, wide = job.access, sum_dtype(job.dtype_of("dense", inputs))
-    if job.output == "table" and not (access.may_collide or access.summed):
-        wide = job.dtype  # each element gets one term, and so is rounded once in its own type
+    has_one_term = not (access.may_collide or access.summed)
+    if job.output == "table" and (has_one_term or job.notes.may_round_early):
+        wide = job.dtype  # so the table is not widened
     summed_axis = len(access.batch_shape) - 1
     factors = []
     if inputs.table is not None:

@@ -51,6 +51,7 @@ class Job:
             self.output == "table"
             and sum_dtype(self.dtype) != self.dtype
             and (self.access.may_collide or self.access.summed)
+            and not self.notes.may_round_early
         )
 
     def dtype_of(self, role: Output, inputs: Inputs[Typed]) -> np.dtype:

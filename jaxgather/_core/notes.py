@@ -35,6 +35,8 @@ class Notes:
     is_constant: bool = False  # its inputs are known when the program is compiled
     # Something besides gathers reads the table, so the job's gradient will be added to another.
     table_is_shared: bool = False
+    # It stands for a scatter of JAX's that rounds after each addition, and XLA may still do so.
+    may_round_early: bool = False
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in words
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
     contraction: tuple[lax.PrecisionLike] | None = None

@@ -152,7 +152,8 @@ class _Draft:
     def __init__(self, jaxpr: Jaxpr, boundary: Boundary) -> None:
         self._jaxpr, self._boundary = jaxpr, boundary
         eqns, self.results = inlining.inlined(jaxpr)
-        self._eqns = list(map(as_site, eqns))
+        arguments = set(jaxpr.invars)
+        self._eqns = [as_site(eqn, arguments) for eqn in eqns]
         self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
 
     def apply(self, rule: Rule, on_trial: bool = False) -> None:

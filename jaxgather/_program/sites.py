@@ -1,5 +1,6 @@
 """A *site* is an equation of one of our primitives. JAX's gathers and scatter-adds become sites."""
 
+from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import NamedTuple, cast
 
@@ -18,6 +19,8 @@ from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
 Atom = Var | Literal
+
+SPARSE_UPDATES = 1 / 8  # of the table
 
 _OUTPUTS = {primitive: output for output, primitive in primitives.PRIMITIVES.items()}
 
@@ -88,8 +91,12 @@ def can_be_site(eqn: JaxprEqn) -> bool:
     return eqn.primitive in _OUTPUTS or (is_jax_indexing(eqn) and not why_unsupported(eqn))
 
 
-def as_site(eqn: JaxprEqn) -> JaxprEqn:
-    """The same operation on the same inputs, as our primitive if it can be."""
+def as_site(eqn: JaxprEqn, arguments: Container[Var] = ()) -> JaxprEqn:
+    """The same operation on the same inputs, as our primitive if it can be.
+
+    A few updates to one of the program's `arguments` are no gradient, and XLA makes them in place
+    several times faster than we can round them once.
+    """
     if not is_jax_indexing(eqn) or why_unsupported(eqn):
         return eqn
     table, indices, *updates = eqn.invars
@@ -110,4 +117,7 @@ def as_site(eqn: JaxprEqn) -> JaxprEqn:
         indices_are_sorted=bool(params["indices_are_sorted"]),
     )
     job = Job("table" if updates else "dense", dtype, access)
+    is_update = bool(updates) and isinstance(table, Var) and table in arguments
+    if is_update and dtype.itemsize == 2 and access.is_static and access.density < SPARSE_UPDATES:
+        job = job.with_notes(may_round_early=True)
     return Site(job, inputs, eqn.source_info).in_place_of(eqn)

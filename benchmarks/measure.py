@@ -138,6 +138,14 @@ def _scratch_bytes(call: Call) -> int | None:
     return max(resident("VmHWM") - before - sum(result.nbytes for result in results), 0)
 
 
+def _measure_eagerly(work: Workload, args: Any, seconds: float) -> dict[str, Any]:
+    ours, plain = (functools.partial(fn, *args) for fn in (work.ours, work.plain[0]))
+    if not jnp.array_equal(ours(), plain()):
+        raise SystemExit(f"{work.name}: wrong result")
+    times = race({"ours": ours, "jax": plain}, seconds)
+    return {"name": work.name, "native": False, "seconds": times}  # all are too small for a kernel
+
+
 def measure(
     work: Workload, seconds: float, with_copy: bool, deterministic: bool, tune_for: float | None
 ) -> dict[str, Any]:
@@ -145,6 +153,8 @@ def measure(
     `tune_for` a program's plain form after that many seconds of `autotune`.
     """
     args = inputs = work.inputs()
+    if work.is_eager:
+        return _measure_eagerly(work, args, seconds)
     if work.gradient_by:
         result = jax.eval_shape(work.plain[0], *inputs)
         args = (values(result.shape, result.dtype), *inputs)

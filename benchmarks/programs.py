@@ -3,6 +3,7 @@
 traps    `accelerate`, where a custom call in the wrong place would lose badly
 direct   the same for direct calls under plain `jit`
 models   `accelerate` on unmodified training code that gathers a lot
+eager    small calls with no `jit` around them
 """
 
 import functools
@@ -257,6 +258,28 @@ def _models(s: int) -> list[Workload]:
     ]
 
 
+def _eager() -> list[Workload]:
+    def call(name: str, index: Function, **options: Any) -> Workload:
+        ours = functools.partial(jg.take, axis=0, **options)
+        return eager(name, index, ours, functools.partial(jnp.take, axis=0))
+
+    def eager(name: str, index: Function, ours: Function, plain: Function) -> Workload:
+        return Workload(name, lambda: (values((1000, 64)), index()), ours, (plain,), is_eager=True)
+
+    def some() -> jax.Array:
+        return ids(1000, (16,))
+
+    jitted = jax.jit(lambda t, i: t[i])
+    return [
+        call("take", some),
+        call("take, NumPy index", lambda: np.arange(16)),
+        call("take, Python index", lambda: 3),
+        call('take, mode="raise"', some, mode="raise"),
+        eager("static slice", lambda: np.s_[3:9, 5], jg.index, lambda t, key: t[key]),
+        eager("accelerated jit", some, jg.accelerate(jitted), jitted),
+    ]
+
+
 def groups(s: int) -> dict[str, list[Workload]]:
     """`s` multiplies the sizes, as in `workloads.groups`."""
-    return {"traps": _traps(s), "direct": _direct(s), "models": _models(s)}
+    return {"traps": _traps(s), "direct": _direct(s), "models": _models(s), "eager": _eager()}

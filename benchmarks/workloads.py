@@ -32,6 +32,7 @@ class Workload:
     pytorch: Callable[..., Any] | None = None
     gradient_by: tuple[int, ...] = ()  # time the gradient by these inputs, not the value
     is_program: bool = False  # it is timed as it is, and its temporary memory is reported
+    is_eager: bool = False  # it is called with no `jit` around it
 
 
 def _key() -> jax.Array:

@@ -78,6 +78,27 @@ void read_loops(AttributeReader& reader, Plan& plan) {
   for (int loop = 0; loop < plan.rank; ++loop) plan.rows = product(plan.rows, plan.extent[loop]);
 }
 
+void read_segments(Op op, AttributeReader& reader, Plan& plan, const BufferRoles& roles) {
+  const std::string_view reduction = reader.text("reduction");
+  if (!reduction.empty())
+    plan.reduction = named<Reduction>("reduction", reduction, kReductionNames);
+  plan.segments = reader.number("segments", 0, 0, INT32_MAX - 1);
+  plan.parts = reader.number("parts", 1, 1);
+  plan.has_offsets = roles.arguments.count("offsets");
+  reader.numbers("segment_strides", plan.rank, plan.segment.of, 0);
+  last_offset(plan, plan.segment);  // for its overflow check
+
+  const bool is_sum = plan.reduction == Reduction::kSum;
+  if (!is_sum && op != Op::kReduce) fail("only a call that reduces can have a reduction");
+  if (!plan.segments) {
+    if (!is_sum || plan.parts != 1) fail("the plan has parts or a reduction, but no segments");
+    return;
+  }
+  if (op == Op::kGather || op == Op::kSortKeys) fail("this target takes no segments");
+  if (plan.run % plan.parts) fail("the plan's run does not make whole parts");
+  product(product(plan.rows / plan.bag, plan.segments), plan.run);
+}
+
 void read_components(AttributeReader& reader, Plan& plan, BufferRoles& roles) {
   int count = 0;
   for (std::string_view types = reader.text("index_types"); !types.empty(); ++count) {
@@ -166,11 +187,15 @@ void check_types(Op op, const Plan& plan) {
   if (sum != Type::kF32 && sum != Type::kF64 && sum != Type::kU32 && sum != Type::kU64) {
     fail("the plan's sum type is not one of float32, float64, uint32 and uint64");
   }
-  if (integers && op == Op::kDot) fail("the plan asks for dot products of integers");
+  if (integers && op == Op::kDot && !plan.segments) {
+    fail("the plan asks for dot products of integers");
+  }
   const bool reads_table = op == Op::kReduce || op == Op::kDot;
   const Type read = reads_table ? plan.table_type : plan.dense_type;
   const Type written = reads_table ? plan.dense_type : plan.table_type;
-  if (is_integer(written) != integers || (integers && !is_integer(read))) {
+  if (gives_positions(plan)) {
+    if (integers || written != Type::kS32) fail("positions must be int32, and compare floats");
+  } else if (is_integer(written) != integers || (integers && !is_integer(read))) {
     fail("the plan mixes integer and floating-point types");
   }
   for (int c = 0; reads_table && c < plan.component_count; ++c) {
@@ -188,12 +213,9 @@ BufferRoles read_checked(Op op, const Attributes& attributes, Decoded& decoded) 
   plan.has_base = roles.arguments.count("base");
   plan.bounds = named<Bounds>("bounds", reader.text("bounds"), kBoundsNames);
   plan.wrap_negative = reader.number("wrap_negative", 0, 0, 1);
-  const std::string_view reduction = reader.text("reduction");
-  if (!reduction.empty() && reduction != "sum") {
-    fail("reduction is '", reduction, "', which this jaxgather does not know");
-  }
   read_types(op, reader, plan);
   read_loops(reader, plan);
+  read_segments(op, reader, plan, roles);
   read_components(reader, plan, roles);
   decoded.request = read_request(reader);
   check_loops(plan);
@@ -252,7 +274,7 @@ class BufferReader {
   bool used_[Roles::kMost] = {};
 };
 
-// The indices, the mask and the weights.
+// The indices, the mask, the weights and the segments.
 void take_selectors(Call& call, const BufferRoles& roles, BufferReader& arguments) {
   Plan& plan = call.plan;
   Buffer indices[kMaxComponents];
@@ -271,8 +293,13 @@ void take_selectors(Call& call, const BufferRoles& roles, BufferReader& argument
         static_cast<uint8_t*>(arguments.at_least("mask", last_offset(plan, plan.mask) + 1, 1));
   }
   if (plan.has_weights) {
-    call.weights =
-        arguments.at_least("weights", last_offset(plan, plan.weight) + 1, size_of(plan.sum_type));
+    const int64_t count = last_offset(plan, plan.weight) + plan.parts;
+    call.weights = arguments.at_least("weights", count, size_of(plan.sum_type));
+  }
+  if (plan.segments) {
+    const int64_t count = last_offset(plan, plan.segment) + 1 + plan.has_offsets * plan.segments;
+    const char* role = plan.has_offsets ? "offsets" : "segment_ids";
+    call.segments = static_cast<int32_t*>(arguments.at_least(role, count, 4));
   }
 }
 
@@ -304,14 +331,18 @@ void take_data(Op op, Call& call, const BufferRoles& roles, BufferReader& argume
   call.table =
       (makes_table ? results : arguments).exactly("table", plan.table_size, plan.item_bytes);
   call.dense = (makes_dense ? results : arguments)
-                   .exactly("dense", plan.rows / plan.bag * plan.run, dense_bytes);
+                   .exactly("dense", dense_rows(plan) * plan.run, dense_bytes);
   if (op == Op::kDot)
-    call.products = results.exactly("products", plan.rows, size_of(plan.sum_type));
+    call.products = results.exactly("products", plan.rows * plan.parts, size_of(plan.sum_type));
   if (makes_table && plan.has_base) {
     void* base = arguments.exactly("base", plan.table_size, plan.item_bytes);
     call.base = base == call.table ? nullptr : base;
   }
-  if (makes_table && roles.arguments.count("keys")) take_sorted(op, call, arguments);
+  if (op == Op::kDot || !roles.arguments.count("keys")) return;
+  if (!plan.segments) return makes_table ? take_sorted(op, call, arguments) : void();
+  call.keys = static_cast<uint32_t*>(arguments.exactly("keys", plan.rows, 4));
+  if (roles.arguments.count("order"))
+    call.order = static_cast<uint32_t*>(arguments.exactly("order", plan.rows, 4));
 }
 
 bool overlap(const Buffer& a, const Buffer& b) {

@@ -5,9 +5,11 @@ import os as _os
 from jax.extend import source_info_util as _source_info
 from jax.lax import GatherDimensionNumbers, GatherScatterMode, ScatterDimensionNumbers
 
+from jaxgather._api.dot import gather_dot
 from jaxgather._api.index import index
 from jaxgather._api.lax import gather, scatter_add
-from jaxgather._api.sum import gather_sum
+from jaxgather._api.reduce import gather_reduce, gather_sum
+from jaxgather._api.segment import segment_sum
 from jaxgather._api.take import gather_elements, take, take_along_axis
 from jaxgather._api.windows import gather_windows
 from jaxgather._dispatch import lowering as _lowering
@@ -25,11 +27,14 @@ __all__ = [
     "autotune",
     "explain",
     "gather",
+    "gather_dot",
     "gather_elements",
+    "gather_reduce",
     "gather_sum",
     "gather_windows",
     "index",
     "scatter_add",
+    "segment_sum",
     "take",
     "take_along_axis",
 ]

@@ -4,6 +4,7 @@ The first part is what any primitive needs. The rest is optional: it is looked u
 and if JAX drops a piece, only that feature or some speed is lost, and a test of it fails.
 """
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -244,6 +245,12 @@ def is_being_mapped() -> bool:
 def is_eager() -> bool:
     """Whether no transformation at all is active."""
     return type(core.find_top_trace(())).__name__ == "EvalTrace"
+
+
+def tracking_varying_axes(tracks: bool) -> contextlib.AbstractContextManager[None]:
+    """If it `tracks`, operations are traced as in a `shard_map` with `check_vma`."""
+    setting = _optional("jax._src.config", "_check_vma")
+    return setting(True) if tracks and setting is not None else contextlib.nullcontext()
 
 
 def jitted_like(

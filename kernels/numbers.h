@@ -221,13 +221,12 @@ void with_numbers(Type sum_type, Type type, void* data, F f) {
 
 // The same for a table that is only read. That may also be quantised: bytes, with float weights.
 template <class F>
-void with_table_numbers(const Call& call, F f) {
-  const Type sum_type = call.plan.sum_type, type = call.plan.table_type;
+void with_table_numbers(Type sum_type, Type type, void* data, F f) {
   if (sum_type == Type::kF32) {
-    if (type == Type::kS8) return f(Numbers<std::int8_t, float>{call.table, type});
-    if (type == Type::kU8) return f(Numbers<uint8_t, float>{call.table, type});
+    if (type == Type::kS8) return f(Numbers<std::int8_t, float>{data, type});
+    if (type == Type::kU8) return f(Numbers<uint8_t, float>{data, type});
   }
-  with_numbers(sum_type, type, call.table, f);
+  with_numbers(sum_type, type, data, f);
 }
 
 }  // namespace jaxgather

@@ -13,6 +13,9 @@
 //
 // Row 5 is at (2, 1), so it starts at 1*8 + starts[4]*8 + starts[5] in the table, and at 5*4 in
 // the dense array.
+//
+// In a sum, each `bag` of consecutive rows shares one dense row. In a *ragged* sum a bag has
+// `segments` dense rows, and an array says to which of them each of its rows belongs.
 #pragma once
 
 #include <cstdint>
@@ -48,6 +51,10 @@ enum class Op {
 
 // What becomes of a coordinate that is out of range.
 enum class Bounds : uint8_t { kClip, kDrop, kWrap };
+
+// How the rows that share a dense row combine, column by column. The last two give the position in
+// its bag of the first row that wins, or -1.
+enum class Reduction : uint8_t { kSum, kMax, kMin, kArgMax, kArgMin };
 
 // Integers come first, in order of size, which `is_integer` and `size_of` rely on.
 // clang-format off
@@ -103,7 +110,22 @@ struct Plan {
   Strides table, mask, weight;
   Component components[kMaxComponents];
   FillValue outside_fill, masked_fill;
+
+  // Of a ragged plan. In any other, `segments` is 0 and `parts` is 1.
+  int64_t segments;
+  bool has_offsets;  // a bag has `segments + 1` offsets, in place of a segment id for each row
+  Strides segment;   // through the ids, or to a bag's first offset
+  int64_t parts;     // equal parts of a row, each with a weight or a dot product of its own
+  Reduction reduction;
 };
+
+JG_INLINE constexpr int64_t dense_rows(const Plan& plan) {
+  return plan.rows / plan.bag * (plan.segments ? plan.segments : 1);
+}
+
+JG_INLINE constexpr bool gives_positions(const Plan& plan) {
+  return plan.reduction == Reduction::kArgMax || plan.reduction == Reduction::kArgMin;
+}
 
 // A plan and the buffers that it was checked against.
 struct Call {
@@ -113,6 +135,7 @@ struct Call {
   void* dense;
   const uint8_t* mask;
   const void* weights;
+  const int32_t* segments;  // ids or offsets, with any values
   void* products;
   uint32_t *keys, *order, *phases;  // of a sorted scatter; see cuda/scatter/sorted_layout.h
   void* workspace;

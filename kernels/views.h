@@ -30,6 +30,16 @@ inline bool rows_are_cells(const Plan& plan) {
   return whole;
 }
 
+// Whether rows, cells and dense rows can all be numbered in 32 bits, as the kernels that work by
+// segment number them.
+inline bool can_number_cells(const Plan& plan) {
+  for (int c = 0; c < plan.component_count; ++c) {
+    if (plan.components[c].window_loop >= 0) return false;
+  }
+  const int64_t most = greater(greater(plan.rows, dense_rows(plan)), plan.table_size / plan.run);
+  return rows_are_cells(plan) && most < INT32_MAX;
+}
+
 // The table as `count` equal *sections* of `size` elements, each touched only by its own `rows`
 // consecutive rows. In a gather along the last axis of a matrix, each row of it is a section.
 struct Sections {

@@ -13,11 +13,20 @@ import numpy as np
 from jax import lax
 
 import jaxgather as jg
-from tests import reference
+from tests import ragged_cases, reference
+from tests.draws import (
+    INTEGERS,
+    SUM_TYPES,
+    SUMMED,
+    any_bits,
+    assert_same_numbers,
+    draw_indices,
+    random_shape,
+    random_size,
+    small_numbers,
+    some_ones,
+)
 
-SUMMED = ["float32", "float32", "bfloat16", "float16", "float64", "complex64", "complex128"]
-SUMMED += ["float8_e4m3fn", "float8_e5m2"]
-INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 DTYPES = [*SUMMED, *SUMMED, *INTEGERS, "bool"]
 MODES = ["clip", "fill", "promise_in_bounds"]
 
@@ -36,25 +45,8 @@ class Program:
     numbers: lax.GatherDimensionNumbers | None = None
 
 
-def _size(random, empty=True):
-    if empty and random.randrange(40) == 39:
-        return 0
-    return random.choice([1, 2, 3, 4, 5, 8, 2, 3, 4, 7, 16, 33])
-
-
-def _shape(random, rank, most=3000, empty=True):
-    shape = [_size(random, empty) for _ in range(rank)]
-    while np.prod(shape) > most:
-        shape[np.argmax(shape)] //= 2
-    return tuple(shape)
-
-
-def _some_ones(random, shape):
-    return tuple(1 if random.randrange(4) == 3 else n for n in shape)
-
-
 def gather(random):
-    shape = _shape(random, random.randint(0, 4))
+    shape = random_shape(random, random.randint(0, 4))
     axes = range(len(shape))
     kinds = [
         random.choice(["offset", "offset", "collapsed", "batching"]) if n else "offset"
@@ -67,7 +59,7 @@ def gather(random):
         random.choice([n, random.randint(min(n, 1), n)]) if k == "offset" else 1
         for n, k in zip(shape, kinds, strict=True)
     ]
-    batch = [(n, None) for n in _shape(random, random.randint(0, 2), 40)] + [
+    batch = [(n, None) for n in random_shape(random, random.randint(0, 2), 40)] + [
         (shape[a], a) for a in batching
     ]
     random.shuffle(batch)
@@ -95,10 +87,10 @@ def gather(random):
 
 
 def take(random):
-    shape = _shape(random, random.randint(1, 3), empty=False)
+    shape = random_shape(random, random.randint(1, 3), empty=False)
     axis, wrap = random.randrange(len(shape)), random.randrange(3) < 2
     index_shape, mode = (
-        _shape(random, random.randint(0, 2), 70),
+        random_shape(random, random.randint(0, 2), 70),
         random.choice(["fill", "clip", "wrap"]),
     )
     return Program(
@@ -116,11 +108,11 @@ def take(random):
 
 
 def take_along_axis(random):
-    full = _shape(random, random.randint(1, 4))
+    full = random_shape(random, random.randint(1, 4))
     axis, wrap = random.randrange(len(full)), random.randrange(3) < 2
-    shape = tuple(n or int(a == axis) for a, n in enumerate(_some_ones(random, full)))
+    shape = tuple(n or int(a == axis) for a, n in enumerate(some_ones(random, full)))
     index_shape = tuple(
-        _size(random) if a == axis else n for a, n in enumerate(_some_ones(random, full))
+        random_size(random) if a == axis else n for a, n in enumerate(some_ones(random, full))
     )
     result = np.broadcast_shapes(index_shape, (*shape[:axis], 1, *shape[axis + 1 :]))
     return Program(
@@ -138,10 +130,10 @@ def take_along_axis(random):
 
 
 def gather_elements(random):
-    shape = _shape(random, random.randint(1, 3), empty=False)
+    shape = random_shape(random, random.randint(1, 3), empty=False)
     axis = random.randrange(len(shape))
     index_shape = tuple(
-        _size(random) if a == axis else random.randint(1, n) for a, n in enumerate(shape)
+        random_size(random) if a == axis else random.randint(1, n) for a, n in enumerate(shape)
     )
     return Program(
         f"gather_elements axis {axis}",
@@ -156,12 +148,12 @@ def gather_elements(random):
 
 
 def gather_windows(random):
-    shape = _shape(random, random.randint(1, 3), empty=False)
+    shape = random_shape(random, random.randint(1, 3), empty=False)
     mode = random.choice(["pad", "edge", "wrap", "clip", "fill"])
     indexed = random.sample(range(len(shape)), random.randint(0, len(shape)))
     extra = 0 if mode in ("clip", "fill") else 3
     window = tuple(random.choice([n, random.randint(1, n + extra)]) for n in shape)
-    batch = _shape(random, random.randint(0, 2), 12)
+    batch = random_shape(random, random.randint(0, 2), 12)
     return Program(
         f"gather_windows {window} {indexed}",
         shape,
@@ -177,14 +169,14 @@ def gather_windows(random):
 
 
 def index(random):
-    shape = _shape(random, random.randint(1, 4), empty=False)
-    common, wrap = _shape(random, random.randint(0, 3), 60), random.randrange(3) < 2
+    shape = random_shape(random, random.randint(1, 4), empty=False)
+    common, wrap = random_shape(random, random.randint(0, 3), 60), random.randrange(3) < 2
     key, index_shapes, sizes, certain = [], [], [], random.randrange(len(shape))
     for a, n in enumerate(shape):
         key += [None] * (random.randrange(6) == 5)
         if a == certain or random.randrange(2):
             key.append(len(sizes))
-            index_shapes.append(_some_ones(random, common)[random.randint(0, len(common)) :])
+            index_shapes.append(some_ones(random, common)[random.randint(0, len(common)) :])
             sizes.append(n)
         else:
             bounds = [random.choice([None, None, random.randint(-n, n)]) for _ in range(2)]
@@ -208,60 +200,12 @@ def index(random):
 GATHERS = [gather, take, take_along_axis, gather_elements, gather_windows, index]
 
 
-def draw_indices(rng, shape, size, dtype, wild):
-    """In range, or with `wild` also just outside and at the ends of every integer type."""
-    info, size = np.iinfo(dtype), np.maximum(np.asarray(size, int), 1)
-    drawn = rng.integers(0, size if rng.random() < 0.8 else np.minimum(size, 2), shape).astype(
-        object
-    )
-    if wild:
-        near = rng.integers(-size - 3, size + 3, shape)
-        edges = [
-            s * 2**bits + d
-            for bits in (7, 8, 15, 16, 30, 31, 32, 62, 63, 64)
-            for s in (1, -1)
-            for d in (-1, 0, 1)
-        ]
-        far = rng.choice(np.array([e for e in edges if info.min <= e <= info.max], object), shape)
-        drawn = np.where(
-            rng.random(shape) < 0.5, drawn, np.where(rng.random(shape) < 0.7, near, far)
-        )
-    values = [min(max(int(v), info.min), info.max) for v in np.ravel(drawn)]
-    return np.array(values, dtype).reshape(shape)
-
-
-def any_bits(rng, shape, dtype):
-    if dtype == np.bool_:
-        return np.asarray(rng.random(shape) < 0.5)
-    return np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape)
-
-
-def small_numbers(rng, shape, dtype):
-    """Their sums are exact in any order."""
-    real, imaginary = rng.integers(-2, 3, (2, *shape))
-    if dtype.kind == "c":
-        return np.asarray(real + 1j * imaginary, dtype)
-    return np.asarray(np.asarray(real).astype(dtype))
-
-
-def rounded(exact, dtype):
-    with np.errstate(all="ignore"):
-        return np.asarray(exact).astype(dtype)
-
-
-def assert_same_numbers(actual, exact):
-    assert actual.shape == exact.shape
-    np.testing.assert_array_equal(
-        reference.exact(actual), reference.exact(rounded(exact, actual.dtype))
-    )
-
-
 def check_gather(make, random, engine, draws=3):
     """Values bit for bit, then the gradient, and for `gather` also `scatter_add` and `lax`."""
     program, rng = make(random), np.random.default_rng(random.randrange(2**32))
     dtype = jnp.dtype(random.choice(DTYPES))
     index_types = [random.choice(["int32"] * 8 + INTEGERS) for _ in program.sizes]
-    mask_shape = _some_ones(random, program.mask_shape) if random.randrange(3) == 2 else None
+    mask_shape = some_ones(random, program.mask_shape) if random.randrange(3) == 2 else None
     fill, mode = random.choice([None, None, 3]), program.mode
     options = {"mode": mode, "implementation": engine.implementation}
     inexact, scatters = jnp.issubdtype(dtype, jnp.inexact), program.numbers and dtype != np.bool_
@@ -329,30 +273,17 @@ def check_gather(make, random, engine, draws=3):
             raise
 
 
-SUM_TYPES = [
-    *((dtype, dtype) for dtype in [*SUMMED, "int32", "int64", "uint8"]),
-    *(
-        ("bfloat16", "float32"),
-        ("float32", "bfloat16"),
-        ("int8", "float32"),
-        ("uint8", "bfloat16"),
-        ("float32", "float64"),
-    ),
-    *(("complex64", "float32"), ("float32", "complex64"), ("int16", "int32"), ("float16", "int32")),
-]
-
-
 def check_sum(random, engine, draws=3):
     rng = np.random.default_rng(random.randrange(2**32))
-    shape = (_size(random, False), *_shape(random, random.randint(0, 2), 300))
-    index_shape = _shape(random, random.randint(1, 3), 150)
+    shape = (random_size(random, False), *random_shape(random, random.randint(0, 2), 300))
+    index_shape = random_shape(random, random.randint(1, 3), 150)
     table_type, weight_type = map(jnp.dtype, random.choice(SUM_TYPES))
     weight_shape = (
-        _some_ones(random, index_shape)[random.choice([0, 0, 1]) :]
+        some_ones(random, index_shape)[random.choice([0, 0, 1]) :]
         if random.randrange(4) < 3
         else None
     )
-    mask_shape = _some_ones(random, index_shape) if random.randrange(3) == 2 else None
+    mask_shape = some_ones(random, index_shape) if random.randrange(3) == 2 else None
     mode, wrap, index_type = (
         random.choice(["fill", "clip"]),
         random.randrange(3) < 2,
@@ -418,7 +349,9 @@ def check(kind, random, engine, draws=3):
     with jax.enable_x64():
         if kind == "gather_sum":
             return check_sum(random, engine, draws)
+        if kind in ragged_cases.CHECKS:
+            return ragged_cases.CHECKS[kind](random, engine, draws)
         return check_gather(globals()[kind], random, engine, draws)
 
 
-KINDS = [*(make.__name__ for make in GATHERS), "gather_sum"]
+KINDS = [*(make.__name__ for make in GATHERS), "gather_sum", *ragged_cases.CHECKS]

@@ -32,6 +32,7 @@ MAIN = ["xla", "cpu", *CUDA]
 NATIVE = [
     *(f"cpu/{variant}/{level}" for level in CPU.levels() for variant in ("default", "miniature")),
     "cpu/general",
+    "cpu/segments",
     *(f"{name}/{variant}" for name in CUDA for variant in ("default", "miniature", "general")),
 ]
 
@@ -42,12 +43,14 @@ MINIATURE_CPU = {
     **{"task_bytes": 32, "tile_bytes": 64, "cached_bytes": 128, "l3_cache_bytes": 512},
     **{"stream_bytes": 256, "share_bytes": 64, "short_row_bytes": 12, "block_rows": 12},
     **{"int32_reach": 50, "range_grain": 1, "strip_width": 3, "undeclared_bytes": 0},
+    **{"digit_bits": 2, "hub_rows": 20},
 }
 VARIANTS = {
     "cpu": {
         "default": ({}, ()),
         "miniature": (MINIATURE_CPU, ("column strips", "sums by column strip")),
         "general": ({"int32_reach": 0}, ("row copies", "sums bucketed by destination")),
+        "segments": (MINIATURE_CPU, ("sums by segment", "dot products by segment")),
     },
     "cuda": {
         "default": ({}, ()),
@@ -58,6 +61,7 @@ VARIANTS = {
                 "aligned runs",
                 "shifted runs",
                 "sums by line in shared memory",
+                "sums by segment",
             ),
         ),
         "general": (
@@ -85,18 +89,21 @@ class Engine:
     def implementation(self):
         return "xla" if self.name == "xla" else "ffi"
 
-    def compile(self, fn, *args, empty=False):
-        """`fn` compiled, after checking that it takes this engine's path."""
+    def compile(self, fn, *args, empty=False, indexes=False):
+        """`fn` compiled, after checking that it takes this engine's path.
+
+        With `indexes`, XLA may gather too: on CUDA it searches the offsets for each slot.
+        """
         compiled = jax.jit(fn).lower(*args).compile()
         text = compiled.as_text()
         assert empty or bool(native_calls(text)) == (self.name != "xla")
         assert empty or (emulator.PREFIX in text) == (self.name == "emulator")
-        if self.name != "xla":
+        if self.name == "cpu" or (self.name != "xla" and not indexes):
             assert not re.search(r" (gather|scatter)\(", text), "a part was left to XLA"
         return compiled
 
-    def run(self, fn, *args, empty=False):
-        return self.compile(fn, *args, empty=empty)(*args)
+    def run(self, fn, *args, **options):
+        return self.compile(fn, *args, **options)(*args)
 
 
 class EmulatedBackend(CudaBackend):

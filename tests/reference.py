@@ -144,6 +144,23 @@ def add(base, sources, updates):
     return total.reshape(base.shape)
 
 
+def reduce_by_segment(terms, counts, ids, segments, reduce):
+    """For `[slots, columns]` of terms: the result, which terms make it, and how many count."""
+    result = np.zeros(
+        (segments, terms.shape[1]), np.result_type(terms, *[float] * (reduce == "mean"))
+    )
+    shares, sizes = np.zeros(terms.shape, int), np.zeros(result.shape, int)
+    for s, column in np.ndindex(result.shape):
+        slots = [e for e, own in enumerate(ids) if own == s and counts[e, column]]
+        sizes[s, column] = len(slots)
+        if slots and reduce in ("max", "min"):
+            slots = [slots[getattr(np, f"arg{reduce}")(terms[slots, column])]]
+        total = terms[slots, column].sum()
+        result[s, column] = total / max(len(slots), 1) if reduce == "mean" else total
+        shares[slots, column] = 1
+    return result, shares, sizes
+
+
 def assert_same_bits(actual, expected, nan_payloads=True):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jaxgather as jg
-from tests import cases, engines, reference
+from tests import engines, reference
+from tests.draws import small_numbers
 
 pytestmark = pytest.mark.kernels
 
@@ -100,11 +101,11 @@ def case(name):
     range and for some that are not."""
     (call, sources_of, fill), dtype, shape, index_shape, bound, *_ = PLANS[name]
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
-    table, tame = cases.small_numbers(rng, shape, dtype), rng.integers(0, bound, index_shape)
+    table, tame = small_numbers(rng, shape, dtype), rng.integers(0, bound, index_shape)
     wild = np.where(
         rng.random(index_shape) < 0.02, rng.integers(-2 * bound, 2 * bound, index_shape), tame
     )
-    dense = cases.small_numbers(rng, jax.eval_shape(call, table, np.int32(tame)).shape, dtype)
+    dense = small_numbers(rng, jax.eval_shape(call, table, np.int32(tame)).shape, dtype)
 
     def both(table, indices, dense):
         result, backward = jax.vjp(lambda x: call(x, indices, implementation="ffi"), table)
@@ -161,10 +162,10 @@ def test_bag_sums_of_every_number_of_registers(level, dtype, weight_dtype):
     """Bags of 37 do not divide a block's rows, and bags of 600 span blocks."""
     rng = np.random.default_rng(0)
     widths = [*range(1, 18), *range(23, 200, 8), 256, 389]
-    tables = [cases.small_numbers(rng, (50, width), jnp.dtype(dtype)) for width in widths]
+    tables = [small_numbers(rng, (50, width), jnp.dtype(dtype)) for width in widths]
     for shape in [(30, 37), (2, 600)]:
         picks = rng.integers(0, 52, shape, np.int32)
-        weights = cases.small_numbers(rng, shape, jnp.dtype(weight_dtype))
+        weights = small_numbers(rng, shape, jnp.dtype(weight_dtype))
 
         def sums(tables, picks, weights):
             return [jg.gather_sum(t, picks, weights, implementation="ffi") for t in tables]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -51,25 +51,25 @@ def staged(body: Body[P]) -> Body[P]:
     return call
 
 
-def apply(
-    geometry: Geometry,
-    inputs: Inputs[jax.Array],
-    options: Options,
-    output: Output = "dense",
-    *,
-    summed_as: np.dtype | None = None,
-) -> jax.Array:
-    """With `summed_as`, the last batch axis is summed over, and the result has that type."""
-    settings = options._asdict()
-    sharding = settings.pop("out_sharding")
-    access = Access(*geometry, summed=summed_as is not None, **settings)
+def access_of(
+    geometry: Geometry, inputs: Inputs[jax.Array], options: Options, **fields: Any
+) -> tuple[Access, Inputs[jax.Array]]:
+    """With `mode="raise"`, the inputs come back checked. `fields` are more of the access."""
+    settings = {name: value for name, value in options._asdict().items() if name != "out_sharding"}
+    access = Access(**geometry._asdict(), **settings, **fields)
     if access.mode == "raise":
-        inputs, access = checked(access, inputs), dataclasses.replace(access, mode="clip")
+        return dataclasses.replace(access, mode="clip"), checked(access, inputs)
+    return access, inputs
 
+
+def apply(
+    geometry: Geometry, inputs: Inputs[jax.Array], options: Options, output: Output = "dense"
+) -> jax.Array:
+    """A gather or a scatter, whose result has the type of its table."""
+    (access, inputs), sharding = access_of(geometry, inputs, options), options.out_sharding
     table = inputs["table" if output == "dense" else "base"]
     if not jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
-        dtype = table.dtype if summed_as is None else summed_as
-        return primitives.bind(Job(output, np.dtype(dtype), access), inputs, sharding)
+        return primitives.bind(Job(output, np.dtype(table.dtype), access), inputs, sharding)
 
     # A PRNG key is an array of integers, whose axes become whole axes of the window.
     data = jax.random.key_data(table)

@@ -162,6 +162,14 @@ def as_implementation(implementation: Implementation) -> Implementation:
     return implementation
 
 
+def sum_options(mode: Mode, wrap_negative_indices: bool, implementation: Implementation) -> Options:
+    return Options(
+        as_mode(mode, "fill"),
+        as_implementation(implementation),
+        wrap_negative_indices=bool(wrap_negative_indices),
+    )
+
+
 def as_axis(axis: SupportsIndex, rank: int, name: str = "axis") -> int:
     try:
         number = operator.index(axis)
@@ -180,6 +188,19 @@ def as_shape(name: str, sizes: Iterable[SupportsIndex]) -> Shape:
         )
     except TypeError:
         raise TypeError(f"{name} must be a sequence of static integers, got {sizes!r}") from None
+
+
+def as_count(name: str, value: object) -> int:
+    """Of segments."""
+    try:
+        (count,) = as_shape(name, [cast(SupportsIndex, value)])
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a static integer, got {value!r}; under jit, make it a static argument"
+        ) from None
+    if isinstance(count, int) and count < 0:
+        raise ValueError(f"{name} must not be negative, got {count}")
+    return count
 
 
 def as_sharding(out_sharding: OutSharding) -> NamedSharding | None:

@@ -32,9 +32,8 @@ class Rows:
     @classmethod
     def of(cls, job: Job, inputs: Inputs[Typed], plan: Plan) -> "Rows":
         item = job.dtype_of("table", inputs).itemsize
-        count = math.prod(loop.extent for loop in plan.loops)
-        each = job.access.gathered_size * item // count
-        return cls(count, each, math.prod(job.access.table_shape) * item)
+        each = job.access.gathered_size * item // plan.rows
+        return cls(plan.rows, each, math.prod(job.access.table_shape) * item)
 
     @property
     def bytes(self) -> int:

@@ -6,8 +6,11 @@ import warnings
 from typing import Protocol, cast
 
 from jaxgather._backends import loading
+from jaxgather._backends.base import Offer
 from jaxgather._backends.cpu_costs import CpuCosts
-from jaxgather._backends.native import Extension, NativeBackend
+from jaxgather._backends.native import SEGMENT_SUMS, Extension, NativeBackend
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
 
 
 class CpuExtension(Extension, Protocol):
@@ -25,6 +28,13 @@ class CpuBackend(NativeBackend):
 
     costs = CpuCosts()
     runs_on_host = True
+
+    def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
+        offer = super().offer(job, inputs)
+        if job.output != "table" or not job.may_sum_long:
+            return offer
+        in_blocks_first = sorted(offer.candidates, key=lambda c: c.kernel != SEGMENT_SUMS)
+        return offer._replace(candidates=tuple(in_blocks_first))
 
     def facts(self) -> list[str]:
         if self.extension is None:

@@ -27,6 +27,8 @@ SHORT_ROW_BYTES = 128
 FEW_COLUMNS = 16  # XLA keeps this many shared indices in registers
 SHORT_DOT = 8  # elements; a shorter row does not repay the set-up of a bag of its own
 BAG_COST = 144  # of starting and finishing one bag's sum
+SLOT_COST = 16  # of finding one slot's segment
+SORT_COST = 48  # for each slot
 
 
 class CpuCosts(Costs):
@@ -39,12 +41,18 @@ class CpuCosts(Costs):
         rows, dtype = Rows.of(job, inputs, plan), job.dtype_of("table", inputs)
         if job.only_copies:
             return _gather_gain(job, inputs, plan, rows)
+        if job.access.reduction != "sum" or inputs.offsets is not None:
+            return Gain(rows.bytes + 64 * rows.count)  # XLA takes several scatters
         is_integer = jnp.issubdtype(dtype, jnp.integer)
         is_quantised = is_integer and dtype.itemsize == 1 and sum_dtype(job.dtype) == jnp.float32
         if not is_quantised and (
             dtype.itemsize == 1 or (is_integer and (dtype.itemsize == 2 or job.output != "table"))
         ):
             return Gain(why_none=f"XLA adds {dtype} faster")
+        if job.access.segments:
+            return _ragged_gain(job, inputs, rows)
+        if job.may_sum_long:
+            return Gain(rows.bytes + 8 * rows.count)  # XLA needs more passes to be as accurate
         if job.output == "table":
             return _scatter_gain(job, inputs, plan, rows)
         if plan.run == 1 or (job.output == "weights" and plan.bag == 1 and plan.run < SHORT_DOT):
@@ -56,6 +64,18 @@ def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
     """XLA stores a row for each slot."""
     saved = rows.bytes + 4 * rows.count - BAG_COST * rows.count / plan.bag + more
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such small bags")
+
+
+def _ragged_gain(job: Job, inputs: Inputs[Typed], rows: Rows) -> Gain:
+    """XLA stores a row for each slot, and then adds each to a place in memory."""
+    access, segments = job.access, job.access.segments
+    assert segments is not None
+    is_sorted = segments.are_sorted if job.output == "dense" else access.indices_are_sorted
+    sort = 0 if is_sorted or job.output == "weights" or segments.count == 1 else SORT_COST
+    saved = 2 * rows.bytes - (sort + SLOT_COST) * rows.count
+    if job.may_sum_long and access.is_accurate:
+        saved = max(saved, rows.bytes)
+    return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such short rows")
 
 
 def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:

@@ -9,12 +9,20 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgather._backends import encoding, gpus, loading
+from jaxgather._backends import cuda_segments, encoding, gpus, loading
 from jaxgather._backends.base import Candidate, Offer
 from jaxgather._backends.cuda_costs import CudaCosts
-from jaxgather._backends.native import CustomCall, Extension, NativeBackend, custom_call_for
+from jaxgather._backends.native import (
+    SEGMENT_SUMS,
+    CustomCall,
+    Extension,
+    NativeBackend,
+    custom_call_for,
+)
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+
+LONG_BAG = 1024  # one thread adds a whole bag in turn, so a longer one is split like a segment
 
 _SORT_LIMITS = (
     "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of under 2**30 "
@@ -36,6 +44,7 @@ class CudaBackend(NativeBackend):
     extension: CudaExtension | None = None
 
     costs = CudaCosts()
+    xla_is_repeatable = False
     # XLA's scatter trusts `unique_indices` by dropping its atomics.
     false_hints_are_harmless = False
 
@@ -64,11 +73,25 @@ class CudaBackend(NativeBackend):
         return [] if self.extension is None else [f"compiled for {self.extension.architectures}"]
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
-        offer = super().offer(job, inputs)
-        # Direct loads serve every gather, so only a scatter can be left without a kernel.
-        return offer if offer.candidates or offer.obstacle else Offer(obstacle=_SORT_LIMITS)
+        access, by_segment = job.access, Offer()
+        if cuda_segments.can_flatten(job):
+            flat = cuda_segments.flat_job(job), cuda_segments.flat_types(job, inputs)
+            by_segment = super().offer(*flat)
+        usual = Offer() if access.segments else super().offer(job, inputs)
+        offers = [usual, by_segment]
+        if by_segment.candidates and (access.bag_size >= LONG_BAG or access.indices_are_sorted):
+            offers.reverse()
+        candidates = tuple(candidate for offer in offers for candidate in offer.candidates)
+        # Direct loads serve every gather, so only a sum can be left without a kernel.
+        obstacle = usual.obstacle or by_segment.obstacle or _SORT_LIMITS
+        return Offer(candidates, "" if candidates else obstacle)
 
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
+        if job.access.segments or candidate.kernel == SEGMENT_SUMS:
+            arrays, ordering = cuda_segments.flattened(job, inputs)
+            call = custom_call_for(cuda_segments.flat_job(job), arrays, candidate)
+            result = self.emit(call._replace(arguments=[*call.arguments, *ordering]))[0]
+            return cuda_segments.unflattened(job, in_own_buffer(result))
         call = custom_call_for(job, inputs, candidate)
         if candidate.sort_keys:
             call = self._with_rows_sorted(call, candidate)

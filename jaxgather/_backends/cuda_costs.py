@@ -5,6 +5,7 @@
 
 from jaxgather._backends.costs import Costs, Gain, Rows
 from jaxgather._backends.plan import Plan
+from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
@@ -20,6 +21,13 @@ class CudaCosts(Costs):
         rows = Rows.of(job, inputs, plan)
         if job.rounds_sums:
             return Gain(2 * (rows.bytes + rows.table_bytes))  # XLA's path widens the whole table
+        if job.access.segments and not job.access.is_accurate:  # so the planner made it
+            is_narrow = job.output != "weights" and sum_dtype(job.dtype) != job.dtype
+            if is_narrow or job.notes.spares_stored_rows:
+                return Gain(2 * rows.bytes)
+            return Gain(why_none="XLA fuses the lookup into its sum, and stores no rows")
+        if job.access.segments:
+            return Gain(3 * rows.count + rows.bytes)
         if job.output == "table" and job.access.summed and job.notes.is_planned:
             # Our sort has won and lost against this by about as much.
             return Gain(why_none="XLA spreads a bag's row with atomic additions, and needs no sort")

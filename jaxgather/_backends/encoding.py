@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgather._backends.plan import Plan
-from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 
@@ -15,12 +14,14 @@ TARGETS = {
     "gather": "jaxgather_gather_v2",
     "scatter_add": "jaxgather_scatter_add_v2",
     "gather_sum": "jaxgather_reduce_v2",
+    "gather_reduce": "jaxgather_reduce_v2",
     "gather_dot": "jaxgather_dot_v2",
 }
 SORT_KEYS = "jaxgather_sort_keys_v2"
 
 MAX_LOOPS = 16
 MAX_COMPONENTS = 8
+MAX_RAGGED_ROWS = 2**31 - 2
 
 _ADDED_TYPES = {
     *("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -40,7 +41,7 @@ def can_add(dtype: np.dtype) -> bool:
 
 
 def kernel_sum_dtype(job: Job, inputs: Inputs[Typed]) -> np.dtype:
-    dtype = sum_dtype(_stored(job.dtype_of("dense", inputs)))
+    dtype = _stored(job.term_dtype(inputs))
     if jnp.issubdtype(dtype, jnp.integer):
         return np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
     return dtype
@@ -68,7 +69,9 @@ def encode(job: Job, inputs: Inputs[Typed], plan: Plan) -> Attributes:
         attributes["dense_type"] = _stored(job.dtype_of("dense", inputs)).name
         attributes["sum_type"] = kernel_sum_dtype(job, inputs).name
     if access.summed:
-        attributes |= {"bag": plan.bag, "reduction": "sum"}
+        attributes |= {"bag": plan.bag, "reduction": access.reduction}
+    if access.segments:
+        attributes |= {"segments": access.segments.count, "parts": plan.heads}
     if access.padded:
         windows = {loop.window_of: number for number, loop in enumerate(loops)}
         attributes["window_loops"] = [windows.get(c, -1) for c in range(len(components))]
@@ -79,6 +82,7 @@ def encode(job: Job, inputs: Inputs[Typed], plan: Plan) -> Attributes:
         "table_strides": [loop.table for loop in loops],
         "mask_strides": [loop.mask for loop in loops],
         "weight_strides": [loop.weights for loop in loops],
+        "segment_strides": [loop.segments for loop in loops],
         "index_buffers": [component.array for component in components],
         "index_offsets": [component.column for component in components],
         "axis_sizes": [component.size for component in components],
@@ -90,10 +94,14 @@ def encode(job: Job, inputs: Inputs[Typed], plan: Plan) -> Attributes:
     return attributes | {name: values for name, values in lists.items() if any(values)}
 
 
-def size_obstacle(plan: Plan, inputs: Inputs[Typed]) -> str | None:
+def size_obstacle(job: Job, plan: Plan, inputs: Inputs[Typed]) -> str | None:
     """Why the plan is too large for the format, if it is."""
     if len(plan.loops) > MAX_LOOPS:
         return f"it has {len(plan.loops)} loops after merging, and the limit is {MAX_LOOPS}"
     if max(len(plan.components), len(inputs.indices)) > MAX_COMPONENTS:
         return f"it indexes {len(plan.components)} axes, and the limit is {MAX_COMPONENTS}"
+    if segments := job.access.segments:
+        dense_rows = plan.rows // plan.bag * segments.count
+        if max(plan.rows, dense_rows, plan.table_size // plan.run) > MAX_RAGGED_ROWS:
+            return "the ragged kernels number slots, segments and rows in 31 bits"
     return None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgather._backends import encoding
+from jaxgather._backends import encoding, segments
 from jaxgather._backends.base import Backend, Candidate, Offer
 from jaxgather._backends.costs import Costs
 from jaxgather._backends.encoding import Attributes
@@ -51,6 +51,8 @@ class NativeBackend(Backend):
     costs: ClassVar[Costs]
     # Whether it can still run a job that the program offloads to the host.
     runs_on_host: ClassVar[bool] = False
+    # Whether XLA's scatter on this platform adds in the same order on every run.
+    xla_is_repeatable: ClassVar[bool] = True
     # Whether XLA's scatter on this platform can be given hints that may be false.
     false_hints_are_harmless: ClassVar[bool] = True
 
@@ -68,7 +70,7 @@ class NativeBackend(Backend):
         if not job.access.is_static:
             return Offer(obstacle="its shapes are symbolic")
         plan = make_plan(job, inputs)
-        if obstacle := _type_obstacle(job, inputs) or encoding.size_obstacle(plan, inputs):
+        if obstacle := _type_obstacle(job, inputs) or encoding.size_obstacle(job, plan, inputs):
             return Offer(obstacle=obstacle)
         attributes = encoding.encode(job, inputs, plan) | _config_attributes(self.config)
         attributes |= {"arguments": " ".join(inputs.roles), "results": _RESULT_ROLES[job.output]}
@@ -91,6 +93,8 @@ class NativeBackend(Backend):
         return ffi_call(*(array for _, array in call.arguments), **attributes)
 
 
+SEGMENT_SUMS = "sums by segment"  # both platforms have a kernel of this name
+
 _RESULT_ROLES = {"dense": "dense", "table": "table", "weights": "products"}
 
 
@@ -98,6 +102,8 @@ def custom_call_for(job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -
     if inputs.weights is not None:
         weights = inputs.weights.astype(encoding.kernel_sum_dtype(job, inputs))
         inputs = inputs.replace(weights=weights)
+    if inputs.segment_ids is not None:
+        inputs = inputs.replace(segment_ids=segments.ids_of(job, inputs))
     if job.output == "weights":
         # The kernel takes complex rows as real ones, whose dot product is Re(a * conj(b)).
         inputs = inputs.replace(dense=jnp.conj(inputs["dense"]))

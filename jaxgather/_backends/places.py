@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxgather._core.access import Access, Axis
 from jaxgather._core.job import Job
 
-_INT32_ROOM = 2**30  # for a coordinate plus an axis size or a window position
+INT32_ROOM = 2**30  # for a coordinate plus an axis size or a window position
 
 
 class Places(NamedTuple):
@@ -27,7 +27,7 @@ class Places(NamedTuple):
 
 def needs_int64(access: Access) -> bool:
     reaches = (n + m for n, m in zip(access.table_shape, access.slice_sizes, strict=True))
-    return any(isinstance(n, int) and n > _INT32_ROOM for n in reaches)
+    return any(isinstance(n, int) and n > INT32_ROOM for n in reaches)
 
 
 def over_windows(access: Access, array: jax.Array) -> jax.Array:
@@ -52,9 +52,9 @@ def select(keep: jax.Array | None, values: jax.Array, otherwise: ArrayLike) -> j
     return lax.select(keep, values, otherwise)
 
 
-def _start(access: Access, index: jax.Array, size: jax.Array) -> jax.Array:
+def start_of(access: Access, index: jax.Array, size: jax.Array) -> jax.Array:
     """An index of any type as a start in the type of `size`, as `AxisBounds::start` makes it."""
-    far = _INT32_ROOM if size.dtype == np.int32 else 2**62
+    far = INT32_ROOM if size.dtype == np.int32 else 2**62
     if index.dtype.itemsize < size.dtype.itemsize:
         index = index.astype(size.dtype)
     if access.mode == "wrap":
@@ -74,7 +74,7 @@ def places_of(job: Job, indices: Sequence[jax.Array], clamp: bool = True) -> Pla
     for a, column in zip(access.indexed, columns, strict=True):
         size = jnp.asarray(access.table_shape[a], dtype)
         last = jnp.asarray(access.last_start(a), dtype)
-        place = _start(access, over_windows(access, column), size)
+        place = start_of(access, over_windows(access, column), size)
         for position, axis in enumerate(axes):
             if access.padded and axis.table == a:
                 place = place + steps_along(dtype, axes, position)

@@ -19,11 +19,12 @@ class Loop(NamedTuple):
     mask: int
     weights: int
     indices: tuple[int, ...]  # for each component
+    segments: int = 0  # in the ids or the offsets
     window_of: int | None = None  # the component whose coordinate it moves, in a padded window
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return (self.table, self.mask, self.weights, *self.indices)
+        return (self.table, self.mask, self.weights, self.segments, *self.indices)
 
 
 class Component(NamedTuple):
@@ -42,6 +43,11 @@ class Plan(NamedTuple):
     bag: int
     table_size: int
     components: tuple[Component, ...]
+    heads: int = 1  # equal parts of a run, each with a weight or a dot product of its own
+
+    @property
+    def rows(self) -> int:
+        return math.prod(loop.extent for loop in self.loops)
 
 
 def make_plan(job: Job, inputs: Inputs[Typed]) -> Plan:
@@ -65,19 +71,22 @@ def make_plan(job: Job, inputs: Inputs[Typed]) -> Plan:
 
         steps = tuple(step(inputs.indices[component.array]) for component in components)
         if access.padded and axis.table in indexed:
-            return Loop(axis.extent, 0, 0, 0, steps, indexed.index(axis.table))
+            return Loop(axis.extent, 0, 0, 0, steps, window_of=indexed.index(axis.table))
         table = 0 if axis.table is None else table_strides[axis.table]
-        return Loop(axis.extent, table, step(inputs.mask), step(inputs.weights), steps)
+        offsets = 0 if axis.batch in access.bag_axes else step(inputs.offsets)
+        segments = step(inputs.segment_ids) + offsets
+        return Loop(axis.extent, table, step(inputs.mask), step(inputs.weights), steps, segments)
 
-    axes, run, bag = access.axes, parts, 1
+    axes, run, heads = access.axes, parts, math.prod(access.batch_shape[access.bag_axes.stop :])
     if access.summed:
-        run *= math.prod(axis.extent for axis in axes if axis.batch is None)
-        axes, bag = [axis for axis in axes if axis.batch is not None], access.batch_shape[-1]
+        run *= math.prod(axis.extent for axis in axes[access.bag_axes.stop :])
+        axes = axes[: access.bag_axes.stop]
     loops = _merged([loop_of(axis) for axis in axes if axis.extent != 1])
     if not access.summed and loops and loops[-1].table == run and not any(loops[-1].strides[1:]):
         run *= loops.pop().extent
     loops = loops or [Loop(1, 0, 0, 0, (0,) * len(components))]
-    return Plan(tuple(loops), run, bag, math.prod(access.table_shape) * parts, components)
+    table_size = math.prod(access.table_shape) * parts
+    return Plan(tuple(loops), run, access.bag_size, table_size, components, heads)
 
 
 def _row_major(shape: Sequence[int]) -> list[int]:

@@ -1,15 +1,16 @@
 """The XLA back end: a job as `lax` operations, with the meaning that the native kernels give it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgather import _compat
+from jaxgather._backends import xla_segments
 from jaxgather._backends.base import Backend, Candidate, Offer
+from jaxgather._backends.lax_forms import add, may_merge_wrongly, read
 from jaxgather._backends.places import (
     Places,
     both,
@@ -17,10 +18,8 @@ from jaxgather._backends.places import (
     over_windows,
     places_of,
     select,
-    steps_along,
     with_fills,
 )
-from jaxgather._core.access import Access, Axis, geometry_of
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
@@ -39,11 +38,13 @@ class XlaBackend(Backend):
             return run_empty(job, inputs)
         if _is_ordinary(job, inputs):
             return _run_ordinary(job, inputs)
-        if inputs.mask is not None or job.access.padded:
+        if job.access.segments:
+            return xla_segments.run(job, inputs)
+        if job.access.padded or (job.only_copies and inputs.mask is not None):
             job = job.with_access(job.access.without_hints())  # they speak of other coordinates
-        places = places_of(job, inputs.indices, clamp=job.output == "table")  # `_read` clips
+        places = places_of(job, inputs.indices, clamp=job.output == "table")  # `read` clips
         if job.only_copies:
-            rows = _read(job.access, inputs["table"], places)
+            rows = read(job.access, inputs["table"], places)
             return with_fills(job, rows, places.inside, inputs.mask)
         if (
             job.notes.contraction
@@ -68,7 +69,8 @@ def _is_ordinary(job: Job, inputs: Inputs[jax.Array]) -> bool:
     """Whether one operation of `lax` has the job's meaning, and needs none of the care below."""
     access = job.access
     extras = (access.padded, access.summed, access.wrap_negative_indices, needs_int64(access))
-    if any(extras) or job.rounds_sums or inputs.mask is not None or len(inputs.indices) != 1:
+    needs_care = any(extras) or job.rounds_sums or job.must_sum_in_blocks
+    if needs_care or inputs.mask is not None or len(inputs.indices) != 1:
         return False
     (indices,), fill = inputs.indices, access.fill.values(job.dtype)[0]
     paired = [a for a in access.axes if a.batch is not None and a.table is not None]
@@ -78,7 +80,7 @@ def _is_ordinary(job: Job, inputs: Inputs[jax.Array]) -> bool:
         and bool(access.indexed)
         and all(axis.extent == access.table_shape[axis.table or 0] for axis in paired)
         and (fill != 0 or not any(access.fill.outside))  # JAX's caches take -0.0 for 0.0
-        and not _may_merge_wrongly(indices)
+        and not may_merge_wrongly(indices)
         and (job.only_copies or (inputs["dense"].dtype == job.dtype and not has_windows))
     )
 
@@ -107,110 +109,10 @@ def _run_ordinary(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     )
 
 
-def _may_merge_wrongly(indices: jax.Array) -> bool:
-    """XLA turns a gather or scatter of one slot into a dynamic slice, which some versions merge
-    wrongly with another.
-    """
-    has_several = any(isinstance(n, int) and n > 1 for n in indices.shape[:-1])
-    return _compat.MERGES_SLICES_WRONGLY and not has_several
-
-
-class _LaxForm(NamedTuple):
-    """An ordinary gather, whose result has our axis `order[d]` as its axis `d`."""
-
-    numbers: lax.GatherDimensionNumbers
-    slice_sizes: tuple[int, ...]
-    indices: jax.Array
-    order: list[int]
-
-    def isolated(self, array: jax.Array) -> jax.Array:
-        """Keeps an array that the operation reads or makes from its neighbours, if need be."""
-        return lax.optimization_barrier(array) if _may_merge_wrongly(self.indices) else array
-
-
-def _lax_form(access: Access, coordinates: dict[int, jax.Array]) -> _LaxForm:
-    axes, coordinates = access.axes, dict(coordinates)
-    dtype = next((c.dtype for c in coordinates.values()), np.dtype(np.int32))
-    windows, pairs = [], {}
-    for d, axis in enumerate(axes):
-        if axis.table is None or (access.padded and axis.table in coordinates):
-            continue
-        if all(c.shape[d] == 1 for c in coordinates.values()):
-            windows.append(d)  # so is a batching axis along which no index changes
-        elif axis.extent == access.table_shape[axis.table]:
-            pairs[d] = axis.table
-        else:
-            # `lax` cannot pair a cropped axis, so it gets a coordinate that counts along it.
-            coordinates[axis.table] = steps_along(dtype, axes, d)
-
-    in_table_order = iter(sorted(windows, key=lambda d: axes[d].table or 0))
-    order = [next(in_table_order) if d in windows else d for d in range(len(axes))]
-    batch = [d for d in order if d not in windows]
-    reordered = [
-        Axis(axes[d].extent, axes[d].table, None)
-        if d in windows
-        else Axis(axes[d].extent, pairs.get(d), batch.index(d))
-        for d in order
-    ]
-    numbers, slice_sizes, _, shape = geometry_of(reordered, list(coordinates), access.table_shape)
-    columns = [
-        lax.broadcast_in_dim(lax.squeeze(c, windows), (*shape, 1), range(len(shape)))
-        for c in coordinates.values()
-    ]
-    indices = lax.concatenate(columns, len(shape)) if columns else jnp.zeros((*shape, 0), dtype)
-    return _LaxForm(numbers, slice_sizes, indices, order)
-
-
-def _read(access: Access, table: jax.Array, places: Places) -> jax.Array:
-    form = _lax_form(access, places.coordinates)
-    rows = lax.gather(
-        form.isolated(jnp.asarray(table)),
-        form.indices,
-        form.numbers,
-        form.slice_sizes,
-        mode="clip",
-        unique_indices=access.unique_indices,
-        indices_are_sorted=access.indices_are_sorted,
-    )
-    return lax.transpose(form.isolated(rows), np.argsort(form.order).tolist())
-
-
-def _add(
-    job: Job, inputs: Inputs[jax.Array], places: Places, updates: jax.Array, keep: jax.Array | None
-) -> jax.Array:
-    access, coordinates = job.access, dict(places.coordinates)
-    if not coordinates:
-        # XLA miscompiles a scatter with an empty index vector, so index a new axis of size 1.
-        axes, _, shape = access.with_table_axis(1, 0)
-        access = access.with_axes(axes, [0], shape)
-        coordinates = {0: jnp.zeros([1] * len(axes), np.int32)}
-    has_windows = not access.padded and any(access.slice_sizes[a] != 1 for a in coordinates)
-    if keep is not None and (inputs.mask is not None or has_windows):
-        # XLA drops a window that overhangs, but StableHLO drops only the elements outside. A window
-        # that starts where its axis ends is dropped whole by both.
-        first, start = next(iter(coordinates.items()))
-        end = jnp.asarray(access.table_shape[first], start.dtype)
-        coordinates[first], access = jnp.where(keep, start, end), access.without_hints()
-    form = _lax_form(access, coordinates)
-    base = (
-        jnp.zeros(job.shape, updates.dtype) if inputs.base is None else form.isolated(inputs.base)
-    )
-    total = lax.scatter_add(
-        base.astype(updates.dtype).reshape(access.table_shape),
-        form.indices,
-        lax.transpose(updates, form.order),
-        lax.ScatterDimensionNumbers(*form.numbers),
-        mode="drop",
-        unique_indices=access.unique_indices,
-        indices_are_sorted=access.indices_are_sorted,
-    )
-    return total.astype(job.dtype).reshape(job.shape)
-
-
 def _contract(job: Job, inputs: Inputs[jax.Array], places: Places) -> jax.Array:
     """A sum or dot products as one `dot_general`, which stores no products."""
     access, rank = job.access, len(job.access.batch_shape)
-    rows = _read(access, inputs["table"], places)
+    rows = read(access, inputs["table"], places)
     outer, row = tuple(range(rank - 1)), tuple(range(rank, rows.ndim))
     inside = None if places.inside is None else lax.squeeze(places.inside, row)
     keep, zero = both(inside, inputs.mask), np.zeros((), sum_dtype(job.dtype))
@@ -237,18 +139,19 @@ def _multiply_and_add(job: Job, inputs: Inputs[jax.Array], places: Places) -> ja
     summed_axis = len(access.batch_shape) - 1
     factors = []
     if inputs.table is not None:
-        factors.append(_read(access, inputs.table, places))
+        factors.append(read(access, inputs.table, places))
     if inputs.dense is not None:
         dense = lax.expand_dims(inputs.dense, [summed_axis] if access.summed else [])
         factors.append(jnp.broadcast_to(dense, [axis.extent for axis in access.axes]))
     if inputs.weights is not None:
         factors.append(over_windows(access, inputs.weights))
     terms = functools.reduce(lax.mul, [factor.astype(wide) for factor in factors])
-    keep = both(places.inside, None if inputs.mask is None else over_windows(access, inputs.mask))
+    mask = None if inputs.mask is None else over_windows(access, inputs.mask)
     if job.output == "table":
-        return _add(job, inputs, places, terms, keep)
+        total = add(access, inputs.base, places, terms, mask, in_blocks=job.must_sum_in_blocks)
+        return total.astype(job.dtype)
 
-    terms = select(keep, terms, np.zeros((), wide))
+    terms = select(both(places.inside, mask), terms, np.zeros((), wide))
     if job.output == "dense":
         return lax.reduce_sum(terms, [summed_axis]).astype(job.dtype)
     return lax.reduce_sum(jnp.real(terms), access.dimension_numbers.offset_dims).astype(job.dtype)

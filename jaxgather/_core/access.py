@@ -8,7 +8,8 @@ An `Access` is `hlo.gather`'s dimension numbers with three freedoms added.
 - In the padded modes a window is read from a larger, virtual table.
 
 It relates a *table*, which `lax` calls the operand, to a *dense* array: a gather's result, or a
-scatter's updates.
+scatter's updates. In a summed access the slots of a *bag* share one dense row, or if it is *ragged*
+the slots of each of its segments do.
 """
 
 import dataclasses
@@ -25,6 +26,9 @@ Implementation = Literal["ffi", "xla"] | None
 # The three primitives are the partial derivatives of `sum(weights * table[indices] * dense)`, and
 # each is known by the array that it makes.
 Output = Literal["dense", "table", "weights"]
+
+# The last two give the position in its bag of the first slot that wins, or -1.
+Reduction = Literal["sum", "max", "min", "argmax", "argmin"]
 
 PADDED_MODES = ("pad", "edge", "wrap")
 
@@ -45,6 +49,23 @@ class Fill(NamedTuple):
 
     def values(self, dtype: np.dtype) -> tuple[np.ndarray, ...]:
         return tuple(np.frombuffer(b or bytes(dtype.itemsize), dtype).reshape(()) for b in self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Segments:
+    """How the bags of a ragged access are divided, by segment ids or by offsets.
+
+    The batch is `[*outer, *bag, *heads]`, and the dense array `[*outer, count, *heads, *row]`. Each
+    head walks a whole axis of the table, just before the row's, and only weights vary along it.
+    Offsets need a bag of one axis, along which they have `count + 1` entries.
+    """
+
+    count: int
+    outer_rank: int = 0
+    head_rank: int = 0
+    # If so, an id out of range is clipped where the dense array is read. Otherwise it is dropped.
+    promised_in_bounds: bool = False
+    are_sorted: bool = False  # a hint
 
 
 class Geometry(NamedTuple):
@@ -82,9 +103,13 @@ class Access:
     mode: str  # "clip", "fill", "promise_in_bounds" or one of PADDED_MODES
     wrap_negative_indices: bool = False
     fill: Fill = Fill()  # noqa: RUF009 (immutable)
-    # If true, the last batch axis is summed over, and so the dense array lacks it. The offset
+    # If true, the `bag_axes` are summed over, and so the dense array lacks them. The offset
     # dimensions then come after the batch, and are the table's last axes, whole.
     summed: bool = False
+    segments: Segments | None = None
+    reduction: Reduction = "sum"  # any other needs segments, and has no derivatives of its own
+    # The user was promised sums in blocks, with the same bits on every run.
+    is_accurate: bool = False
     unique_indices: bool = False
     indices_are_sorted: bool = False
     implementation: Implementation = None
@@ -123,9 +148,26 @@ class Access:
         return [next(windows if d in numbers.offset_dims else batches) for d in range(rank)]
 
     @property
+    def bag_axes(self) -> range:
+        """Of the batch, and so of the gathered array too."""
+        rank = len(self.batch_shape)
+        if self.segments is None:
+            return range(rank - self.summed, rank)
+        return range(self.segments.outer_rank, rank - self.segments.head_rank)
+
+    @property
+    def bag_size(self) -> int:
+        return math.prod(self.batch_shape[b] for b in self.bag_axes)
+
+    @property
     def dense_axes(self) -> list[Axis]:
-        last = len(self.batch_shape) - 1
-        return [axis for axis in self.axes if not (self.summed and axis.batch == last)]
+        axes, bag = self.axes, self.bag_axes
+        segments = [] if self.segments is None else [Axis(self.segments.count, None, None)]
+        return [*axes[: bag.start], *segments, *axes[bag.stop :]]
+
+    @property
+    def gives_positions(self) -> bool:
+        return self.reduction in ("argmax", "argmin")
 
     def shape_of(self, output: Output) -> Shape:
         if output == "dense":
@@ -143,7 +185,8 @@ class Access:
 
     @property
     def _sizes(self) -> Shape:
-        return (*self.table_shape, *self.batch_shape, *self.slice_sizes)
+        segments = () if self.segments is None else (self.segments.count,)
+        return (*self.table_shape, *self.batch_shape, *self.slice_sizes, *segments)
 
     @property
     def is_static(self) -> bool:
@@ -181,8 +224,14 @@ class Access:
         shape = (*self.table_shape[:position], size, *self.table_shape[position:])
         return axes, [a + (a >= position) for a in self.indexed], shape
 
-    def batched(self, size: int, table_axis: int | None) -> "Access":
-        """With a new first batch axis, which also walks a new table axis if one is given."""
+    def batched(self, size: int, table_axis: int | None, *, in_bag: bool = False) -> "Access":
+        """With a new first batch axis, which also walks a new table axis if one is given.
+
+        `in_bag` adds it to a ragged bag with no outer axes, and so keeps the dense array's shape.
+        """
+        segments = self.segments
+        if segments is not None and not in_bag:
+            segments = dataclasses.replace(segments, outer_rank=segments.outer_rank + 1)
         axes, indexed, shape = self.axes, list(self.indexed), self.table_shape
         if table_axis is not None:
             axes, indexed, shape = self.with_table_axis(size, table_axis)
@@ -192,4 +241,5 @@ class Access:
             # Two members of a batch that share a table may well pick the same element.
             unique_indices=self.unique_indices and table_axis is not None,
             indices_are_sorted=False,
+            segments=segments,
         )

@@ -48,6 +48,12 @@ def checked(access: Access, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
     return inputs.replace(indices=tuple(indices))
 
 
+def checked_offsets(offsets: jax.Array, slots: int) -> jax.Array:
+    """The same for a vector of int32 offsets, which must lie in order between 0 and `slots`."""
+    before = lax.pad(offsets, np.int32(0), [(1, -1, 0)])
+    return offsets + _report(offsets, (offsets < before) | (offsets > slots), (slots, 1), None)
+
+
 def _check_column(
     access: Access, axis: int, index: jax.Array, mask: jax.Array | None
 ) -> jax.Array | np.ndarray:
@@ -71,6 +77,13 @@ def _check_column(
     if access.wrap_negative_indices:
         fine |= within(-size, last - size)
     bad = ~fine if mask is None else ~fine & mask
+    return _report(index, bad, (size, access.slice_sizes[axis]), axis)
+
+
+def _report(
+    index: jax.Array, bad: jax.Array, sizes: tuple[int, int], axis: int | None
+) -> jax.Array | np.ndarray:
+    """A zero, once nothing is `bad`. `axis` is None for offsets."""
     if (verdicts := _verdicts.get()) is not None:
         verdicts.append(bad.any())
         return np.zeros((), index.dtype)
@@ -84,11 +97,10 @@ def _check_column(
         position.append(jnp.where(bad, steps, _NOWHERE).min())
         bad &= steps == position[-1]
     value = jnp.where(bad, index, np.zeros((), index.dtype)).sum(dtype=index.dtype)
-    sizes = jnp.asarray([size, access.slice_sizes[axis]])
-    return _check_p.bind(value, found, sizes, *position, axis=axis)
+    return _check_p.bind(value, found, jnp.asarray(sizes), *position, axis=axis)
 
 
-def _raise_first(*report: ArrayLike, axis: int, shard_axes: int = 0) -> None:
+def _raise_first(*report: ArrayLike, axis: int | None, shard_axes: int = 0) -> None:
     """A *report* is the bad index, whether there is one, the sizes of the axis and the window, and
     the index's position. Each has `shard_axes` leading axes from `shard_map`, then one for each
     `vmap`.
@@ -99,12 +111,17 @@ def _raise_first(*report: ArrayLike, axis: int, shard_axes: int = 0) -> None:
     first = tuple(np.argwhere(found)[0])
     where = tuple(int(p) for p in (*first[shard_axes:], *(p[first] for p in position)))
     size, window = sizes[first]
+    if axis is None:
+        raise IndexError(
+            f"offsets has {value[first]} at position {where}; offsets must not fall, and must lie "
+            f"between 0 and {size}, the number of indices"
+        )
     message = f"index {value[first]} at position {where} is out of range"
     message += f" for axis {axis} of size {size}"
     raise IndexError(message + (f", with a window of {window}" if window != 1 else ""))
 
 
-def _check_now(*report: jax.Array, axis: int) -> jax.Array:
+def _check_now(*report: jax.Array, axis: int | None) -> jax.Array:
     if np.any(report[1]):
         _raise_first(*report, axis=axis)
     return jnp.zeros_like(report[0])
@@ -115,7 +132,7 @@ def _check_batched(
     report: Sequence[jax.Array],
     dims: Sequence[int | None],
     *,
-    axis: int,
+    axis: int | None,
 ) -> tuple[jax.Array, int | None]:
     if all(dim is None for dim in dims):
         return _check_p.bind(*report, axis=axis), None
@@ -123,14 +140,14 @@ def _check_batched(
     return _check_p.bind(*fronted, axis=axis), 0
 
 
-def _check_partitioned(result: ShapedArray, *report: jax.Array, axis: int) -> jax.Array:
+def _check_partitioned(result: ShapedArray, *report: jax.Array, axis: int | None) -> jax.Array:
     whole = [jax.reshard(x, jax.P()) for x in report]
     check = functools.partial(_check_p.bind, axis=axis)
     zeros = jax.shard_map(check, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*whole)
     return jax.reshard(zeros, result.sharding.spec)
 
 
-def _check_compiled(equation: Equation, *values: ir.Value, axis: int) -> Sequence[ir.Value]:
+def _check_compiled(equation: Equation, *values: ir.Value, axis: int | None) -> Sequence[ir.Value]:
     manual = equation.manual_axes
 
     def check(*report: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jaxgather._core.access import Shape
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 
-Role = Literal["table", "base", "indices", "dense", "mask", "weights"]
+Role = Literal["table", "base", "indices", "dense", "mask", "weights", "segment_ids", "offsets"]
 
 
 class Typed(Protocol):
@@ -34,6 +34,9 @@ class Inputs(Generic[T]):
     dense: T | None = None
     mask: T | None = None
     weights: T | None = None
+    # A ragged job has one of these, in int32 and with the batch's rank.
+    segment_ids: T | None = None
+    offsets: T | None = None
 
     def __getitem__(self, role: Role) -> T:
         """The input with this role, which must be there."""

@@ -1,14 +1,18 @@
 """A job is one call of a primitive: an access, and the array that it makes."""
 
 import dataclasses
+import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgather._core.access import Access, Output, Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.notes import Notes
+
+LONG_SUM = 2**16  # a float32 sum of this many terms, added in turn, can be off by a thousandth
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Job:
 
     @property
     def name(self) -> str:
+        if self.output == "dense" and self.access.segments:
+            return "gather_reduce"
         if self.output == "dense":
             return "gather_sum" if self.access.summed else "gather"
         return "scatter_add" if self.output == "table" else "gather_dot"
@@ -53,6 +59,36 @@ class Job:
             and (self.access.may_collide or self.access.summed)
             and not self.notes.may_round_early
         )
+
+    @property
+    def adds_floats(self) -> bool:
+        """Whether the order of its slots can change its bits."""
+        access = self.access
+        adds = access.summed if self.output == "dense" else self.output == "table"
+        return adds and access.reduction == "sum" and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def may_sum_long(self) -> bool:
+        """Whether there is reason to sum its slots in blocks."""
+        access = self.access
+        if not (self.adds_floats and access.is_static and access.may_collide):
+            return False
+        is_suspect = access.is_accurate or access.indices_are_sorted or access.density > LONG_SUM
+        return is_suspect and math.prod(access.batch_shape) > LONG_SUM
+
+    @property
+    def must_sum_in_blocks(self) -> bool:
+        """Even if that takes time. A mere hint in JAX's own scatter does not justify it."""
+        access = self.access
+        return self.may_sum_long and (
+            access.is_accurate or access.density > LONG_SUM or not self.notes.is_planned
+        )
+
+    def term_dtype(self, inputs: Inputs[Typed]) -> np.dtype:
+        """The type in which products are made, and then added or compared."""
+        if self.access.gives_positions:
+            return sum_dtype(inputs["table" if inputs.weights is None else "weights"].dtype)
+        return sum_dtype(self.dtype_of("dense", inputs))
 
     def dtype_of(self, role: Output, inputs: Inputs[Typed]) -> np.dtype:
         return self.dtype if role == self.output else inputs[role].dtype

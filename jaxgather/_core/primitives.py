@@ -236,18 +236,28 @@ def _batch(
         return PRIMITIVES[output].bind(*args, **params), None
     job, inputs = unpack(output, args, params)
     dim_of = dict(zip(inputs.roles, dims, strict=True))
+    access, segments = job.access, job.access.segments
 
     # A mapped table keeps its new axis where it is, unless that would cut the rows of a sum.
     table_axis = dim_of.get("table", dim_of.get("base"))
-    rows_from = len(job.access.table_shape) - len(job.access.dimension_numbers.offset_dims)
+    rows_from = len(access.table_shape) - len(access.dimension_numbers.offset_dims)
     if table_axis is None:
         table_axis = 0 if output == "table" else None
-    elif job.access.summed and table_axis > rows_from:
+    elif access.summed and table_axis > rows_from - (segments.head_rank if segments else 0):
         table_axis = 0
+    # Segment ids can reach one dense array from every member of the batch, so it is not copied.
+    shares_dense = (
+        inputs.segment_ids is not None
+        and inputs.dense is not None
+        and dim_of["dense"] is None
+        and access.bag_axes.start == 0
+    )
 
     def placed(role: Role, array: jax.Array, dim: int | None) -> jax.Array:
         if role in ("table", "base") and dim is not None:
             return jnp.moveaxis(array, dim, table_axis or 0)
+        if role == "dense" and shares_dense:
+            return array
         if role in ("base", "dense"):
             return _compat.mapped_axis_first(array, dim, mapped)
         if dim is None:
@@ -261,8 +271,8 @@ def _batch(
         entries = [*sharding.spec.partitions, *[None] * len(job.shape)][: len(job.shape)]
         entries.insert(result_axis, mapped.explicit_mesh_axis)
         sharding = sharding.update(spec=sharding.spec.update(partitions=entries))
-    job = job.with_access(job.access.batched(mapped.size, table_axis)).with_notes(tuned=None)
-    return bind(job, batched, sharding), result_axis
+    job = job.with_access(access.batched(mapped.size, table_axis, in_bag=shares_dense))
+    return bind(job.with_notes(tuned=None), batched, sharding), result_axis
 
 
 for _output, _primitive in PRIMITIVES.items():

@@ -45,6 +45,8 @@ def walked(job: Job, role: Role) -> list[int | None]:
     if role == "dense":
         dense = access.dense_axes
         return [dense.index(axis) if axis in dense else None for axis in access.axes]
+    if role == "offsets":
+        return [None if axis.batch in access.bag_axes else axis.batch for axis in access.axes]
     return [axis.batch for axis in access.axes]
 
 

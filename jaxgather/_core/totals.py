@@ -75,12 +75,12 @@ def _layout(term: Term) -> Hashable:
     rank = len(access.batch_shape)
     is_sharded = any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays)
     is_plain = all(axis.batch is not None and axis.table is None for axis in access.axes[:rank])
-    if is_sharded or not is_plain or not access.is_static or access.is_empty:
+    if is_sharded or access.segments or not is_plain or not access.is_static or access.is_empty:
         return None
     return (
         tuple(a._replace(batch=None) for a in access.axes[term.outer_rank :]),
         (access.indexed, access.bounds("table"), access.padded, access.wrap_negative_indices),
-        (access.summed, access.implementation),
+        (access.summed, access.is_accurate, access.implementation),
         tuple((role, array.dtype) for role, array in term.inputs.items()),
         tuple(array.shape[-1] for array in term.inputs.indices),
     )

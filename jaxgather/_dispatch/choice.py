@@ -18,6 +18,7 @@ class Target:
     platform: str
     is_exported: bool = False
     is_auto_sharded: bool = False
+    false_hints_are_harmless: bool = True  # to XLA, on every platform that the program is for
     is_offloaded: bool = False  # the job or an input has been moved from the device to the host
     needs_resharding: bool = False  # running per shard would take a collective that XLA can avoid
 
@@ -58,7 +59,8 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
         if job.notes.tuned == (target.platform, candidate.kernel):
             return Choice(backend, candidate)
     fastest = candidates[0]
-    if wanted is None:
+    must_repeat = job.access.is_accurate and job.adds_floats and not backend.xla_is_repeatable
+    if wanted is None and not must_repeat:
         loss = fastest.slower_than_xla or cost.why_xla_is_faster(backend.costs, job, inputs)
         if loss:
             return xla(loss)

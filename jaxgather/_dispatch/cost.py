@@ -23,7 +23,11 @@ INDEX_SHARE = 4
 # An index that is a constant scalar takes a buffer too, which is no reason to give way.
 NEGLIGIBLE_BYTES = 64
 
-_INPUT_NAMES: dict[Role, str] = {"table": "operand", "dense": "updates"}
+_INPUT_NAMES: dict[Role, str] = {
+    "table": "operand",
+    "dense": "updates",
+    "segment_ids": "segment ids",
+}
 
 
 class Forced(NamedTuple):
@@ -37,7 +41,7 @@ def why_xla_is_faster(
     """The job's notes must hold its producers and readers."""
     access = job.access
     is_slice = all(math.prod(array.shape[:-1]) == 1 for array in inputs.indices)
-    if is_slice and not (access.padded or access.may_collide or at_any_size):
+    if is_slice and not (access.padded or access.may_collide or access.segments or at_any_size):
         return "it is a slice, which XLA reads or writes in place"
     if job.notes.is_constant and not job.rounds_sums:
         return "its inputs are constants, so XLA can work it out while compiling"
@@ -66,9 +70,10 @@ def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
     fuses_inputs = job.output != "table" or costs.fuses_around_sums
     arrays = inputs.replace(base=None).items()
     for (role, array), producer in zip(arrays, producers.replace(base=None).flat, strict=True):
-        if fuses_inputs and producer != STORED:
+        is_gathered = role == "dense" and job.access.segments is not None
+        if (fuses_inputs or is_gathered) and producer != STORED:
             share = UNSEEN_SHARE if producer == UNSEEN else INDEX_SHARE if role == "indices" else 1
-            name = _INPUT_NAMES.get(role, role)
+            name = _INPUT_NAMES.get("table" if is_gathered else role, role)
             yield Forced(share * _bytes(array), f"XLA need not store the {name}, from {producer}")
 
     if job.output == "table":

@@ -39,6 +39,8 @@ def _run(target: Target, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     choice = choose(job, inputs, target)
     if notify := observer.get():
         notify(job, inputs, choice)
+    if choice.why_xla and job.access.implementation is None and not target.false_hints_are_harmless:
+        job = job.with_access(job.access.without_hints())
     return choice.backend.run(job, inputs, choice.candidate)
 
 
@@ -69,6 +71,9 @@ def _target_of(equation: Equation) -> Target:
         equation.platforms[0],
         is_exported=equation.is_exported,
         is_auto_sharded=equation.device_count > explicit,
+        false_hints_are_harmless=all(
+            native_backend(platform).false_hints_are_harmless for platform in equation.platforms
+        ),
         is_offloaded=in_host_memory or _compat.is_offloaded(),
     )
 
@@ -82,8 +87,6 @@ def _lower(
     if values.base is not None and local.is_zeros(values.base, equation):
         values, avals = values.replace(base=None), avals.replace(base=None)
     wanted, platforms = job.access.implementation, equation.platforms
-    if wanted is None and not all(native_backend(p).false_hints_are_harmless for p in platforms):
-        job = job.with_access(job.access.without_hints())
     target, sharding = _target_of(equation), equation.result.sharding
     mesh = specs.explicit_mesh([sharding])
 

@@ -97,7 +97,7 @@ def with_plan(fn: Callable[P, R], plan_for: Callable[[Arguments], Plan]) -> Call
             # JAX's arrays go in as they are, so that a custom derivative may close over them.
             traced = _trace(fn, (args, kwargs), is_traceable_numpy)
         except (TypeError, IndexError):
-            if not any(map(_is_concrete_mask, _arrays_of((args, kwargs)))):
+            if not any(map(is_concrete_mask, _arrays_of((args, kwargs)))):
                 raise
             # The shape of `x[~mask]` depends on the mask's values. So try again, and compute at
             # once whatever depends on masks alone.
@@ -121,14 +121,14 @@ def is_traceable_numpy(leaf: object) -> bool:
     return narrow == leaf.dtype or np.array_equal(leaf.astype(narrow), leaf)
 
 
-def _is_concrete_mask(leaf: object) -> bool:
+def is_concrete_mask(leaf: object) -> bool:
     is_concrete = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, _compat.Tracer)
     return is_concrete and getattr(leaf, "dtype", None) == np.bool_
 
 
 def _is_array_but_no_mask(leaf: object) -> bool:
     is_array = isinstance(leaf, jax.Array) or is_traceable_numpy(leaf)
-    return is_array and not _is_concrete_mask(leaf)
+    return is_array and not is_concrete_mask(leaf)
 
 
 def _folding_constants(fn: Callable[P, R]) -> Callable[P, R]:

@@ -112,6 +112,8 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
     read_from = inputs["dense" if inputs.table is None else "table"]
     at = ", ".join(map(typed, inputs.indices)) or "no index"
     title = f"{job.name} {typed(read_from)} at {at} -> {typed(job)}, mode {job.access.mode}"
+    if job.access.reduction != "sum":
+        title += f", {job.access.reduction}"
     kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
     verdict = f"XLA:    {choice.why_xla}" if choice.why_xla else f"native: {kernel}"
     details, read, written = [], 0, 0
@@ -120,7 +122,7 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
     if job.access.is_static and not job.access.is_empty:
         read, written = wording.bytes_moved(job, inputs)
         scratch = f", {wording.size(workspace)} of workspace" if workspace else ""
-        details.append(f"loops:  {wording.loops(make_plan(job, inputs))}")
+        details.append(f"loops:  {wording.loops(job, make_plan(job, inputs))}")
         details.append(
             f"bytes:  {wording.size(read)} read, {wording.size(written)} written{scratch}"
         )

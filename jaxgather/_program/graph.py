@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxgather import _compat
 from jaxgather._compat import ShapedArray
 from jaxgather._program.inlining import append_body
 from jaxgather._program.sites import Atom, type_of
@@ -124,11 +125,11 @@ class Rewrite(NamedTuple):
     """Equations that can stand for one, and make the same variables."""
 
     eqns: list[JaxprEqn]
-    spares: Atom | None = None  # a value that nothing else may need, or the rewrite gains nothing
+    spares: Sequence[Atom] = ()  # values that nothing else may need, or the rewrite gains nothing
 
 
 def rewrite_as(
-    eqn: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom], spares: Atom | None = None
+    eqn: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom], spares: Sequence[Atom] = ()
 ) -> Rewrite | None:
     """`fn(*args)` in place of `eqn`, or None unless its results have exactly the same types.
 
@@ -140,7 +141,8 @@ def rewrite_as(
     with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-        traced = jax.make_jaxpr(fn, axis_env=manual)(*given)
+        with _compat.tracking_varying_axes(any(a.manual_axis_type.varying for a in given)):
+            traced = jax.make_jaxpr(fn, axis_env=manual)(*given)
     if traced.consts or list(map(_essence, traced.out_avals)) != list(map(_essence, made)):
         return None
     eqns: list[JaxprEqn] = []

@@ -6,7 +6,7 @@ rule to the notes, and where XLA wins it emits XLA's own operation again.
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
@@ -18,7 +18,7 @@ from jaxgather._program import inlining
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.graph import Graph, Rewrite, live
-from jaxgather._program.rules import bags, casts, gradients, indices, loops
+from jaxgather._program.rules import bags, casts, gradients, indices, loops, reshapes, segments
 from jaxgather._program.sites import Site, as_site, site_of
 
 Rule = Callable[[Graph, JaxprEqn], Rewrite | None]
@@ -32,7 +32,15 @@ _ALWAYS: tuple[Rule, ...] = (
     gradients.scatter_into_sum,
 )
 # These are undone unless the site that they make may run natively.
-_ON_TRIAL: tuple[Rule, ...] = (indices.unstack_indices, bags.fuse_sum, bags.fuse_scatter)
+_ON_TRIAL: tuple[Rule, ...] = (
+    indices.unstack_indices,
+    reshapes.gather_in_shape,
+    reshapes.scatter_in_shape,
+    segments.fuse_dots,
+    bags.fuse_sum,
+    segments.fuse_messages,
+    bags.fuse_scatter,
+)
 
 
 class Judge(Protocol):
@@ -47,7 +55,7 @@ class _Trial(NamedTuple):
 
     original: JaxprEqn
     site: Var  # that site's result
-    spares: object
+    spares: Sequence[object]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -182,7 +190,7 @@ class _Draft:
             if trials and var in makers:
                 site = _with_surroundings(makers[trials[-1].site], flow)
                 assert site is not None
-                if not may_gain(site) or trials[-1].spares in makers:
+                if not may_gain(site) or any(rows in makers for rows in trials[-1].spares):
                     originals[var] = trials.pop().original
         self._eqns = [
             originals.get(eqn.outvars[0], eqn) if eqn.outvars else eqn for eqn in self._eqns

@@ -15,9 +15,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def loops(plan: Plan) -> str:
+def loops(job: Job, plan: Plan) -> str:
     def text(loop: Loop) -> str:
         named = {"operand": loop.table, "mask": loop.mask, "weights": loop.weights}
+        named["segments"] = loop.segments
         named |= {
             f"index{c if len(loop.indices) > 1 else ''}": s for c, s in enumerate(loop.indices)
         }
@@ -26,6 +27,8 @@ def loops(plan: Plan) -> str:
         return f"{loop.extent} ({moves})"
 
     summed = f", summed {plan.bag} at a time" if plan.bag > 1 else ""
+    if job.access.segments:
+        summed = f", each {plan.bag} in {counted(job.access.segments.count, 'segment')}"
     return " x ".join([*map(text, plan.loops), f"run of {plan.run}"]) + summed
 
 

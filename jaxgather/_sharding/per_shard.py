@@ -61,6 +61,10 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
     )
     local = access.with_axes(axes, access.indexed, shape)
 
+    if inputs.offsets is not None and (names := how.work[access.bag_axes.start]):
+        first_slot = lax.axis_index(names) * local.bag_size
+        inputs = inputs.replace(offsets=jnp.maximum(inputs.offsets, 0) - first_slot)
+
     inside = None
     if how.indexed:
         # First apply the bounds of the whole table. Then count from this shard's first row, so

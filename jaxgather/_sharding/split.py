@@ -80,12 +80,14 @@ def split_of(job: Job, avals: Inputs[ShapedArray], result: NamedSharding) -> Spl
     table = wanted if job.output == "table" else given["table"]
     # A window that is wider than one element along an indexed axis could span two shards.
     is_thin = {a: access.slice_sizes[a] == 1 for a in access.indexed}
-    can_split = not access.padded or all(is_thin.values())
+    only_adds = access.reduction == "sum"  # which is how the shards' results are combined
+    can_split = only_adds and (not access.padded or all(is_thin.values()))
     indexed = {a: table[a] for a in access.indexed if table[a] and is_thin[a] and can_split}
 
     def options(splitters: Iterable[tuple[Role, Spec]]) -> list[list[MeshAxes]]:
         proposed = zip(specs.proposals(job, splitters), access.axes, strict=True)
-        return [[] if axis.table in access.indexed else found for found, axis in proposed]
+        whole = () if only_adds else access.bag_axes
+        return [[] if a.table in access.indexed or a.batch in whole else f for f, a in proposed]
 
     work = specs.completed([()] * len(access.axes), options([("table", table)]))
     others = options([*given.items(), (job.output, wanted)])

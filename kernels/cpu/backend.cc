@@ -34,8 +34,13 @@ std::atomic<const Level*>& level_in_use() {
 }
 
 bool can_run(Kernel kernel, Op op, const Plan& plan) {
+  if (plan.segments && kernel != Kernel::kSegmentSums && kernel != Kernel::kSegmentDots)
+    return false;
+  const bool sums = op == Op::kReduce || op == Op::kScatterAdd;
   // clang-format off
   switch (kernel) {
+    case Kernel::kSegmentSums: return sums && can_number_cells(plan);
+    case Kernel::kSegmentDots: return op == Op::kDot && can_number_cells(plan);
     case Kernel::kRowCopies: return op == Op::kGather;
     case Kernel::kStripCopies: return op == Op::kGather && has_strips(plan, plan.item_bytes);
     case Kernel::kSections:
@@ -61,7 +66,7 @@ std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& chang
     }
     return Candidate{kKernelNames[static_cast<int>(kernel)],
                      settings_for(kConfigFields, config, kernel),
-                     workspace_bytes(kernel, plan, config)};
+                     workspace_bytes(kernel, op, plan, config)};
   };
   return fastest_first(std::size(kKernelNames), fastest_kernel(op, plan, common), offer);
 }
@@ -76,7 +81,7 @@ int64_t run(Op op, const Call& call, const KernelRequest& request, const Pool& p
       kernel_named<Kernel>(kKernelNames, name, [&](Kernel k) { return can_run(k, op, plan); });
   if (call.base) std::memcpy(call.table, call.base, plan.table_size * plan.item_bytes);
   Workspace workspace(call.workspace, call.workspace_bytes);
-  level_in_use().load()->kernels[static_cast<int>(kernel)](call, {config, pool, workspace});
+  level_in_use().load()->kernels[static_cast<int>(kernel)](call, {op, config, pool, workspace});
   return workspace.heap_bytes();
 }
 

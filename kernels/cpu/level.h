@@ -12,6 +12,7 @@ namespace jaxgather::cpu {
 
 // What a kernel has to work with, besides the call.
 struct Context {
+  Op op;
   const Config& config;
   const Pool& pool;
   Workspace& workspace;
@@ -28,7 +29,8 @@ extern "C" const Level jaxgather_level_baseline, jaxgather_level_avx2, jaxgather
 
 #ifdef JG_LEVEL
 namespace JG_LEVEL {
-KernelFunction copy_rows, copy_strips, sum_sections, sum_buckets, sum_strips, sum_bags, dot_rows;
+KernelFunction copy_rows, copy_strips, sum_sections, sum_buckets, sum_strips, sum_bags, dot_rows,
+    sum_segments, dot_segments;
 }
 #endif
 

@@ -9,12 +9,29 @@
 
 namespace jaxgather::cpu {
 
-enum class Kernel { kRowCopies, kStripCopies, kSections, kBuckets, kStripSums, kBagSums, kRowDots };
+enum class Kernel {
+  kRowCopies,
+  kStripCopies,
+  kSections,
+  kBuckets,
+  kStripSums,
+  kBagSums,
+  kRowDots,
+  kSegmentSums,
+  kSegmentDots
+};
 
 // By Kernel. Stored programs hold these names.
 inline constexpr std::string_view kKernelNames[] = {
-    "row copies",           "column strips", "sums by section",  "sums bucketed by destination",
-    "sums by column strip", "bag sums",      "row dot products",
+    "row copies",
+    "column strips",
+    "sums by section",
+    "sums bucketed by destination",
+    "sums by column strip",
+    "bag sums",
+    "row dot products",
+    "sums by segment",
+    "dot products by segment",
 };
 
 constexpr int kCacheLine = 64;
@@ -27,21 +44,25 @@ constexpr int64_t kLargestTileBytes = 128 << 10;
 
 // What a call can change. The defaults were measured on a core with 512 KiB of L2 cache.
 struct Config {
-  int64_t task_bytes = 128 << 10;      // less work than this is not worth waking a thread for
-  int64_t tile_bytes = 128 << 10;      // this many sums stay in the L2 cache while updates pass by
-  int64_t cached_bytes = 512 << 10;    // a table up to this size takes random access well
-  int64_t l3_cache_bytes = 32 << 20;   // and up to this size it may still fit the L3 cache
-  int64_t stream_bytes = 16 << 20;     // a result this large would only flush the caches
-  int64_t share_bytes = 2 << 20;       // this many updates to a tile repay one more copy of it
-  int64_t short_row_bytes = 128;       // a row up to this size is not worth sorting
-  int64_t block_rows = kBlockRows;     // fewer cost more set-up for each row
-  int64_t int32_reach = INT32_MAX;     // offsets up to this are worked out in 32 bits
-  int64_t range_grain = kCacheLine;    // elements; two threads must not write to one cache line
-  int64_t strip_width = 0;             // columns, or 0 to derive it from the cache
+  int64_t task_bytes = 128 << 10;     // less work than this is not worth waking a thread for
+  int64_t tile_bytes = 128 << 10;     // this many sums stay in the L2 cache while updates pass by
+  int64_t cached_bytes = 512 << 10;   // a table up to this size takes random access well
+  int64_t l3_cache_bytes = 32 << 20;  // and up to this size it may still fit the L3 cache
+  int64_t stream_bytes = 16 << 20;    // a result this large would only flush the caches
+  int64_t share_bytes = 2 << 20;      // this many updates to a tile repay one more copy of it
+  int64_t short_row_bytes = 128;      // a row up to this size is not worth sorting
+  int64_t block_rows = kBlockRows;    // fewer cost more set-up for each row
+  int64_t int32_reach = INT32_MAX;    // offsets up to this are worked out in 32 bits
+  int64_t range_grain = kCacheLine;   // elements; two threads must not write to one cache line
+  int64_t strip_width = 0;            // columns, or 0 to derive it from the cache
+  int64_t hub_rows = 1 << 16;  // a float32 sum of this many in turn can be off by a thousandth
+  int64_t digit_bits = 11;  // of one pass of a sort; a cache line for each digit fits the L2 cache
   int64_t undeclared_bytes = 1 << 20;  // this little scratch is cheaper to take from the heap
 };
 
-constexpr uint32_t kTiled = set_of(Kernel::kSections, Kernel::kBuckets);
+// The sums by segment hand a plain scatter that is not sorted to one of the two tiled kernels.
+constexpr uint32_t kBySection = set_of(Kernel::kSections, Kernel::kSegmentSums);
+constexpr uint32_t kTiled = kBySection | set_of(Kernel::kBuckets);
 constexpr uint32_t kByStrip = set_of(Kernel::kStripCopies, Kernel::kStripSums);
 constexpr uint32_t kByBlock = ~kByStrip;
 constexpr int64_t kHuge = int64_t{1} << 40;
@@ -49,17 +70,18 @@ constexpr int64_t kHuge = int64_t{1} << 40;
 inline constexpr ConfigField<Config> kConfigFields[] = {
     {"task_bytes", &Config::task_bytes, 16, kHuge, kByBlock},
     {"tile_bytes", &Config::tile_bytes, 16, kLargestTileBytes, kTiled},
-    {"cached_bytes", &Config::cached_bytes, 0, kHuge,
-     set_of(Kernel::kRowCopies, Kernel::kSections)},
-    {"l3_cache_bytes", &Config::l3_cache_bytes, 0, kHuge, set_of(Kernel::kSections)},
+    {"cached_bytes", &Config::cached_bytes, 0, kHuge, kBySection | set_of(Kernel::kRowCopies)},
+    {"l3_cache_bytes", &Config::l3_cache_bytes, 0, kHuge, kBySection},
     {"stream_bytes", &Config::stream_bytes, 0, kHuge, kTiled | set_of(Kernel::kRowCopies)},
     {"share_bytes", &Config::share_bytes, 16, kHuge, kTiled},
     {"block_rows", &Config::block_rows, 1, kBlockRows, kByBlock},
     {"int32_reach", &Config::int32_reach, 0, INT32_MAX, kByBlock},
-    {"range_grain", &Config::range_grain, 1, kCacheLine, set_of(Kernel::kSections)},
+    {"range_grain", &Config::range_grain, 1, kCacheLine, kBySection},
     {"strip_width", &Config::strip_width, 0, 1 << 20, kByStrip},
-    // Only lowering reads these.
-    {"short_row_bytes", &Config::short_row_bytes, 0, kHuge, 0},
+    {"short_row_bytes", &Config::short_row_bytes, 0, kHuge, set_of(Kernel::kSegmentSums)},
+    {"hub_rows", &Config::hub_rows, 1, kHuge, set_of(Kernel::kSegmentSums)},
+    {"digit_bits", &Config::digit_bits, 1, 16, set_of(Kernel::kSegmentSums)},
+    // Only lowering reads this.
     {"undeclared_bytes", &Config::undeclared_bytes, 0, kHuge, 0},
 };
 
@@ -178,9 +200,11 @@ inline int64_t shares_per_section(const Plan& plan, const Config& config,
   const int64_t largest = has_tiny_rows ? config.l3_cache_bytes : config.cached_bytes;
   if (sections.size * sum_bytes > largest) return 1;
   const int64_t density = updates / plan.bag / sections.size;
-  const int64_t most =
-      std::min({greater(lesser<int64_t>(density, 2), density / 4), kMostShares / sections.count,
-                updates * sum_bytes / config.share_bytes});
+  // A copy of a tiny section costs little, and more shares keep its long sums accurate.
+  const int64_t repays =
+      lesser(config.share_bytes, greater(sections.size * sum_bytes * 256, config.task_bytes));
+  const int64_t most = std::min({greater(lesser<int64_t>(density, 2), density / 4),
+                                 kMostShares / sections.count, updates * sum_bytes / repays});
   int64_t shares = 1;
   while (2 * shares <= most) shares *= 2;
   return shares;
@@ -227,9 +251,40 @@ inline int64_t bag_rows_per_task(const Plan& plan, const Config& config) {
   return ceil_div(4 * config.task_bytes, cost) * plan.bag;
 }
 
+// --- Sums by segment ---
+
+// A bag this long is split among tasks and summed in blocks, like a segment.
+constexpr int kLongBag = 1024;
+
+// Each task keeps two rows of sums, so their number is bounded.
+constexpr int kMostSegmentTasks = 256;
+constexpr int kLeastSegmentTaskRows = 8;
+
+inline int64_t segment_rows_per_task(const Plan& plan, const Config& config) {
+  const int64_t cost = greater<int64_t>(plan.run * plan.item_bytes, kLeastSummedRowCost);
+  return std::max({2 * config.task_bytes / cost, ceil_div(plan.rows, kMostSegmentTasks),
+                   int64_t{kLeastSegmentTaskRows}});
+}
+
+// A plain scatter that is out of order is sorted only if one row of the table, a *hub*, would get
+// more than this many of its rows.
+inline int64_t most_rows_unsorted(const Plan& plan, const Config& config) {
+  if (is_integer(plan.sum_type)) return plan.rows;
+  const bool by_section = sections_beat_buckets(plan, config);
+  return config.hub_rows * (by_section ? shares_per_section(plan, config, sections_of(plan)) : 1);
+}
+
+// If many rows of the result may be empty, all threads clear it first. Otherwise each task clears
+// the few that it passes.
+inline bool clears_first(const Plan& plan, int64_t result_rows) {
+  return 3 * result_rows > plan.rows;
+}
+
 // --- The choice ---
 
 inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
+  const bool is_long = op != Op::kScatterAdd && plan.bag >= kLongBag && can_number_cells(plan);
+  if (plan.segments || is_long) return op == Op::kDot ? Kernel::kSegmentDots : Kernel::kSegmentSums;
   if (op == Op::kReduce) return Kernel::kBagSums;
   if (op == Op::kDot) return Kernel::kRowDots;
   if (op == Op::kGather) {

@@ -78,7 +78,20 @@ int64_t bucket_bytes(const Plan& plan, const Config& config) {
          (is_widened(plan) ? for_each_thread(tile_bytes, kWorkspaceThreads, config) : 0);
 }
 
-int64_t needed_bytes(Kernel kernel, const Plan& plan, const Config& config) {
+int64_t segment_bytes(Op op, const Plan& plan, const Config& config) {
+  const int64_t tasks = ceil_div(plan.rows, segment_rows_per_task(plan, config));
+  const int64_t running = padded(2 * tasks * running_size(plan) * size_of(plan.sum_type));
+  if (op == Op::kReduce && (!plan.segments || plan.has_offsets)) return running;
+  const Digits digits(result_rows(op, plan), config);
+  const int64_t sort = padded(most_sort_parts(plan, config) * digits.counters() * sizeof(int32_t)) +
+                       lesser(digits.passes, 2) * padded(plan.rows * sizeof(Term));
+  if (plan.segments) return running + sort;
+  const bool by_section = sections_beat_buckets(plan, config);
+  return greater(running + (plan.rows > most_rows_unsorted(plan, config) ? sort : 0),
+                 by_section ? section_bytes(plan, config) : bucket_bytes(plan, config));
+}
+
+int64_t needed_bytes(Kernel kernel, Op op, const Plan& plan, const Config& config) {
   const int sum_bytes = size_of(plan.sum_type);
   const auto for_bags = [&](int64_t sums) {
     const int64_t tasks = ceil_div(plan.rows, bag_rows_per_task(plan, config));
@@ -93,6 +106,8 @@ int64_t needed_bytes(Kernel kernel, const Plan& plan, const Config& config) {
     case Kernel::kStripSums: return strip_bytes(plan, config, sum_bytes);
     case Kernel::kBagSums: return for_bags(bag_scratch(plan.run));
     case Kernel::kRowDots: return for_bags(plan.run);
+    case Kernel::kSegmentSums: return segment_bytes(op, plan, config);
+    case Kernel::kSegmentDots: return for_each_thread(plan.run * sum_bytes, kMostSegmentTasks, config);
   }
   // clang-format on
   return 0;
@@ -100,8 +115,8 @@ int64_t needed_bytes(Kernel kernel, const Plan& plan, const Config& config) {
 
 }  // namespace
 
-int64_t workspace_bytes(Kernel kernel, const Plan& plan, const Config& config) {
-  const int64_t bytes = needed_bytes(kernel, plan, config);
+int64_t workspace_bytes(Kernel kernel, Op op, const Plan& plan, const Config& config) {
+  const int64_t bytes = needed_bytes(kernel, op, plan, config);
   return bytes > config.undeclared_bytes ? bytes : 0;
 }
 

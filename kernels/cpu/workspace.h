@@ -35,7 +35,7 @@ class Workspace {
 };
 
 // The size of the workspace buffer to declare. It is enough for any indices.
-int64_t workspace_bytes(Kernel kernel, const Plan& plan, const Config& config);
+int64_t workspace_bytes(Kernel kernel, Op op, const Plan& plan, const Config& config);
 
 // The sizes below are shared by that function and the kernels.
 
@@ -77,5 +77,38 @@ constexpr int64_t padded_share(int64_t elements) {
 // A bag's sums as they lie in registers, which may overshoot the row, and then as a plain row.
 constexpr int kMostOvershoot = 512;
 constexpr int64_t bag_scratch(int64_t run) { return 2 * run + kMostOvershoot; }
+
+// One row of a sum by segment: the row of the result that it goes to, the row that it is read from,
+// and its place in the plan.
+struct Term {
+  int32_t destination, source, row;
+};
+
+inline int64_t result_rows(Op op, const Plan& plan) {
+  return op == Op::kReduce ? dense_rows(plan) : plan.table_size / plan.run;
+}
+
+// A running result holds a sum for each column, or an extreme and then its position. It is padded
+// so that no two tasks write to one cache line.
+inline int64_t running_size(const Plan& plan) {
+  return padded_share(plan.run * (plan.reduction == Reduction::kSum ? 1 : 2));
+}
+
+// A radix sort over only the bits that the keys use.
+struct Digits {
+  int passes, bits;
+
+  Digits(int64_t keys, const Config& config) {
+    const int used = 64 - __builtin_clzll(greater<int64_t>(keys - 1, 1));
+    passes = ceil_div(used, config.digit_bits), bits = ceil_div(used, passes);
+  }
+
+  // For one part of the rows, padded so that no two parts share a cache line.
+  int64_t counters() const { return (int64_t{1} << bits) + kCacheLine / sizeof(int32_t); }
+};
+
+inline int64_t most_sort_parts(const Plan& plan, const Config& config) {
+  return std::clamp<int64_t>(plan.rows * sizeof(Term) / config.task_bytes, 1, kMostSortParts);
+}
 
 }  // namespace jaxgather::cpu

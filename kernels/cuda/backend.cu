@@ -1,6 +1,7 @@
 #include "kernels/cuda/backend.h"
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/launchers.h"
+#include "kernels/cuda/reduce/segment_layout.h"
 #include "kernels/cuda/scatter/sorted_layout.h"
 
 namespace jaxgather::cuda {
@@ -19,6 +20,9 @@ Device current_device() {
 }
 
 bool can_run(Kernel kernel, Op op, const Plan& plan, const Config& config) {
+  if (plan.segments) {
+    return is_flat(plan) && kernel == (op == Op::kDot ? Kernel::kRowDots : Kernel::kSegmentSums);
+  }
   const bool gathers = op == Op::kGather, scatters = op == Op::kScatterAdd;
   const bool has_runs = gathers && run_bytes(plan, 0) >= 16;
   // clang-format off
@@ -31,6 +35,7 @@ bool can_run(Kernel kernel, Op op, const Plan& plan, const Config& config) {
     case Kernel::kSorted: return scatters && SortedLayout(plan).fits(plan);
     case Kernel::kBagSums: return op == Op::kReduce;
     case Kernel::kRowDots: return op == Op::kDot;
+    case Kernel::kSegmentSums: return false;
   }
   // clang-format on
   return false;
@@ -56,12 +61,14 @@ void gather(Kernel kernel, const Call& call, const Config& config, Stream stream
 
 Kernel kernel_for(Op op, const Call& call, const KernelRequest& request, const Config& config) {
   const bool is_sorted = call.keys != nullptr;
-  const Kernel usual = op != Op::kScatterAdd ? fastest_kernel(op, call.plan, config)
-                       : is_sorted           ? Kernel::kSorted
-                                             : Kernel::kLines;
+  const Kernel usual = op != Op::kScatterAdd || call.plan.segments
+                           ? fastest_kernel(op, call.plan, config)
+                       : is_sorted ? Kernel::kSorted
+                                   : Kernel::kLines;
   const auto name = request.kernel.empty() ? kKernelNames[static_cast<int>(usual)] : request.kernel;
   return kernel_named<Kernel>(kKernelNames, name, [&](Kernel kernel) {
-    return can_run(kernel, op, call.plan, config) && is_sorted == (kernel == Kernel::kSorted);
+    const bool needs_keys = kernel == Kernel::kSorted || kernel == Kernel::kSegmentSums;
+    return can_run(kernel, op, call.plan, config) && is_sorted == needs_keys;
   });
 }
 
@@ -78,6 +85,14 @@ std::vector<Candidate> candidates(Op op, const Plan& plan, const Settings& chang
       const SortedLayout layout(plan);
       candidate.workspace_bytes = layout.workspace_bytes(plan);
       candidate.sort_keys = layout.entries, candidate.sort_phases = layout.phases;
+    }
+    if (kernel == Kernel::kSegmentSums) {
+      // The workspace depends on the chunks, so a stored call must not leave them to a default.
+      const SegmentLayout layout(op, plan, config);
+      Config settled = config;
+      settled.chunk_rows = layout.chunk;
+      candidate.config = settings_for(kConfigFields, settled, kernel);
+      candidate.workspace_bytes = layout.workspace_bytes;
     }
     return candidate;
   };
@@ -103,6 +118,8 @@ void run(Op op, const Call& call, const KernelRequest& request, Stream stream) {
       return sum_bags(call, config, stream);
     case Kernel::kRowDots:
       return dot_rows(call, config, stream);
+    case Kernel::kSegmentSums:
+      return sum_segments(op, call, config, stream);
     default:
       return gather(kernel, call, config, stream);
   }

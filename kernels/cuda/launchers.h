@@ -14,5 +14,6 @@ void write_sort_keys(const Call& call, const Config& config, Stream stream);
 void scatter_sorted(const Call& call, const Config& config, Stream stream);
 void sum_bags(const Call& call, const Config& config, Stream stream);
 void dot_rows(const Call& call, const Config& config, Stream stream);
+void sum_segments(Op op, const Call& call, const Config& config, Stream stream);
 
 }  // namespace jaxgather::cuda

@@ -15,13 +15,21 @@ enum class Kernel {
   kLines,
   kSorted,
   kBagSums,
-  kRowDots
+  kRowDots,
+  kSegmentSums
 };
 
 // By Kernel. Stored programs hold these names.
 inline constexpr std::string_view kKernelNames[] = {
-    "axis staged in shared memory",  "aligned runs",          "shifted runs", "direct loads",
-    "sums by line in shared memory", "sums over sorted rows", "bag sums",     "row dot products",
+    "axis staged in shared memory",
+    "aligned runs",
+    "shifted runs",
+    "direct loads",
+    "sums by line in shared memory",
+    "sums over sorted rows",
+    "bag sums",
+    "row dot products",
+    "sums by segment",
 };
 
 constexpr int kWarp = 32;
@@ -49,6 +57,7 @@ struct Config {
   // Small tiles and lines are grouped, but only while the GPU has enough of them to stay busy.
   int64_t waves = 2;           // blocks for each multiprocessor
   int64_t least_lines = 4096;  // one for each warp
+  int64_t chunk_rows = 0;      // that one thread sums by segment, or 0 to derive it from the plan
 };
 
 constexpr uint32_t kInSharedMemory = set_of(Kernel::kStaged, Kernel::kLines);
@@ -56,11 +65,12 @@ constexpr uint32_t kInSharedMemory = set_of(Kernel::kStaged, Kernel::kLines);
 inline constexpr ConfigField<Config> kConfigFields[] = {
     {"offset_bits", &Config::offset_bits, 32, 64, ~kInSharedMemory},
     {"pack_bytes", &Config::pack_bytes, 0, 16,
-     set_of(Kernel::kSorted, Kernel::kBagSums, Kernel::kRowDots)},
+     set_of(Kernel::kSorted, Kernel::kBagSums, Kernel::kRowDots, Kernel::kSegmentSums)},
     {"tile_bytes", &Config::tile_bytes, 256, 32 << 10, set_of(Kernel::kStaged)},
     {"strip_bytes", &Config::strip_bytes, kSector, 128, set_of(Kernel::kStaged)},
     {"waves", &Config::waves, 0, 1 << 10, set_of(Kernel::kStaged)},
     {"least_lines", &Config::least_lines, 1, 1 << 30, set_of(Kernel::kLines)},
+    {"chunk_rows", &Config::chunk_rows, 0, 1 << 20, set_of(Kernel::kSegmentSums)},
 };
 
 // --- Runs ---
@@ -227,6 +237,35 @@ inline bool lines_pay(const Plan& plan) {
   return !is_sparse && !is_serial;
 }
 
+// --- Segments ---
+
+// The form in which lowering hands over a ragged job: one bag, with plain int32 arrays.
+inline bool is_flat(const Plan& plan) {
+  const Component& index = plan.components[0];
+  const bool has_plain_indices = plan.component_count == 1 && index.type == Type::kS32 &&
+                                 index.stride == plan.run && index.last == index.size - 1 &&
+                                 plan.bounds == Bounds::kDrop && !plan.wrap_negative;
+  const bool steps_by_row =
+      plan.rows == 1 || (index.steps.of[0] == 1 && plan.segment.of[0] == 1 && !plan.table.of[0] &&
+                         (!plan.has_weights || plan.weight.of[0] == plan.parts));
+  return plan.segments && plan.rank == 1 && plan.bag == plan.rows && has_plain_indices &&
+         steps_by_row && !plan.has_mask && !plan.has_offsets && can_number_cells(plan) &&
+         index.size * plan.run == plan.table_size && plan.run <= INT32_MAX / 2;
+}
+
+// A thread takes a *chunk* of rows in steps of one warp's worth. Short segments get short chunks,
+// which give the most threads. A chunk leaves two partial sums of a row, so it grows with the
+// segments, where most of those would be in use, and once the GPU has several times its threads.
+inline int64_t chunk_rows(const Plan& plan, const Config& config, int64_t result_rows) {
+  constexpr int64_t kEnoughThreads = 1 << 19, kBusyThreads = 1 << 17, kLongest = 4096;
+  const int64_t threads_a_row = ceil_div(plan.run * size_of(plan.sum_type), 16);
+  const auto rows_for = [&](int64_t threads) { return plan.rows * threads_a_row / threads; };
+  const int64_t by_length = lesser(plan.rows / result_rows, rows_for(kBusyThreads));
+  const int64_t derived = lesser(greater(rows_for(kEnoughThreads), by_length), kLongest);
+  return ceil_div(greater<int64_t>(config.chunk_rows ? config.chunk_rows : derived, 1), kWarp) *
+         kWarp;
+}
+
 // --- The choice ---
 
 // The faster of the gathers that need no shared axis.
@@ -237,6 +276,7 @@ inline Kernel fastest_unstaged(const Plan& plan, std::uintptr_t table) {
 
 // For aligned buffers.
 inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
+  if (plan.segments && op != Op::kDot) return Kernel::kSegmentSums;
   if (op == Op::kReduce) return Kernel::kBagSums;
   if (op == Op::kDot) return Kernel::kRowDots;
   if (op == Op::kGather)
@@ -246,11 +286,6 @@ inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
 
 // Why XLA's own kernel is faster than this one, or nothing. docs/choice.md lists these for users.
 inline std::string_view why_xla_is_faster(Kernel kernel, const Plan& plan) {
-  if (kernel == Kernel::kBagSums) {
-    // One thread sums a whole bag, and it takes thousands of threads to fill the GPU.
-    const bool is_serial = plan.bag >= 1024 && plan.rows / plan.bag * plan.run < 8192;
-    return is_serial ? "a few very long bags would leave the GPU to a few threads" : "";
-  }
   if (kernel != Kernel::kLines && kernel != Kernel::kSorted) return "";
   if (kernel == Kernel::kLines && !lines_pay(plan)) return "few warps would do all the additions";
   // XLA adds narrow floats by compare-and-swap, and stores the rows of a bag's gradient.

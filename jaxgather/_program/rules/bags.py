@@ -5,13 +5,9 @@ These are the three derivatives of `sum(weights * table[indices] * dense)`, as J
     (table[i] * w[..., None]).sum(1)                    the sums of bags
     (table[i] * dense[:, None]).sum(-1)                 the dot products, which are w's gradient
     zeros.at[i].add(dense[:, None] * w[..., None])      the table's gradient
-
-An axis of the gathered array is labelled here with its position in the original site's.
 """
 
-import dataclasses
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,116 +17,38 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places
 from jaxgather._core import primitives
-from jaxgather._core.access import Access, Axis, Fill, Output
+from jaxgather._core.access import Fill
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._program.graph import Graph, Labelled, Labels, Rewrite, arranged, rewrite_as
+from jaxgather._program.rules.layouts import NEW_BAG, Layout, can_sum, has_moving_window, row_of
 from jaxgather._program.rules.products import (
     Factor,
-    Mask,
-    Product,
     Values,
-    is_plain_float,
-    product_of,
+    scattered_product,
+    spanned_by,
     summed_product,
 )
 from jaxgather._program.sites import Site, site_of, type_of
 
-_NEW_BAG = -1  # the label of a bag of one, for dot products that share no dense row
 
-
-class _Bags(NamedTuple):
-    """A site's axes, sorted into those of a summed access. Each is known by its label."""
-
-    site: Site
-    labels: Labels  # of the site's gathered array
-    outer: list[int]
-    bag: int
-    row: list[int]
-
-    @property
-    def batch(self) -> list[int]:
-        return [*self.outer, self.bag]
-
-    @property
-    def dense(self) -> list[int]:
-        return [*self.outer, *self.row]
-
-    def extents(self, labels: Iterable[int]) -> list[int]:
-        return [self._axis(label).extent for label in labels]
-
-    def job(self, output: Output, dtype: np.dtype, fused: str) -> Job:
-        job = self.site.job
-        axes = [self._axis(label)._replace(batch=b) for b, label in enumerate(self.batch)]
-        access = job.access.with_axes(
-            [*axes, *map(self._axis, self.row)], job.access.indexed, job.access.table_shape
-        )
-        access = dataclasses.replace(access.without_hints(), summed=True, fill=Fill())
-        return Job(output, dtype, access, job.notes).with_fused(fused)
-
-    def rebatched(self, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:
-        """With the indices and the mask following the new batch."""
-        pairs = zip(self.labels, self.site.job.access.axes, strict=True)
-        old = [label for label, axis in pairs if axis.batch is not None]
-
-        def moved(array: jax.Array, *last: int) -> jax.Array:
-            own = (None if n == 1 else a for n, a in zip(array.shape, (*old, *last), strict=True))
-            return arranged(array, tuple(own), (*self.batch, *last))
-
-        indices = tuple(moved(array, _NEW_BAG - 1) for array in inputs.indices)
-        return inputs.replace(
-            indices=indices, mask=None if inputs.mask is None else moved(inputs.mask)
-        )
-
-    def _axis(self, label: int) -> Axis:
-        if label == _NEW_BAG:
-            return Axis(1, None, None)
-        return self.site.job.access.axes[self.labels.index(label)]
-
-
-def _row_of(access: Access, labels: Labels, allowed: Collection[int]) -> list[int]:
-    """The most of the table's last axes that are read whole and are among `allowed`."""
-    windows = {
-        axis.table: label
-        for axis, label in zip(access.axes, labels, strict=True)
-        if axis.batch is None and label is not None and label in allowed
-    }
-    row: list[int] = []
-    for a, size in reversed(list(enumerate(access.table_shape))):
-        if size != 1 and (a not in windows or a in access.indexed or access.slice_sizes[a] != size):
-            break
-        row[:0] = [windows[a]] if size != 1 else []
-    return row
-
-
-def _bags(site: Site, labels: Labels, row: list[int], bag_from: Collection[int]) -> _Bags | None:
+def _bags(site: Site, labels: Labels, row: list[int], bag_from: Collection[int]) -> Layout | None:
     """The bag is the longest batch axis among `bag_from`, or a new one."""
     access = site.job.access
     axes = {a: axis for a, axis in zip(labels, access.axes, strict=True) if a is not None}
-    if any(axis.batch is None and axis.table in access.indexed for axis in axes.values()):
-        return None  # a window that moves cannot become a batch axis
+    if has_moving_window(access):
+        return None
     options = [a for a in axes if a in bag_from and axes[a].batch is not None]
-    bag = max(reversed(options), key=lambda a: axes[a].extent, default=_NEW_BAG)
-    return _Bags(site, labels, [a for a in axes if a not in (bag, *row)], bag, row)
-
-
-def _spanned(factors: Sequence[Factor] = (), masks: Sequence[Mask] = ()) -> set[int]:
-    return Product(tuple(factors), tuple(masks)).varies_along
+    bag = max(reversed(options), key=lambda a: axes[a].extent, default=NEW_BAG)
+    return Layout(site, labels, [a for a in axes if a not in (bag, *row)], [bag], row)
 
 
 def _touching(factors: Sequence[Factor], row: list[int]) -> tuple[list[Factor], list[Factor]]:
     """The factors that vary along the row, and the others."""
-    along = [not _spanned([factor]).isdisjoint(row) for factor in factors]
+    along = [not spanned_by([factor]).isdisjoint(row) for factor in factors]
     pairs = list(zip(factors, along, strict=True))
     return [f for f, varies in pairs if varies], [f for f, varies in pairs if not varies]
-
-
-def _can_sum(site: Site | None, name: str) -> bool:
-    if site is None or site.job.name != name or not site.is_open:
-        return False
-    access = site.job.access
-    return is_plain_float(site.job.dtype) and not (access.padded or access.summed)
 
 
 def _unread(job: Job, fill: Fill, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.Array] | None:
@@ -157,7 +75,7 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     gathered = [
         factor
         for factor in product.factors
-        if _can_sum(site_of(graph.maker(factor.value.atom)), "gather")
+        if can_sum(site_of(graph.maker(factor.value.atom)), "gather")
         and factor.value.varies_along == spanned
         and not (factor.divides or factor.rounded_to)
     ]
@@ -169,20 +87,20 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if eqn.primitive.name == "dot_general":
         site = site._replace(job=site.job.with_notes(contraction=(eqn.params["precision"],)))
     others = [factor for factor in product.factors if factor is not rows]
-    summed, masked = spanned - set(kept), _spanned(masks=rows.masks + product.masks)
+    summed, masked = spanned - set(kept), spanned_by(masks=rows.masks + product.masks)
     fill = site.job.access.fill
     if sum_dtype(site.job.dtype) != wide or np.isinf(fill.values(site.job.dtype)).any():
         return None
     if rows.masks and site.inputs.mask is not None:
         return None
 
-    row = _row_of(site.job.access, labels, spanned - _spanned(others) - masked)
+    row = row_of(site.job.access, labels, spanned - spanned_by(others) - masked)
     bags = _bags(site, labels, row, summed)
-    is_dot = not row and bool(dot_row := _row_of(site.job.access, labels, summed - masked))
+    is_dot = not row and bool(dot_row := row_of(site.job.access, labels, summed - masked))
     if is_dot:
         dense, others = _touching(others, dot_row)
-        bags = _bags(site, labels, dot_row, spanned - _spanned(dense))
-    if bags is None or not bags.row or (bags.bag == _NEW_BAG and not is_dot):
+        bags = _bags(site, labels, dot_row, spanned - spanned_by(dense))
+    if bags is None or not bags.row or (bags.bag == [NEW_BAG] and not is_dot):
         return None
     if is_dot and rows.masks and site.job.access.mode == "fill":
         return None
@@ -212,11 +130,11 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         return arranged(result, tuple(a for a in made if a in kept), kept).astype(dtype)
 
     args = [*site.inputs.flat, *(array.atom for array in product.arrays)]
-    return rewrite_as(eqn.replace(source_info=site.source), fused, args, spares=rows.value.atom)
+    return rewrite_as(eqn.replace(source_info=site.source), fused, args, spares=[rows.value.atom])
 
 
 def _sums(
-    bags: _Bags, fill: Fill, inputs: Inputs[jax.Array], counts: jax.Array | None, dtype: np.dtype
+    bags: Layout, fill: Fill, inputs: Inputs[jax.Array], counts: jax.Array | None, dtype: np.dtype
 ) -> jax.Array:
     job = bags.job("dense", dtype, "a sum" if inputs.weights is None else "a weighted sum")
     sums = primitives.bind(job, inputs.replace(mask=places.both(inputs.mask, counts)))
@@ -234,7 +152,7 @@ def _sums(
 
 
 def _dots(
-    bags: _Bags, fill: Fill, inputs: Inputs[jax.Array], dense: jax.Array | None, wide: np.dtype
+    bags: Layout, fill: Fill, inputs: Inputs[jax.Array], dense: jax.Array | None, wide: np.dtype
 ) -> jax.Array:
     assert dense is not None
     job = bags.job("weights", wide, "dot products")
@@ -249,24 +167,16 @@ def _dots(
 def fuse_scatter(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     """A scatter whose updates are the same row, perhaps weighted, for each slot of a bag."""
     site = site_of(eqn)
-    if site is None or not _can_sum(site, "scatter_add"):
+    if site is None or not can_sum(site, "scatter_add"):
         return None
     updates, wide = Labelled.of(site.inputs["dense"]), sum_dtype(site.job.dtype)
-    terms = graph.origin(updates)
-    cast = graph.maker(terms.atom, "convert_element_type")
-    if (
-        cast
-        and type_of(cast.invars[0]).dtype == wide
-        and terms.varies_along == updates.varies_along
-    ):
-        terms = Labelled.of(cast.invars[0], terms.labels)  # their sum is rounded in their place
-    product = product_of(graph, terms)
-    row = _row_of(
-        site.job.access, updates.labels, updates.varies_along - _spanned(masks=product.masks)
+    product = scattered_product(graph, updates)
+    row = row_of(
+        site.job.access, updates.labels, updates.varies_along - spanned_by(masks=product.masks)
     )
     dense, others = _touching(product.factors, row)
-    bags = _bags(site, updates.labels, row, updates.varies_along - _spanned(dense))
-    if bags is None or bags.bag == _NEW_BAG or not dense:
+    bags = _bags(site, updates.labels, row, updates.varies_along - spanned_by(dense))
+    if bags is None or bags.bag == [NEW_BAG] or not dense:
         return None
     given = site.inputs.replace(dense=None)
 

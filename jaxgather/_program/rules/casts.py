@@ -14,6 +14,8 @@ from jaxgather._core.inputs import with_roles
 from jaxgather._program.graph import Graph, Rewrite, rewrite_as
 from jaxgather._program.sites import site_of, type_of
 
+_CAST = "a cast"
+
 
 def _widens_to(narrow: np.dtype, wide: np.dtype) -> bool:
     return narrow != wide and sum_dtype(narrow) == wide
@@ -28,13 +30,19 @@ def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if cast is None or not _widens_to(job.dtype, wide := type_of(cast.invars[0]).dtype):
         return None
     fill = Fill(*(value.astype(wide).tobytes() for value in job.access.fill.values(job.dtype)))
-    earlier = job.with_dtype(wide).with_access(job.access.with_fill(fill)).with_fused("a cast")
+    earlier = job.with_dtype(wide).with_access(job.access.with_fill(fill)).with_fused(_CAST)
     inputs = site.inputs.replace(table=cast.invars[0])
 
     def gathered(*args: jax.Array) -> jax.Array:
         return primitives.bind(earlier, with_roles(inputs.roles, args)).astype(job.dtype)
 
     return rewrite_as(eqn, gathered, inputs.flat) if graph.is_read_once(table) else None
+
+
+def is_moved_cast(graph: Graph, cast: JaxprEqn) -> bool:
+    """Whether that rule made it. A sum of these rows can then be rounded in their place."""
+    site = site_of(graph.maker(cast.invars[0]))
+    return site is not None and site.job.only_copies and _CAST in site.job.notes.fused
 
 
 def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -45,7 +53,7 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         return None
     if site.inputs.base is not None or not _widens_to(site.job.dtype, wide):
         return None
-    job, inputs = site.job.with_dtype(wide).with_fused("a cast"), site.inputs
+    job, inputs = site.job.with_dtype(wide).with_fused(_CAST), site.inputs
 
     def scattered(*args: jax.Array) -> jax.Array:
         arrays = with_roles(inputs.roles, args)

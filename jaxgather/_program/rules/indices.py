@@ -59,7 +59,9 @@ def unstack_indices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     axes, kept = access.axes, []
     for part in parts:
         place = _axis_counted_by(graph, part, axes, access.table_shape)
-        if place is None:
+        if len(parts) > 1 and graph.constant(part.array.atom) == 0:
+            fused.append("an index that is zero")  # as `vmap` of a dynamic slice makes it
+        elif place is None:
             kept.append(part)
         else:
             axes[place] = axes[place]._replace(table=part.table_axes[0])

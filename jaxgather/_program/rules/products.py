@@ -10,7 +10,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgather._core.dtypes import sum_dtype
 from jaxgather._program.graph import Graph, Labelled, Labels, arranged
+from jaxgather._program.rules.casts import is_moved_cast
 from jaxgather._program.sites import type_of
 
 _DEEPEST = 8  # keeps the search short in a long chain of products
@@ -40,6 +42,10 @@ class Product(NamedTuple):
     @property
     def varies_along(self) -> set[int]:
         return set().union(*(array.varies_along for array in self.arrays))
+
+
+def spanned_by(factors: Sequence[Factor] = (), masks: Sequence[Mask] = ()) -> set[int]:
+    return Product(tuple(factors), tuple(masks)).varies_along
 
 
 def is_plain_float(dtype: np.dtype) -> bool:
@@ -75,7 +81,7 @@ def product_of(graph: Graph, value: Labelled, depth: int = _DEEPEST) -> Product:
         inner = part(operands[1 + zeros.index(False)])
         return inner._replace(masks=(*inner.masks, Mask(operands[0], keeps=zeros[0])))
     before, after = type_of(operands[0].atom).dtype, type_of(origin.atom).dtype
-    if is_plain_float(before) and before.itemsize < after.itemsize:
+    if is_plain_float(before) and (before.itemsize < after.itemsize or is_moved_cast(graph, eqn)):
         return part(operands[0])
     if operands[0].varies_along != full:
         return Product((Factor(operands[0], rounded_to=after),))
@@ -88,6 +94,22 @@ def times(*sides: Product) -> Product | None:
         return None
     factors = (f._replace(masks=f.masks + side.masks) for side in sides for f in side.factors)
     return Product(tuple(factors))
+
+
+def scattered_product(graph: Graph, updates: Labelled) -> Product:
+    """The terms that a scatter adds. If they were narrowed, their sum is rounded in their place."""
+    terms = graph.origin(updates)
+    cast, wide = (
+        graph.maker(terms.atom, "convert_element_type"),
+        sum_dtype(type_of(terms.atom).dtype),
+    )
+    if (
+        cast
+        and type_of(cast.invars[0]).dtype == wide
+        and terms.varies_along == updates.varies_along
+    ):
+        terms = Labelled.of(cast.invars[0], terms.labels)
+    return product_of(graph, terms)
 
 
 def summed_product(graph: Graph, eqn: JaxprEqn) -> tuple[Product, Labels] | None:

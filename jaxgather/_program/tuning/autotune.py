@@ -42,7 +42,7 @@ def autotune(
     _check(fn, args, cache, seconds)
     device = _device_of(args)
     platform = as_platform(device.platform)
-    subject, path = Subject(fn, args, platform), None if cache is None else Path(cache)
+    subject, path = Subject(fn, args, platform), None if cache is None else Path(cache).expanduser()
     about = _about(device, platform)
     key = hashlib.sha256(f"{about} {subject.build(None).fingerprint}".encode()).hexdigest()
 

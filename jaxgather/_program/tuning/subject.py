@@ -13,6 +13,7 @@ from jaxgather._backends.platforms import native_backend
 from jaxgather._backends.xla import XLA
 from jaxgather._program.accelerate import (
     Plan,
+    is_concrete_mask,
     is_traceable_numpy,
     jitted_with_plan,
     planned_here,
@@ -79,8 +80,15 @@ class Subject:
         if jitted := jitted_with_plan(self._fn, lambda _: plan):
             return _Program(jitted, self._args)
         fn = with_plan(self._fn, lambda _: plan)
-        call = Leaves(self._args, lambda leaf: isinstance(leaf, jax.Array | jax.Ref))
-        return _Program(jax.jit(lambda *arrays: fn(*call.merge(arrays))), call.arrays)
+
+        def with_traced(is_traced: Callable[[object], bool]) -> _Program:
+            call = Leaves(self._args, is_traced)
+            return _Program(jax.jit(lambda *arrays: fn(*call.merge(arrays))), call.arrays)
+
+        try:
+            return with_traced(_is_on_device)
+        except (TypeError, IndexError):  # perhaps `x[mask]` needs the values of a mask
+            return with_traced(lambda leaf: _is_on_device(leaf) and not is_concrete_mask(leaf))
 
     def options(self) -> dict[str, list[str]]:
         backend = native_backend(self._platform).for_these_devices()
@@ -89,6 +97,10 @@ class Subject:
             group: [XLA.kernel, *(c.kernel for c in backend.offer(site.job, site.types).candidates)]
             for group, site in by_size
         }
+
+
+def _is_on_device(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | jax.Ref)
 
 
 def _own_copy(leaf: object) -> object:

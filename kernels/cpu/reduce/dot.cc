@@ -48,7 +48,8 @@ void dot_all(const Call& call, const Context& context, Table table) {
 }  // namespace
 
 void dot_rows(const Call& call, const Context& context) {
-  with_table_numbers(call, [&](auto table) { dot_all(call, context, table); });
+  with_table_numbers(call.plan.sum_type, call.plan.table_type, call.table,
+                     [&](auto table) { dot_all(call, context, table); });
 }
 
 }  // namespace jaxgather::cpu::JG_LEVEL

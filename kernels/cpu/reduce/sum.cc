@@ -193,7 +193,8 @@ class BagSums {
 void sum_bags(const Call& call, const Context& context) {
   const Plan& plan = call.plan;
   advise_huge_pages(call.dense, plan.rows / plan.bag * plan.run * size_of(plan.dense_type));
-  with_table_numbers(call, [&](auto table) { BagSums<decltype(table)>(call, table).run(context); });
+  with_table_numbers(plan.sum_type, plan.table_type, call.table,
+                     [&](auto table) { BagSums<decltype(table)>(call, table).run(context); });
 }
 
 }  // namespace jaxgather::cpu::JG_LEVEL

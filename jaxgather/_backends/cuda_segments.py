@@ -1,0 +1,172 @@
+"""A job in the one form that the CUDA kernels for segments take, and the keys that order it.
+
+The *flat* job has one bag, and plain int32 arrays with the numbers of each slot's two rows. XLA
+makes these in one fused pass, which keeps modes, masks and strides out of the kernels.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgather._backends import encoding, segments
+from jaxgather._backends.places import both, places_of, select, steps_along
+from jaxgather._core.access import Access, Axis, Segments, geometry_of
+from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.job import Job
+
+
+def can_flatten(job: Job) -> bool:
+    """Whether it is a sum whose rows are the last axes of its table, whole."""
+    access = job.access
+    if job.only_copies or not access.is_static:
+        return False
+    if access.summed:
+        return access.segments is not None or job.output == "dense"
+    row = access.axes[len(access.batch_shape) :]
+    first = len(access.table_shape) - len(row)
+    whole = [Axis(n, a, None) for a, n in enumerate(access.table_shape)][first:]
+    is_plain = not access.padded and all(a < first for a in access.indexed)
+    return access.is_accurate and is_plain and row == whole
+
+
+def flat_job(job: Job) -> Job:
+    access = job.access
+    stop, rank = access.bag_axes.stop, len(access.batch_shape)
+    slots, heads = math.prod(access.batch_shape[:stop]), math.prod(access.batch_shape[stop:])
+    width = math.prod(axis.extent for axis in access.axes[rank:])
+    cells, count = (math.prod(access.shape_of(a)) // (heads * width) for a in ("table", "dense"))
+    axes = [Axis(slots, None, 0), Axis(heads, 1, 1), Axis(width, 2, None)]
+    flat = Access(
+        *geometry_of(axes, [0], (cells, heads, width)),
+        mode="fill",
+        summed=True,
+        segments=Segments(count, head_rank=1),
+        reduction=access.reduction,
+    )
+    return job.with_access(flat)
+
+
+def flat_types(job: Job, inputs: Inputs[Typed]) -> Inputs[Typed]:
+    access = flat_job(job).access
+    slots = access.batch_shape[0]
+
+    def like(array: Typed | None, shape: tuple[int, ...]) -> Typed | None:
+        return None if array is None else jax.ShapeDtypeStruct(shape, array.dtype)
+
+    return Inputs(
+        table=like(inputs.table, access.table_shape),
+        base=like(inputs.base, access.table_shape),
+        indices=(jax.ShapeDtypeStruct((slots, 1, 1), np.int32),),
+        dense=like(inputs.dense, access.shape_of("dense")),
+        weights=like(inputs.weights, access.batch_shape),
+        segment_ids=jax.ShapeDtypeStruct((slots, 1), np.int32),
+    )
+
+
+class _Side(NamedTuple):
+    """For each slot, with the batch's rank."""
+
+    rows: jax.Array  # always in range, so that a slot that is dropped keeps its place in the order
+    inside: jax.Array | None
+
+
+def _table_side(job: Job, inputs: Inputs[jax.Array]) -> _Side:
+    access, places = job.access, places_of(job, inputs.indices)
+    run, axes = math.prod(flat_job(job).access.table_shape[1:]), access.axes
+    coordinates = {a: jnp.clip(c, 0, access.last_start(a)) for a, c in places.coordinates.items()}
+    for d, axis in enumerate(axes[: access.bag_axes.stop]):
+        if axis.table is not None:
+            coordinates[axis.table] = steps_along(np.int32, axes, d)
+    rows = jnp.zeros([1] * len(axes), np.int32)
+    for a, coordinate in coordinates.items():
+        rows += coordinate.astype(np.int32) * (math.prod(access.table_shape[a + 1 :]) // run)
+    windows = access.dimension_numbers.offset_dims
+    inside = None if places.inside is None else lax.squeeze(places.inside, windows)
+    return _Side(lax.squeeze(rows, windows), inside)
+
+
+def _dense_side(job: Job, inputs: Inputs[jax.Array]) -> _Side:
+    access, bag = job.access, job.access.bag_axes
+    outer = access.batch_shape[: bag.start]
+    bags = lax.iota(np.int32, math.prod(outer)).reshape(
+        *outer, *[1] * (len(access.batch_shape) - bag.start)
+    )
+    if access.segments is None:
+        return _Side(bags, None)
+    if inputs.offsets is None:
+        ids = segments.ids_of(job, inputs)
+    else:
+        # Counting would add atomically at one place for each of a run of empty segments.
+        def search(offsets: jax.Array) -> jax.Array:
+            slots = lax.iota(np.int32, access.bag_size)
+            return jnp.searchsorted(offsets, slots, "right", method="scan_unrolled") - 1
+
+        ids = jnp.apply_along_axis(search, bag.start, inputs.offsets).astype(np.int32)
+    count = access.segments.count
+    return _Side(bags * count + jnp.clip(ids, 0, count - 1), (ids >= 0) & (ids < count))
+
+
+def flattened(
+    job: Job, inputs: Inputs[jax.Array]
+) -> tuple[Inputs[jax.Array], list[tuple[str, jax.Array]]]:
+    """The flat job's inputs, and the further arguments that put its slots in order."""
+    access, flat = job.access, flat_job(job).access
+    stop = access.bag_axes.stop
+    slots = (*access.batch_shape[:stop], *[1] * (len(access.batch_shape) - stop))
+    table, dense = _table_side(job, inputs), _dense_side(job, inputs)
+    keep = both(inputs.mask, both(table.inside, dense.inside))
+
+    def by_slot(rows: jax.Array, keep: jax.Array | None = None) -> jax.Array:
+        return select(keep, jnp.broadcast_to(rows, slots), np.int32(-1)).ravel()
+
+    def reshaped(array: jax.Array | None, shape: tuple[int, ...]) -> jax.Array | None:
+        return None if array is None else array.reshape(shape)
+
+    # A slot is dropped on the side that is read. The kernel takes the other side from the keys.
+    cells = by_slot(table.rows, None if job.output == "table" else keep)
+    ids = by_slot(dense.rows, keep if job.output == "table" else None)
+    weights = inputs.weights
+    if weights is not None:
+        weights = weights.astype(encoding.kernel_sum_dtype(job, inputs))
+        weights = jnp.broadcast_to(weights, access.batch_shape)
+    arrays = Inputs(
+        table=reshaped(inputs.table, flat.table_shape),
+        base=reshaped(inputs.base, flat.table_shape),
+        indices=(cells[:, None, None],),
+        dense=reshaped(inputs.dense, flat.shape_of("dense")),
+        weights=reshaped(weights, flat.batch_shape),
+        segment_ids=ids[:, None],
+    )
+    if job.output == "weights":
+        return arrays, []
+    keys = (cells if job.output == "table" else ids).astype(np.uint32)
+    ragged = access.segments
+    if job.output == "dense" and (not ragged or ragged.count == 1 or inputs.offsets is not None):
+        return arrays, [("keys", keys)]
+    is_hinted = access.indices_are_sorted if job.output == "table" else ragged and ragged.are_sorted
+    keys, order = _in_order(keys, bool(is_hinted))
+    return arrays, [("keys", keys), ("order", order)]
+
+
+def _in_order(keys: jax.Array, is_hinted: bool) -> tuple[jax.Array, jax.Array]:
+    def as_they_are(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return keys, lax.iota(np.uint32, len(keys))
+
+    def sort(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+        keys, order = lax.sort(as_they_are(keys), num_keys=1, is_stable=True)
+        return keys, order
+
+    if not is_hinted:
+        return sort(keys)
+    return lax.cond((keys[1:] >= keys[:-1]).all(), as_they_are, sort, keys)
+
+
+def unflattened(job: Job, result: jax.Array) -> jax.Array:
+    access = job.access
+    if access.gives_positions and access.bag_axes.start:
+        result = jnp.where(result < 0, result, lax.rem(result, np.int32(access.bag_size)))
+    return result.reshape(job.shape)

@@ -1,0 +1,182 @@
+"""Reads and adds at the places of an access, by an ordinary gather or scatter of `lax`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgather import _compat
+from jaxgather._backends.places import Places, both, select, steps_along
+from jaxgather._core.access import Access, Axis, geometry_of
+
+Scatter = Callable[..., jax.Array]
+
+BLOCK = 1024  # slots
+
+
+def may_merge_wrongly(indices: jax.Array) -> bool:
+    """XLA turns a gather or scatter of one slot into a dynamic slice, which some versions merge
+    wrongly with another.
+    """
+    has_several = any(isinstance(n, int) and n > 1 for n in indices.shape[:-1])
+    return _compat.MERGES_SLICES_WRONGLY and not has_several
+
+
+class LaxForm(NamedTuple):
+    """An ordinary gather, whose result has our axis `order[d]` as its axis `d`."""
+
+    numbers: lax.GatherDimensionNumbers
+    slice_sizes: tuple[int, ...]
+    indices: jax.Array
+    order: list[int]
+
+    def isolated(self, array: jax.Array) -> jax.Array:
+        """Keeps an array that the operation reads or makes from its neighbours, if need be."""
+        return lax.optimization_barrier(array) if may_merge_wrongly(self.indices) else array
+
+    def scatter(self, op: Scatter, base: jax.Array, updates: jax.Array, **hints: bool) -> jax.Array:
+        """`op` is `lax.scatter_add` or one of its kind."""
+        numbers = lax.ScatterDimensionNumbers(*self.numbers)
+        updates = lax.transpose(updates, self.order)
+        return op(base, self.indices, updates, numbers, mode="drop", **hints)
+
+
+def lax_form(access: Access, coordinates: dict[int, jax.Array]) -> LaxForm:
+    axes, coordinates = access.axes, dict(coordinates)
+    dtype = next((c.dtype for c in coordinates.values()), np.dtype(np.int32))
+    windows, pairs = [], {}
+    for d, axis in enumerate(axes):
+        if axis.table is None or (access.padded and axis.table in coordinates):
+            continue
+        if all(c.shape[d] == 1 for c in coordinates.values()):
+            windows.append(d)  # so is a batching axis along which no index changes
+        elif axis.extent == access.table_shape[axis.table]:
+            pairs[d] = axis.table
+        else:
+            # `lax` cannot pair a cropped axis, so it gets a coordinate that counts along it.
+            coordinates[axis.table] = steps_along(dtype, axes, d)
+
+    in_table_order = iter(sorted(windows, key=lambda d: axes[d].table or 0))
+    order = [next(in_table_order) if d in windows else d for d in range(len(axes))]
+    batch = [d for d in order if d not in windows]
+    reordered = [
+        Axis(axes[d].extent, axes[d].table, None)
+        if d in windows
+        else Axis(axes[d].extent, pairs.get(d), batch.index(d))
+        for d in order
+    ]
+    numbers, slice_sizes, _, shape = geometry_of(reordered, list(coordinates), access.table_shape)
+    columns = [
+        lax.broadcast_in_dim(lax.squeeze(c, windows), (*shape, 1), range(len(shape)))
+        for c in coordinates.values()
+    ]
+    indices = lax.concatenate(columns, len(shape)) if columns else jnp.zeros((*shape, 0), dtype)
+    return LaxForm(numbers, slice_sizes, indices, order)
+
+
+def read(access: Access, table: jax.Array, places: Places) -> jax.Array:
+    form = lax_form(access, places.coordinates)
+    rows = lax.gather(
+        form.isolated(jnp.asarray(table)),
+        form.indices,
+        form.numbers,
+        form.slice_sizes,
+        mode="clip",
+        unique_indices=access.unique_indices,
+        indices_are_sorted=access.indices_are_sorted,
+    )
+    return lax.transpose(form.isolated(rows), np.argsort(form.order).tolist())
+
+
+def add(
+    access: Access,
+    base: jax.Array | None,
+    places: Places,
+    updates: jax.Array,
+    keep: jax.Array | None,
+    *,
+    in_blocks: bool,
+) -> jax.Array:
+    """In the type of `updates`. It drops the slots that are outside, or not to `keep`."""
+    shape, coordinates = access.table_shape, dict(places.coordinates)
+    if not coordinates:
+        # XLA miscompiles a scatter with an empty index vector, so index a new axis of size 1.
+        axes, _, longer = access.with_table_axis(1, 0)
+        access = access.with_axes(axes, [0], longer)
+        coordinates = {0: jnp.zeros([1] * len(axes), np.int32)}
+    has_windows = not access.padded and any(access.slice_sizes[a] != 1 for a in coordinates)
+    if keep is not None or has_windows:
+        keep = both(keep, places.inside)
+    parts = [_Updates(access, coordinates, updates, keep)]
+    total = None if base is None else base.astype(updates.dtype).reshape(access.table_shape)
+    for part in _in_blocks(parts[0]) if in_blocks else parts:
+        total = part.added_to(total)
+    assert total is not None
+    return total.reshape(shape)
+
+
+class _Updates(NamedTuple):
+    access: Access
+    coordinates: dict[int, jax.Array]
+    values: jax.Array
+    keep: jax.Array | None
+
+    def added_to(self, base: jax.Array | None) -> jax.Array:
+        access, coordinates = self.access, dict(self.coordinates)
+        if self.keep is not None:
+            # XLA drops a window that overhangs, but StableHLO drops only the elements outside. A
+            # window that starts where its axis ends is dropped whole by both.
+            first, start = next(iter(coordinates.items()))
+            end = jnp.asarray(access.table_shape[first], start.dtype)
+            coordinates[first], access = jnp.where(self.keep, start, end), access.without_hints()
+        form = lax_form(access, coordinates)
+        zeros = jnp.zeros(access.table_shape, self.values.dtype)
+        return form.scatter(
+            lax.scatter_add,
+            zeros if base is None else form.isolated(base),
+            self.values,
+            unique_indices=access.unique_indices,
+            indices_are_sorted=access.indices_are_sorted,
+        )
+
+
+def _in_blocks(updates: _Updates) -> list[_Updates]:
+    """The same sum in two parts, since a scatter's error grows with the length of a segment.
+
+    Each block of slots that all go to one place is summed beforehand, and is the second part.
+    """
+    access, axes, keep = updates.access, updates.access.axes, updates.keep
+    d = max(range(len(axes)), key=lambda d: axes[d].extent if axes[d].table is None else 0)
+    extent, count = axes[d].extent, axes[d].extent // BLOCK
+    if axes[d].table is not None or not count:
+        return [updates]
+
+    def blocks(array: jax.Array) -> jax.Array:
+        before, after = array.shape[:d], array.shape[d + 1 :]
+        whole = jnp.broadcast_to(array, (*before, extent, *after))
+        return lax.slice_in_dim(whole, 0, count * BLOCK, axis=d).reshape(
+            *before, count, BLOCK, *after
+        )
+
+    firsts, is_uniform = {}, None
+    for a, coordinate in updates.coordinates.items():
+        info = np.iinfo(coordinate.dtype)
+        low, high = (
+            blocks(coordinate if keep is None else jnp.where(keep, coordinate, bound))
+            for bound in (info.dtype.type(info.max), info.dtype.type(info.min))
+        )
+        firsts[a] = low.min(d + 1)
+        is_uniform = both(is_uniform, firsts[a] == high.max(d + 1))
+    assert is_uniform is not None
+    sums = blocks(select(keep, updates.values, np.zeros((), updates.values.dtype))).sum(d + 1)
+    tail = [(0, extent % BLOCK if a == d else 0) for a in range(len(axes))]
+    is_summed = jnp.pad(jnp.repeat(is_uniform, BLOCK, d), tail)
+    axes[d] = axes[d]._replace(extent=count)
+    shorter = access.with_axes(axes, access.indexed, access.table_shape)
+    return [
+        updates._replace(keep=both(keep, ~is_summed)),
+        _Updates(shorter, firsts, sums, is_uniform),
+    ]

@@ -1,0 +1,92 @@
+"""A ragged job as `lax` operations: a gather from one side, and a scatter into the other."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgather._backends import segments
+from jaxgather._backends.lax_forms import add, lax_form, read
+from jaxgather._backends.places import Places, both, over_windows, places_of, select, steps_along
+from jaxgather._core.access import Access
+from jaxgather._core.inputs import Inputs
+from jaxgather._core.job import Job
+
+
+def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    access, wide = job.access.without_hints(), job.term_dtype(inputs)
+    assert access.segments is not None
+    dense_side, bag = segments.dense_side(access), access.bag_axes
+    ids = over_windows(access, segments.ids_of(job, inputs))
+    always_inside = access.segments.promised_in_bounds and job.output != "dense"
+    inside = None if always_inside else (ids >= 0) & (ids < access.segments.count)
+    in_dense = Places({bag.start: ids}, inside)
+    in_table = places_of(job, inputs.indices, clamp=job.output == "table")
+    mask = None if inputs.mask is None else over_windows(access, inputs.mask)
+
+    factors = [] if inputs.table is None else [read(access, inputs.table, in_table)]
+    if inputs.dense is not None:
+        factors.append(read(dense_side, inputs.dense, in_dense))
+    if inputs.weights is not None:
+        factors.append(over_windows(access, inputs.weights))
+    terms = functools.reduce(lax.mul, [factor.astype(wide) for factor in factors])
+
+    in_blocks, keep = job.must_sum_in_blocks, both(mask, both(in_table.inside, inside))
+    if job.output == "weights":
+        rows = access.dimension_numbers.offset_dims
+        result = lax.reduce_sum(jnp.real(select(keep, terms, np.zeros((), wide))), rows)
+    elif job.output == "table":
+        result = add(access, inputs.base, in_table, terms, both(mask, inside), in_blocks=in_blocks)
+    elif access.reduction != "sum":
+        result = _extremes(access, terms, ids, keep)
+    elif access.segments.count == 1:
+        result = _reduced(access, "sum", select(keep, terms, np.zeros((), wide)))
+    else:
+        keep = both(mask, in_table.inside)
+        result = add(dense_side, None, in_dense, terms, keep, in_blocks=in_blocks)
+    return result.astype(job.dtype)
+
+
+def _reduced(access: Access, name: str, values: jax.Array) -> jax.Array:
+    """Over each bag, as one segment. That needs no scatter."""
+    bag = access.bag_axes
+    return lax.expand_dims(getattr(lax, f"reduce_{name}")(values, tuple(bag)), [bag.start])
+
+
+def _extremes(
+    access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None
+) -> jax.Array:
+    assert access.segments is not None
+    dense_side, bag, count = segments.dense_side(access), access.bag_axes, access.segments.count
+    places = Places({bag.start: ids}, None)
+
+    def extreme(name: str, values: jax.Array, counts: jax.Array | None) -> jax.Array:
+        worst = _bound(values.dtype, "min" if name == "max" else "max")
+        values = select(counts, values, worst)
+        if count == 1:
+            return _reduced(access, name, values)
+        start = jnp.full(dense_side.table_shape, worst)
+        form = lax_form(dense_side, places.coordinates)
+        return form.scatter(getattr(lax, f"scatter_{name}"), start, values)
+
+    best = extreme(access.reduction.removeprefix("arg"), terms, keep)
+    position = sum(
+        steps_along(np.int32, access.axes, b) * math.prod(access.batch_shape[b + 1 : bag.stop])
+        for b in bag
+    )
+    if access.gives_positions:
+        keep = both(keep, (terms == read(dense_side, best, places)) | jnp.isnan(terms))
+    first = extreme("min", jnp.broadcast_to(position, terms.shape).astype(np.int32), keep)
+    is_empty = first == _bound(first.dtype, "max")
+    return (
+        jnp.where(is_empty, -1, first) if access.gives_positions else jnp.where(is_empty, 0, best)
+    )
+
+
+def _bound(dtype: np.dtype, end: str) -> np.ndarray:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(getattr(jnp.iinfo(dtype), end), dtype)
+    return np.asarray(np.inf if end == "max" else -np.inf, dtype)

@@ -1,0 +1,176 @@
+// The terms of a sum by segment, in the order of their destinations. Rows that are already in that
+// order are read where they lie. Others are sorted, stably, so that the plan alone fixes the order.
+#pragma once
+
+#include <atomic>
+#include <utility>
+
+#include "kernels/cpu/level.h"
+#include "kernels/cpu/segments/pairs.h"
+
+namespace jaxgather::cpu::JG_LEVEL {
+
+// As `Term`, with an array for each field.
+struct TermBlock {
+  int count;
+  int32_t destinations[kBlockRows], sources[kBlockRows], rows[kBlockRows];
+};
+
+class OrderedTerms {
+ public:
+  OrderedTerms(const Call& call, const Context& context)
+      : plan_(call.plan), context_(context), pairs_(call, context.config), size_(plan_.rows) {}
+
+  // Of the plan's rows, or after `sort` of the terms.
+  int64_t size() const { return size_; }
+
+  // Whether no destination is less than one before it. It gives up at the first that is.
+  bool are_in_order(int64_t task_rows) const {
+    const int64_t tasks = ceil_div(plan_.rows, task_rows);
+    std::vector<std::pair<int32_t, int32_t>> ranges(tasks);
+    std::atomic<bool> falls{false};
+    const auto check = [&](int64_t task, int) {
+      uint32_t least = INT32_MAX;
+      int32_t greatest = -1, destinations[kBlockRows];
+      const int64_t last = lesser((task + 1) * task_rows, plan_.rows);
+      for (int64_t row = task * task_rows; row < last && !falls; row += kBlockRows) {
+        const int count = lesser<int64_t>(kBlockRows, last - row);
+        find_destinations(row, count, destinations);
+        for (int t = 0; t < count; ++t) least = lesser<uint32_t>(least, destinations[t]);
+        if (!rise_from(greatest, destinations, count)) falls = true;
+      }
+      ranges[task] = {least, greatest};
+    };
+    check(0, 0);  // most rows that are not sorted show it before a thread could wake
+    if (!falls) parallel_for(context_.pool, tasks - 1, [&](int64_t t, int) { check(t + 1, 0); });
+    int32_t greatest = -1;
+    for (const auto& [low, high] : ranges) {
+      if (low < greatest) return false;
+      greatest = greater(greatest, high);
+    }
+    return !falls;
+  }
+
+  // Whether one destination has more than about `most` rows, by an evenly spaced sample.
+  bool has_hub(int64_t most) const {
+    if (plan_.rows <= most) return false;
+    constexpr int64_t kHits = 32;
+    const int64_t step = most / kHits | 1;  // odd, since data often repeats at a power of two
+    std::vector<int32_t> sample(ceil_div(plan_.rows, step));
+    for (size_t i = 0; i < sample.size(); ++i) find_destinations(i * step, 1, &sample[i]);
+    std::sort(sample.begin(), sample.end());
+    for (size_t i = kHits; i < sample.size(); ++i) {
+      if (sample[i] >= 0 && sample[i] == sample[i - kHits]) return true;
+    }
+    return false;
+  }
+
+  // A radix sort, least digit first. Each pass splits the terms evenly, wherever they are going.
+  void sort() {
+    const Digits digits(result_rows(context_.op, plan_), context_.config);
+    const int64_t parts = worker_count(context_.pool, most_sort_parts(plan_, context_.config));
+    const int64_t pitch = digits.counters();
+    int32_t* cursors = context_.workspace.take<int32_t>(parts * pitch);
+    Term* buffers[2] = {};
+    for (int pass = 0; pass < digits.passes; ++pass) {
+      const int shift = pass * digits.bits, mask = (1 << digits.bits) - 1;
+      const int64_t part_size = ceil_div(size_, parts);
+      const auto over_parts = [&](auto f) {
+        parallel_for(context_.pool, parts, [&](int64_t part, int) {
+          for_each_term(part * part_size, lesser((part + 1) * part_size, size_),
+                        [f, shift, mask, own = cursors + part * pitch](Term term)
+                            JG_INLINED { f(own[term.destination >> shift & mask], term); });
+        });
+      };
+      std::fill_n(cursors, parts * pitch, 0);
+      over_parts([](int32_t& count, Term) { ++count; });
+      int32_t total = 0;
+      for (int digit = 0; digit <= mask; ++digit) {
+        for (int64_t part = 0; part < parts; ++part) {
+          total += std::exchange(cursors[part * pitch + digit], total);
+        }
+      }
+      Term*& to = buffers[pass % 2];
+      if (!to) to = context_.workspace.take<Term>(total);
+      over_parts([to = to](int32_t& cursor, Term term) {
+        Term* place = to + cursor++;
+        __builtin_prefetch(reinterpret_cast<char*>(place) + kCacheLine, 1);
+        *place = term;
+      });
+      sorted_ = to, size_ = total;
+    }
+  }
+
+  // Calls `f(block)` over [first, last), without the rows that are dropped.
+  template <class F>
+  void for_each_block(int64_t first, int64_t last, F f) const {
+    TermBlock terms;
+    const auto put = [&](int t, Term term) JG_INLINED {
+      terms.destinations[t] = term.destination, terms.sources[t] = term.source;
+      terms.rows[t] = term.row;
+    };
+    if (sorted_) {
+      for (; first < last; first += terms.count) {
+        const int count = terms.count = lesser(context_.config.block_rows, last - first);
+        for (int t = 0; t < count; ++t) put(t, sorted_[first + t]);
+        f(terms);
+      }
+      return;
+    }
+    pairs_.for_each_block(first, last, [&](const PairBlock& pairs) {
+      const bool reduces = context_.op == Op::kReduce;
+      const int32_t *to = reduces ? pairs.dense : pairs.cells, row = pairs.first;
+      const int32_t* from = reduces ? pairs.cells : pairs.dense;
+      int count = pairs.count, signs = 0;
+      for (int t = 0; t < count; ++t) put(t, {to[t], from[t], row + t}), signs |= to[t] | from[t];
+      if (signs < 0) {
+        count = 0;
+        for (int t = 0; t < pairs.count; ++t) {
+          put(count, {to[t], from[t], row + t});
+          count += (to[t] | from[t]) >= 0;
+        }
+      }
+      if ((terms.count = count)) f(terms);
+    });
+  }
+
+ private:
+  template <class F>
+  JG_INLINE void for_each_term(int64_t first, int64_t last, F f) const {
+    if (const Term* sorted = sorted_) {
+      for (int64_t t = first; t < last; ++t) f(sorted[t]);
+      return;
+    }
+    for_each_block(first, last, [f](const TermBlock& terms) {
+      for (int t = 0, count = terms.count; t < count; ++t)
+        f(Term{terms.destinations[t], terms.sources[t], terms.rows[t]});
+    });
+  }
+
+  void find_destinations(int64_t row, int count, int32_t* destinations) const {
+    if (context_.op == Op::kReduce) return pairs_.find_dense(row, count, destinations);
+    pairs_.for_each_block(row, row + count, [&](const PairBlock& pairs) {
+      std::copy_n(pairs.cells, pairs.count, destinations + (pairs.first - row));
+    });
+  }
+
+  // Moves `greatest` along the values, of which negative ones do not count.
+  static bool rise_from(int32_t& greatest, const int32_t* values, int count) {
+    int falls = values[0] < greater(greatest, 0);
+    for (int t = 1; t < count; ++t) falls |= values[t] < values[t - 1];
+    if (!falls) return greatest = values[count - 1], true;
+    for (int t = 0; t < count; ++t) {
+      if (values[t] >= 0 && values[t] < greatest) return false;
+      greatest = greater(greatest, values[t]);
+    }
+    return true;
+  }
+
+  const Plan& plan_;
+  const Context& context_;
+  const Pairs pairs_;
+  int64_t size_;
+  const Term* sorted_ = nullptr;
+};
+
+}  // namespace jaxgather::cpu::JG_LEVEL

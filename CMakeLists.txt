@@ -123,7 +123,9 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
-add_extension(_cuda ffi/cuda_module.cc ${cuda_sources})
+# Apart from the module, so that a compiler cache can serve them to every Python's build.
+add_library(cuda_kernels OBJECT ${cuda_sources})
+add_extension(_cuda ffi/cuda_module.cc $<TARGET_OBJECTS:cuda_kernels>)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 # The extension says what it was compiled for, so that a GPU that cannot load it is left to XLA.

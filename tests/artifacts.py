@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 from pathlib import Path
 
 import jax
@@ -13,7 +14,6 @@ import numpy as np
 import jaxgather as jg
 
 FOLDER = Path(__file__).parent / "stored"
-VERSIONS = (1, 2)
 
 TABLE = (np.arange(240).reshape(20, 12) % 7 - 3).astype(jnp.bfloat16)
 PICKS = (np.arange(80, dtype=np.int32).reshape(20, 4) * 7) % 29 - 5
@@ -37,18 +37,51 @@ def program(table, picks, implementation):
     return *results, *backward(results), jg.scatter_add(table, picks[:, :1], table, rows, **options)
 
 
-def path_of(platform, version=VERSIONS[-1]):
-    return FOLDER / f"v{version}_{platform}.jaxexport"
+def ragged_program(table, picks, implementation):
+    """Every role, attribute and reduction that segments add."""
+    ids, offsets, options = (
+        picks[:, 1],
+        jnp.array([1, 4, 4, 19]),
+        {"implementation": implementation},
+    )
+
+    def forward(table, weights):
+        heads, slots = table.reshape(20, 3, 4), picks[:, 0]
+        return (
+            jg.gather_reduce(heads, slots, weights[..., None], offsets=offsets, **options),
+            jg.gather_reduce(
+                table, slots, segment_ids=ids, num_segments=9, reduce="max", **options
+            ),
+            jg.gather_reduce(table, picks, reduce="min", **options),
+            jg.gather_dot(table, picks, table, ids[:, None], **options),
+        )
+
+    weights = picks[:, :3].astype(np.float32) % 2
+    results, backward = jax.vjp(forward, table, weights)
+    cotangents = jax.tree.map(jnp.ones_like, results)
+    return (
+        *forward(table, weights),
+        *backward(cotangents),
+        jg.segment_sum(table, ids, 9, True, **options),
+    )
 
 
-def export(platform):
-    native = jax.jit(functools.partial(program, implementation="ffi"))
+# By the start of the file's name.
+PROGRAMS = {"v1": program, "v2": program, "v2_ragged": ragged_program}
+
+
+def path_of(platform, name):
+    return FOLDER / f"{name}_{platform}.jaxexport"
+
+
+def export(platform, name):
+    native = jax.jit(functools.partial(PROGRAMS[name], implementation="ffi"))
     return jax.export.export(native, platforms=[platform])(TABLE, PICKS)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # no file paths in the artifact
     FOLDER.mkdir(exist_ok=True)
-    for name in ("cpu", "cuda"):
-        if not path_of(name).exists():
-            path_of(name).write_bytes(export(name).serialize())
+    for platform, name in itertools.product(("cpu", "cuda"), PROGRAMS):
+        if not path_of(platform, name).exists():
+            path_of(platform, name).write_bytes(export(platform, name).serialize())

@@ -148,7 +148,49 @@ class Program:
             alone,
         )
 
+    def rows(self, batch):
+        """Whole rows of the table or of another like it, perhaps weighted or masked."""
+        table = self.pick(self.table, self.new_floats(self.shape))
+        picks, mode = (
+            self.new_indices(batch, self.shape[0]),
+            self.pick(None, "clip", "fill", "fill"),
+        )
+        fill, kept = self.pick(None, None, 0, 2), self.pick(0, 0, 0, 1, len(self.shape) - 1)
+        shape = (
+            *self.some_of(batch),
+            *(n if a < kept else 1 for a, n in enumerate(self.shape[1:])),
+        )
+        weights = self.new_floats(shape)
+        change = self.pick(lambda x, w: x, lambda x, w: x * w, lambda x, w: jnp.where(w > 0, x, 0))
+        return lambda *a: change(
+            table(*a).at[picks(*a)].get(mode=mode, fill_value=fill), weights(*a)
+        )
+
+    def messages(self):
+        batch, mode = self.pick((7,), (7,), (3, 2)), self.pick("drop", "clip", None)
+        rows, receivers, table = (
+            self.rows(batch),
+            self.new_indices(batch, self.shape[0]),
+            self.table,
+        )
+        return self.pick(
+            lambda *a: jnp.asarray(table(*a)).at[receivers(*a)].add(rows(*a), mode=mode),
+            lambda *a: jax.ops.segment_sum(
+                rows(*a).reshape(-1, *self.shape[1:]), receivers(*a).ravel(), 4, mode=mode
+            ),
+        )
+
+    def scores(self):
+        batch = self.pick((7,), (3, 2))
+        left, right = self.rows(batch), self.rows(batch)
+        return self.pick(
+            lambda *a: (left(*a) * right(*a)).sum(-1),
+            lambda *a: jnp.einsum("...d,...d->...", left(*a), right(*a)),
+        )
+
     def part(self):
+        if self.pick(*range(4)) == 0:
+            return self.pick(self.messages, self.messages, self.scores)()
         if self.pick(*range(5)) == 0:
             return self.scatter()
         rows = self.lookup()

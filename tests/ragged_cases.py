@@ -30,12 +30,17 @@ def _with_gradients(fn, arrays, cotangent):
     ]
 
 
-def _assert_gradient(got, exact):
+def _assert_gradient(got, exact, divides=False):
     """`exact` may still have the axes along which the input was broadcast."""
-    if got is not None:
-        exact = exact.sum(tuple(range(exact.ndim - got.ndim)))
-        exact = exact.sum(tuple(a for a, n in enumerate(got.shape) if n == 1), keepdims=True)
-        assert_same_numbers(got, exact if got.dtype.kind == "c" else exact.real)
+    if got is None:
+        return
+    exact = exact.sum(tuple(range(exact.ndim - got.ndim)))
+    exact = exact.sum(tuple(a for a, n in enumerate(got.shape) if n == 1), keepdims=True)
+    exact = exact if got.dtype.kind == "c" else exact.real
+    if divides:  # XLA may multiply by a reciprocal
+        np.testing.assert_allclose(reference.exact(got), exact, rtol=1e-2, atol=1e-2)
+    else:
+        assert_same_numbers(got, exact)
 
 
 def _draw_ids(rng, slots, count, dtype, draw):
@@ -142,13 +147,12 @@ def check_gather_reduce(random, engine, draws):
                 else:
                     assert_same_numbers(got, expected)
             if np.array_equal(cotangent.astype(result.dtype), cotangent):
-                _assert_gradient(
-                    by_table, reference.add(np.zeros(shape, complex), written, spread * factors)
-                )
+                terms = reference.add(np.zeros(shape, complex), written, spread * factors)
+                _assert_gradient(by_table, terms, reduce == "mean")
                 dots = rows * spread
                 if weights is not None and weights.ndim != len(gathered):
                     dots = dots.sum(tuple(range(len(slots), len(gathered))))
-                _assert_gradient(by_weights, dots)
+                _assert_gradient(by_weights, dots, reduce == "mean")
         except Exception as error:
             error.add_note(
                 f"gather_reduce {options}: {table_type}{shape} at {index_type}{slots}, weights "

@@ -231,4 +231,4 @@ def test_the_limits_of_the_cuda_kernels_are_reported():
     too_many = like(4, 100, dtype=jnp.bfloat16), like(4, 2**29)
     assert "XLA:    few warps" in jg.explain(along, *too_many, platform="cuda")
     long_bags = like(500, 64, dtype=np.float32), like(4, 2000)
-    assert "XLA:    a few very long bags" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
+    assert "native: sums by segment" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")

@@ -51,6 +51,7 @@ def test_a_planted_fault_is_caught(planted, message):
 
 
 ROWS, ALONG = functools.partial(jg.take, axis=0), functools.partial(jg.take_along_axis, axis=1)
+RAGGED = functools.partial(jg.gather_reduce, offsets=np.int32([0, 3, 200, 200, 210, 400]))
 FRAMES = functools.partial(jg.gather_windows, window_shape=(400,))
 
 
@@ -63,8 +64,9 @@ FRAMES = functools.partial(jg.gather_windows, window_shape=(400,))
         (ALONG, (33, 64, 96), (33, 64, 96), 64, (0.95, 0.99), (0.95, 0.99)),
         (ROWS, (5000,), (4000,), 5000, (0.2, 0.99), (0.12, 0.2)),
         (jg.gather_sum, (300, 256), (40, 8), 300, (0.9, 0.99), (0.75, 0.95)),
+        (RAGGED, (300, 256), (400,), 300, (0.9, 0.95), (0.75, 0.95)),
     ],
-    ids=["rows", "frames", "last axis", "middle axis", "scalars", "bags"],
+    ids=["rows", "frames", "last axis", "middle axis", "scalars", "bags", "segments"],
 )
 def test_sector_use(call, shape, index_shape, bound, forward, backward):
     """Least shares for loads and stores. A lone 4-byte access uses an eighth of a sector."""

@@ -5,6 +5,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
@@ -18,27 +19,29 @@ from tests import artifacts, emulator, engines
 from tests.artifacts import PICKS, TABLE
 
 
-def assert_runs_the_program(exported):
-    expected = artifacts.program(TABLE, PICKS, "xla")
+def assert_runs_the_program(exported, name):
+    expected = artifacts.PROGRAMS[name](TABLE, PICKS, "xla")
     for got, want in zip(exported.call(TABLE, PICKS), expected, strict=True):
         assert_array_equal(np.float32(got), np.float32(want))
 
 
-def stored(platform, version):
-    return export.deserialize(bytearray(artifacts.path_of(platform, version).read_bytes()))
+def stored(platform, name):
+    return export.deserialize(bytearray(artifacts.path_of(platform, name).read_bytes()))
 
 
-def test_the_default_runs_anywhere():
-    program = jax.jit(functools.partial(artifacts.program, implementation=None))
+@pytest.mark.parametrize("name", ["v2", "v2_ragged"])
+def test_the_default_runs_anywhere(name):
+    program = jax.jit(functools.partial(artifacts.PROGRAMS[name], implementation=None))
     exported = export.export(program, platforms=["cpu", "cuda", "tpu"])(TABLE, PICKS)
     assert not engines.native_calls(exported.mlir_module())
-    assert_runs_the_program(export.deserialize(exported.serialize()))
+    assert_runs_the_program(export.deserialize(exported.serialize()), name)
 
 
-def test_native_calls_are_exported_on_request(cpu):
-    exported = artifacts.export("cpu")
+@pytest.mark.parametrize("name", ["v2", "v2_ragged"])
+def test_native_calls_are_exported_on_request(cpu, name):
+    exported = artifacts.export("cpu", name)
     assert "jaxgather_gather_v2" in exported.mlir_module()
-    assert_runs_the_program(exported)
+    assert_runs_the_program(exported, name)
 
 
 def test_an_export_that_allows_only_the_first_targets_still_works(cpu):
@@ -50,19 +53,19 @@ def test_an_export_that_allows_only_the_first_targets_still_works(cpu):
 
 
 def test_the_stored_programs_hold_every_target():
-    texts = [stored(name, v).mlir_module() for name in ("cpu", "cuda") for v in artifacts.VERSIONS]
+    texts = [stored(name, v).mlir_module() for name in ("cpu", "cuda") for v in artifacts.PROGRAMS]
     assert set(re.findall(r"@(jaxgather_\w+)", "".join(texts))) == set(engines.CPU.handlers())
 
 
-@pytest.mark.parametrize("version", artifacts.VERSIONS)
-def test_the_stored_cpu_program_runs(cpu, version):
-    assert_runs_the_program(stored("cpu", version))
+@pytest.mark.parametrize("name", artifacts.PROGRAMS)
+def test_the_stored_cpu_program_runs(cpu, name):
+    assert_runs_the_program(stored("cpu", name), name)
 
 
-@pytest.mark.parametrize("version", artifacts.VERSIONS)
+@pytest.mark.parametrize("name", artifacts.PROGRAMS)
 @pytest.mark.parametrize("kernels", engines.CUDA)
-def test_the_stored_cuda_program_runs(kernels, version):
-    exported = stored("cuda", version)
+def test_the_stored_cuda_program_runs(kernels, name):
+    exported = stored("cuda", name)
     with engines.using(kernels):
         if kernels == "emulator":
             text = exported.mlir_module().replace(
@@ -75,7 +78,7 @@ def test_the_stored_cuda_program_runs(kernels, version):
             exported = dataclasses.replace(
                 exported, platforms=("cpu",), mlir_module_serialized=module
             )
-        assert_runs_the_program(exported)
+        assert_runs_the_program(exported, name)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +92,11 @@ def test_the_stored_cuda_program_runs(kernels, version):
         lambda x, i: jg.index(x, (i, i[0]), mode="fill", fill_value=0),
         lambda x, i: jg.index(x, (slice(None), i)),
         lambda x, i: jg.gather_sum(x, i, i * 0.5),
+        lambda x, i: jg.gather_reduce(x, i, reduce="max"),
+        lambda x, i: jg.gather_reduce(x, i[:, 0], segment_ids=i[:, 0], num_segments=x.shape[1]),
+        lambda x, i: jg.gather_reduce(x, i[:, 0], offsets=jnp.sort(i[0]), reduce="mean"),
+        lambda x, i: jg.gather_dot(x, i, x, i[0]),
+        lambda x, i: jg.segment_sum(x, i[:, 0], x.shape[0]),
         lambda x, i: jax.vmap(jg.take)(x, i),
         lambda x, i: jg.gather(
             x, i[..., None], jg.GatherDimensionNumbers((2,), (0,), (0,)), (1, x.shape[1])

@@ -14,17 +14,19 @@ import jaxgather as jg
 from tests import artifacts, emulator, engines, toolchain
 
 
-def calls_of_every_target():
+def calls_of_every_target(program=artifacts.program):
     """With zeros for arguments. Their targets include the emulator's prefix."""
     seen = {}
 
     def note(emit, call):
         arguments = [(role, np.zeros(a.shape, a.dtype)) for role, a in call.arguments]
-        seen[call.target, len(call.results)] = call._replace(arguments=arguments)
+        seen[call.target, len(call.results), call.attributes.get("segments")] = call._replace(
+            arguments=arguments
+        )
         return emit(call)
 
     with engines.intercepting(note):
-        jax.jit(lambda *a: artifacts.program(*a, "ffi")).lower(artifacts.TABLE, artifacts.PICKS)
+        jax.jit(lambda *a: program(*a, "ffi")).lower(artifacts.TABLE, artifacts.PICKS)
     return list(seen.values())
 
 
@@ -155,12 +157,12 @@ def test_a_base_that_xla_did_not_alias_is_copied(native):
 def test_no_corrupt_plan_takes_a_cuda_kernel_outside_its_buffers(kernels):
     rng, refused = np.random.default_rng(0), 0
     with engines.using(kernels):
-        for call in calls_of_every_target():
+        for call in [*calls_of_every_target(), *calls_of_every_target(artifacts.ragged_program)]:
             arguments = [
                 (
                     role,
                     np.frombuffer(rng.bytes(a.nbytes), a.dtype).reshape(a.shape)
-                    if role == "indices"
+                    if role == "indices" or "segments" in call.attributes
                     else a,
                 )
                 for role, a in call.arguments

@@ -50,7 +50,7 @@ STAGED, LINES = "axis staged in shared memory", "sums by line in shared memory"
 ALIGNED, SHIFTED, DIRECT = "aligned runs", "shifted runs", "direct loads"
 COPIES, STRIPS, STRIP_SUMS = "row copies", "column strips", "sums by column strip"
 SECTIONS, BUCKETS = "sums by section", "sums bucketed by destination"
-SORTED, BAGS = "sums over sorted rows", "bag sums"
+SORTED, BAGS, SEGMENTS = "sums over sorted rows", "bag sums", "sums by segment"
 F32, BF16, F16, F8 = "float32", "bfloat16", "float16", "float8_e5m2"
 
 # The call, its operand, its indices and their bound; then the kernels on CPU and on CUDA.
@@ -90,7 +90,7 @@ PLANS = {
         windows((50, 3), "wrap"), F16, (40, 3), (500, 1), 40,
         (COPIES, SECTIONS), (SHIFTED, SORTED)),
     "bags": (SUMS, BF16, (900, 200), (130, 21), 900, (BAGS, BUCKETS), (BAGS, SORTED)),
-    "long bags": (SUMS, F32, (900, 71), (3, 1301), 900, (BAGS, SECTIONS), (BAGS, SORTED)),
+    "long bags": (SUMS, F32, (900, 71), (3, 1301), 900, (SEGMENTS, SECTIONS), (SEGMENTS, SORTED)),
 }
 # fmt: on
 
@@ -129,9 +129,9 @@ def case(name):
 def test_the_usual_kernels_and_all_others_agree_with_numpy(name, spec):
     both, draws = case(name)
     on_cpu, on_cuda = PLANS[name][-2:]
-    others = [(COPIES, BUCKETS), (STRIPS, SECTIONS), (STRIP_SUMS,)]
+    others = [(COPIES, BUCKETS), (STRIPS, SECTIONS), (STRIP_SUMS, BAGS), (SEGMENTS,)]
     if not spec.startswith("cpu"):
-        others = [(DIRECT, SORTED), (STAGED, LINES), (ALIGNED, SHIFTED)]
+        others = [(DIRECT, SORTED), (STAGED, LINES), (ALIGNED, SHIFTED, BAGS), (SEGMENTS,)]
     seen = set()
     for preferred in [(), *others]:
         with engines.using(spec, preferred) as engine:

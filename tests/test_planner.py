@@ -49,6 +49,7 @@ SPELLINGS = {
     "mean": lambda t, i, w: (w[:, :, None] * jnp.take(t, i, axis=0)).mean(-2),
     "einsum": lambda t, i, w: jnp.einsum("bk,bkd->bd", w, t[i]),
     "matmul": jax.vmap(lambda t, i, w: w @ t[i], (None, 0, 0)),
+    "reshape": lambda t, i, w: (t[i.ravel()].reshape(*i.shape, -1) * w[..., None]).sum(1),
     "direct call": lambda t, i, w: (jg.take(t, i, axis=0) * w[..., None]).sum(1),
 }
 
@@ -65,6 +66,34 @@ def test_the_rows_of_bags_are_never_stored(cpu, spelling, use):
     expected = {"reduce"} if use == "values" else {"reduce", "dot", "scatter_add"}
     assert set(engines.lowered_calls(ours, *args)) == expected
     assert temporary_bytes(ours, *args) < ROWS_BYTES / 4
+
+
+GRAPHS = {
+    "messages": lambda t, i, j, w: jax.ops.segment_sum(t[i] * w[:, None], j, len(t)),
+    "at": lambda t, i, j, w: t.at[j].add(jnp.take(t, i, axis=0)),
+    "heads": lambda t, i, j, w: jax.ops.segment_sum(
+        t.reshape(-1, 2, 32)[i] * jnp.stack([w, -w], 1)[..., None], j, len(t)
+    ),
+    "vmap": lambda t, i, j, w: jax.vmap(lambda h: jax.ops.segment_sum(h[i], j, 99))(
+        t.reshape(2, -1, 64)
+    ),
+    "scores": lambda t, i, j, w: (t[i] * t[j]).sum(-1) * w,
+    "einsum": lambda t, i, j, w: jnp.einsum("ed,ed->e", jnp.take(t, i, 0), t[j]),
+}
+
+
+@pytest.mark.parametrize("use", ["values", "grad inside", "grad outside"])
+@pytest.mark.parametrize("spelling", GRAPHS)
+def test_the_rows_of_edges_are_never_stored(cpu, spelling, use):
+    edges, weights = (jax.ShapeDtypeStruct((2**20,), dtype) for dtype in (np.int32, np.float32))
+    plain, args = GRAPHS[spelling], (TABLE, edges, edges, weights)
+    ours = {
+        "values": jg.accelerate(plain),
+        "grad inside": jg.accelerate(gradient(plain, (0, 3))),
+        "grad outside": gradient(jg.accelerate(plain), (0, 3)),
+    }[use]
+    assert engines.lowered_calls(ours, *args)
+    assert temporary_bytes(ours, *args) < 2**20 * 64 * 4 / 3
 
 
 def test_rows_that_are_needed_anyway_are_gathered_once(cpu):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgather._program import inlining
 from jaxgather._program.graph import Graph, live
-from jaxgather._program.rules import bags, casts, gradients, indices, loops
+from jaxgather._program.rules import bags, casts, gradients, indices, loops, reshapes, segments
 from jaxgather._program.sites import as_site
 from tests import engines
 from tests.programs import sites_in
@@ -130,6 +130,66 @@ def test_sums_of_gathered_rows(fn, name):
 def test_a_row_that_is_spread_over_a_bag_is_stored_once(updates, dense):
     (site,) = checked_sites([bags.fuse_scatter], lambda t, i, w: zeros_plus(i, updates(t, w)))
     assert site.types.dense.shape == dense
+
+
+def test_a_reshape_of_the_rows_becomes_one_of_the_indices():
+    def bags_of(t, i, w):
+        return take(t, i.ravel()).reshape(3, 5, 4).sum(1)
+
+    def spread(t, i, w):
+        return zeros_plus(i.ravel(), (t[:3, None] * w[..., None]).reshape(15, 4))
+
+    for rules, fn in (
+        ([reshapes.gather_in_shape, bags.fuse_sum], bags_of),
+        ([reshapes.scatter_in_shape, bags.fuse_scatter], spread),
+    ):
+        assert [site.job.access.bag_size for site in checked_sites(rules, fn)] == [5]
+
+
+def test_rows_picked_under_vmap_are_summed_like_any_others():
+    def fn(t, i, w):
+        return jax.vmap(jax.vmap(lambda k: jnp.asarray(t)[k]))(i).sum(1)
+
+    (site,) = checked_sites([indices.unstack_indices, bags.fuse_sum], fn)
+    assert site.job.name == "gather_sum"
+
+
+@pytest.mark.parametrize(
+    ("updates", "is_fused"),
+    [
+        (lambda t, j, w: t[j], True),
+        (lambda t, j, w: take(t, j), True),
+        (lambda t, j, w: take(t, j, fill_value=0) * w[..., None], True),
+        (lambda t, j, w: jnp.where(w[..., None] > 0, take(t, j) / 2, 0), True),
+        (lambda t, j, w: jnp.einsum("bk,bkd->bkd", w, take(t, j, mode="clip")), True),
+        (lambda t, j, w: t[j] * jnp.cos(t[j]), True),
+        (lambda t, j, w: take(t, j, fill_value=2), False),
+        (lambda t, j, w: jnp.sin(t[j]), False),
+        (lambda t, j, w: t[j] + w[..., None], False),
+        (lambda t, j, w: jnp.tile(t, 2)[j, :4], False),
+    ],
+)
+def test_a_scatter_of_gathered_rows(updates, is_fused):
+    def fn(t, i, w):
+        return zeros_plus(i, updates(t, i[::-1], w))
+
+    assert bool(checked_sites([segments.fuse_messages], fn)[-1].job.access.segments) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("fn", "head_rank"),
+    [
+        (lambda t, i, w: (t[i] * t[i[::-1]]).sum(-1), 0),
+        (lambda t, i, w: jnp.einsum("bkd,bkd->kb", take(t, i), take(t, i[::-1], fill_value=0)), 0),
+        (lambda t, i, w: (t[i] * w[..., None] * take(t, i[::-1])).mean((0, 2)), 0),
+        (lambda t, i, w: (t.reshape(7, 2, 2)[i] * t.reshape(7, 2, 2)[i[::-1]]).sum(-1), 1),
+        (lambda t, i, w: (t[i] * t[i[::-1]] * t[0]).sum(-1), None),
+        (lambda t, i, w: (t[i] * t[i[::-1]]).sum(0), None),
+    ],
+)
+def test_dot_products_of_two_lookups(fn, head_rank):
+    ragged = checked_sites([segments.fuse_dots], fn)[-1].job.access.segments
+    assert (ragged and ragged.head_rank) == head_rank
 
 
 def test_a_cast_moves_from_the_table_to_its_rows():

@@ -88,6 +88,62 @@ def compiled_and_right(fn, args, plain):
     return compiled
 
 
+OFFSETS = np.int32([1, 3, 3, 11, 15])
+RAGGED = {
+    "ids": lambda x, i, **k: jg.gather_reduce(
+        x, i, i * 1.0, segment_ids=i // 2, num_segments=4, **k
+    ),
+    "offsets": lambda x, i, **k: jg.gather_reduce(x, i, offsets=OFFSETS, **k),
+    "mean": lambda x, i, **k: jg.gather_reduce(x, i + 9, offsets=OFFSETS[:3], reduce="mean", **k),
+    "max": lambda x, i, **k: jg.gather_reduce(x, i, offsets=OFFSETS, reduce="max", **k),
+    "dots": lambda x, i, **k: jg.gather_dot(x, i, x, i // 2, **k),
+    "segment_sum": lambda x, i, **k: jg.segment_sum(x, i, 8, **k),
+}
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi"])
+@pytest.mark.parametrize("layout", list(LAYOUTS)[:4])
+@pytest.mark.parametrize("name", RAGGED)
+def test_ragged_calls_under_explicit_axes(name, layout, implementation):
+    expected = with_gradient(functools.partial(RAGGED[name], implementation="xla"))(
+        TABLE, PICKS[:, 0]
+    )
+    fn = with_gradient(functools.partial(RAGGED[name], implementation=implementation))
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        compiled = compiled_and_right(
+            fn, put(mesh, (TABLE, PICKS[:, 0]), LAYOUTS[layout]), expected
+        )
+    if implementation or layout == "data":
+        assert engines.native_calls(compiled.as_text())
+    if layout == "data" and name not in ("max", "segment_sum"):
+        assert set(collectives(compiled)) <= {"all-reduce"}
+
+
+@pytest.mark.parametrize("name", RAGGED)
+def test_ragged_calls_inside_shard_map(name):
+    def per_shard(x, i):
+        return RAGGED[name](x, i[0], implementation="ffi")[None]
+
+    plain = jax.vmap(functools.partial(RAGGED[name], implementation="xla"), (None, 0))
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        fn = jax.shard_map(per_shard, in_specs=(P(), P("x")), out_specs=P("x"))
+        args = put(mesh, (TABLE, PICKS.T[:2]), (P(), P("x")))
+        got = jax.jit(with_gradient(fn))(*args)
+    for a, b in zip(got, with_gradient(plain)(TABLE, PICKS.T[:2]), strict=True):
+        assert_array_equal(a, b)
+
+
+def test_the_planner_rewrites_inside_shard_map():
+    def bags(x, i):
+        return x[i].sum(1)
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        fn = jg.accelerate(jax.shard_map(bags, in_specs=(P(), P("x")), out_specs=P("x")))
+        args = put(mesh, (TABLE, PICKS), (P(), P("x")))
+        assert engines.lowered_calls(fn, *args) == ["reduce"]
+        compiled_and_right(with_gradient(fn), args, with_gradient(bags)(*map(np.asarray, args)))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CALLS)

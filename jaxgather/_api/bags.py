@@ -115,7 +115,15 @@ def _counts(access: Access, inputs: Inputs[jax.Array]) -> jax.Array:
         mask=counted,
         offsets=by_slot(inputs["offsets"]),
     )
-    return primitives.bind(Job("dense", int32, of_ones), arrays)
+
+    def count() -> jax.Array:
+        return primitives.bind(Job("dense", int32, of_ones), arrays)
+
+    if inputs.mask is not None or any(jax.typeof(arrays.offsets).sharding.spec.partitions):
+        return count()
+    # Nearly always, every slot counts. The product gives both branches one type under `shard_map`.
+    all_count, lengths = counted.all(), jnp.diff(jnp.clip(arrays["offsets"], 0, slots[0]))
+    return lengths if inside is None else lax.cond(all_count, lambda: lengths * all_count, count)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

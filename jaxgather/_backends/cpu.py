@@ -31,10 +31,15 @@ class CpuBackend(NativeBackend):
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
         offer = super().offer(job, inputs)
-        if job.output != "table" or not job.may_sum_long:
-            return offer
-        in_blocks_first = sorted(offer.candidates, key=lambda c: c.kernel != SEGMENT_SUMS)
-        return offer._replace(candidates=tuple(in_blocks_first))
+        candidates = list(offer.candidates)
+        if job.is_said_sorted:  # if that is false, the sort takes its memory from the heap
+            candidates = [
+                dataclasses.replace(c, workspace_bytes=0) if c.kernel == SEGMENT_SUMS else c
+                for c in candidates
+            ]
+        if job.output == "table" and job.may_sum_long:
+            candidates.sort(key=lambda c: c.kernel != SEGMENT_SUMS)
+        return offer._replace(candidates=tuple(candidates))
 
     def facts(self) -> list[str]:
         if self.extension is None:

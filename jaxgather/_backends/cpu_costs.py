@@ -26,9 +26,11 @@ TINY_ROW_BYTES = 16  # XLA handles shorter rows element by element
 SHORT_ROW_BYTES = 128
 FEW_COLUMNS = 16  # XLA keeps this many shared indices in registers
 SHORT_DOT = 8  # elements; a shorter row does not repay the set-up of a bag of its own
+LONG_SEGMENT = 128  # slots; from here, adding in registers beats XLA even on scalars
 BAG_COST = 144  # of starting and finishing one bag's sum
-SLOT_COST = 16  # of finding one slot's segment
-SORT_COST = 48  # for each slot
+# For each slot of a ragged job. Each head takes a pass of its own.
+PASS_COST = 16
+SORT_COST = 40
 
 
 class CpuCosts(Costs):
@@ -50,9 +52,10 @@ class CpuCosts(Costs):
         ):
             return Gain(why_none=f"XLA adds {dtype} faster")
         if job.access.segments:
-            return _ragged_gain(job, inputs, rows)
-        if job.may_sum_long:
-            return Gain(rows.bytes + 8 * rows.count)  # XLA needs more passes to be as accurate
+            return _ragged_gain(job, plan, rows)
+        is_quick = rows.bytes_each > 2 * TINY_ROW_BYTES or job.access.density >= LONG_SEGMENT
+        if job.must_sum_in_blocks or (job.may_sum_long and is_quick):
+            return Gain(rows.bytes + 8 * rows.count)
         if job.output == "table":
             return _scatter_gain(job, inputs, plan, rows)
         if plan.run == 1 or (job.output == "weights" and plan.bag == 1 and plan.run < SHORT_DOT):
@@ -66,13 +69,13 @@ def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such small bags")
 
 
-def _ragged_gain(job: Job, inputs: Inputs[Typed], rows: Rows) -> Gain:
+def _ragged_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
     """XLA stores a row for each slot, and then adds each to a place in memory."""
     access, segments = job.access, job.access.segments
     assert segments is not None
-    is_sorted = segments.are_sorted if job.output == "dense" else access.indices_are_sorted
-    sort = 0 if is_sorted or job.output == "weights" or segments.count == 1 else SORT_COST
-    saved = 2 * rows.bytes - (sort + SLOT_COST) * rows.count
+    sort = 0 if job.is_said_sorted or job.output == "weights" or segments.count == 1 else SORT_COST
+    passes = 1 if plan.heads == plan.run or job.output == "weights" else plan.heads
+    saved = 2 * rows.bytes - (sort + passes * PASS_COST) * rows.count
     if job.may_sum_long and access.is_accurate:
         saved = max(saved, rows.bytes)
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such short rows")

@@ -79,7 +79,7 @@ class CudaBackend(NativeBackend):
             by_segment = super().offer(*flat)
         usual = Offer() if access.segments else super().offer(job, inputs)
         offers = [usual, by_segment]
-        if by_segment.candidates and (access.bag_size >= LONG_BAG or access.indices_are_sorted):
+        if by_segment.candidates and (access.bag_size >= LONG_BAG or job.is_said_sorted):
             offers.reverse()
         candidates = tuple(candidate for offer in offers for candidate in offer.candidates)
         # Direct loads serve every gather, so only a sum can be left without a kernel.

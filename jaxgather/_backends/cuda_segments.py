@@ -147,8 +147,7 @@ def flattened(
     ragged = access.segments
     if job.output == "dense" and (not ragged or ragged.count == 1 or inputs.offsets is not None):
         return arrays, [("keys", keys)]
-    is_hinted = access.indices_are_sorted if job.output == "table" else ragged and ragged.are_sorted
-    keys, order = _in_order(keys, bool(is_hinted))
+    keys, order = _in_order(keys, job.is_said_sorted)
     return arrays, [("keys", keys), ("order", order)]
 
 

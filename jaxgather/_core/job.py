@@ -68,6 +68,14 @@ class Job:
         return adds and access.reduction == "sum" and jnp.issubdtype(self.dtype, jnp.inexact)
 
     @property
+    def is_said_sorted(self) -> bool:
+        """Whether a hint says that the slots come in the order of the rows that they add to."""
+        access = self.access
+        if self.output == "table":
+            return access.indices_are_sorted
+        return access.segments is not None and access.segments.are_sorted
+
+    @property
     def may_sum_long(self) -> bool:
         """Whether there is reason to sum its slots in blocks."""
         access = self.access

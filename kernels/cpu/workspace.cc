@@ -82,13 +82,23 @@ int64_t segment_bytes(Op op, const Plan& plan, const Config& config) {
   const int64_t tasks = ceil_div(plan.rows, segment_rows_per_task(plan, config));
   const int64_t running = padded(2 * tasks * running_size(plan) * size_of(plan.sum_type));
   if (op == Op::kReduce && (!plan.segments || plan.has_offsets)) return running;
+  const auto counters = [&](int64_t values) {
+    return padded(most_sort_parts(plan, config) * digit_counters(values) * sizeof(int32_t));
+  };
   const Digits digits(result_rows(op, plan), config);
-  const int64_t sort = padded(most_sort_parts(plan, config) * digits.counters() * sizeof(int32_t)) +
-                       lesser(digits.passes, 2) * padded(plan.rows * sizeof(Term));
-  if (plan.segments) return running + sort;
+  const int64_t terms = padded(plan.rows * sizeof(Term));
+  int64_t unsorted =
+      running + counters(int64_t{1} << digits.bits) + lesser(digits.passes, 2) * terms;
+  if (const SegmentTiles tiles(op, plan, config); tiles.pay) {
+    const int64_t tile_bytes = padded_share(tiles.size) * size_of(plan.sum_type);
+    unsorted = (tiles.count > 1 ? counters(tiles.count) + terms : 0) +
+               padded(plan.rows / tiles.share_terms * tile_bytes) +
+               for_each_thread(tile_bytes, kWorkspaceThreads, config);
+  }
+  if (plan.segments) return greater(running, unsorted);
   const bool by_section = sections_beat_buckets(plan, config);
-  return greater(running + (plan.rows > most_rows_unsorted(plan, config) ? sort : 0),
-                 by_section ? section_bytes(plan, config) : bucket_bytes(plan, config));
+  return std::max({running, plan.rows > most_rows_unsorted(plan, config) ? unsorted : 0,
+                   by_section ? section_bytes(plan, config) : bucket_bytes(plan, config)});
 }
 
 int64_t needed_bytes(Kernel kernel, Op op, const Plan& plan, const Config& config) {

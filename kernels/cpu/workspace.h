@@ -102,9 +102,30 @@ struct Digits {
     const int used = 64 - __builtin_clzll(greater<int64_t>(keys - 1, 1));
     passes = ceil_div(used, config.digit_bits), bits = ceil_div(used, passes);
   }
+};
 
-  // For one part of the rows, padded so that no two parts share a cache line.
-  int64_t counters() const { return (int64_t{1} << bits) + kCacheLine / sizeof(int32_t); }
+// For one part of the rows, padded so that no two parts share a cache line.
+constexpr int64_t digit_counters(int64_t values) { return values + kCacheLine / sizeof(int32_t); }
+
+// The result of a sum by segment, in tiles of `1 << shift` rows.
+struct SegmentTiles {
+  int shift;
+  int64_t size, count;
+  int64_t share_terms;  // a tile has one share for this many, which takes 8 bytes for each
+  // Whether adding into tiles beats the further passes of a full sort. Long rows hide those passes.
+  bool pay;
+
+  SegmentTiles(Op op, const Plan& plan, const Config& config) {
+    const int64_t rows = result_rows(op, plan), row_bytes = plan.run * size_of(plan.sum_type);
+    const bool is_one = stays_cached(rows * row_bytes, config);  // and so needs no sort
+    shift = is_one ? 31 : 63 - __builtin_clzll(greater<int64_t>(config.tile_bytes / row_bytes, 1));
+    size = lesser(int64_t{1} << shift, rows) * plan.run;
+    count = ceil_div(rows, int64_t{1} << shift);
+    share_terms = greater(ceil_div(config.hub_rows, 4), size * size_of(plan.sum_type) / 8);
+    pay = plan.reduction == Reduction::kSum && plan.rows >= rows &&
+          row_bytes <= 4 * config.short_row_bytes && count <= int64_t{1} << config.digit_bits &&
+          (count == 1 || Digits(rows, config).passes > 1);
+  }
 };
 
 inline int64_t most_sort_parts(const Plan& plan, const Config& config) {

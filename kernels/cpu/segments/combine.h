@@ -10,6 +10,19 @@ namespace jaxgather::cpu::JG_LEVEL {
 template <class Sum>
 using PositionAs = std::conditional_t<sizeof(Sum) == 4, int32_t, int64_t>;
 
+// GCC would keep a vector of one lane in memory.
+template <class T, int kWidth>
+using Lanes = std::conditional_t<kWidth == 1, T, Vector<T, kWidth>>;
+
+template <int kWidth, class Source>
+JG_INLINE Lanes<typename Source::Sum, kWidth> load_lanes(Source source, int64_t at) {
+  if constexpr (kWidth == 1) {
+    return source[at];
+  } else {
+    return load_sums<kWidth>(source, at);
+  }
+}
+
 // A block of terms, ready for the innermost loops.
 template <class Sum>
 struct Operands {
@@ -19,14 +32,15 @@ struct Operands {
   const Sum* weights;
   Ranking<Sum> ranking;
   const int32_t* rows;
-  int ahead;  // `offsets` goes on for this many beyond the last term
+  bool straddles;  // whether a row's vectors may start in the middle of a cache line
+  int ahead;       // `offsets` goes on for this many beyond the last term
   int64_t offsets[kBlockRows + kMostSummedRowsAhead], weight_offsets[kBlockRows];
 };
 
 template <class Sum, int kWidth>
 struct Adding {
   static constexpr int kMostVectors = 8;
-  using Values = Vector<Sum, kWidth>;
+  using Values = Lanes<Sum, kWidth>;
   Values sums;
 
   JG_INLINE void start(const Operands<Sum>&, int) { sums = Values{}; }
@@ -39,8 +53,8 @@ struct Adding {
 template <class Sum, int kWidth>
 struct Choosing {
   static constexpr int kMostVectors = 4;
-  using Values = Vector<Sum, kWidth>;
-  using Rows = Vector<PositionAs<Sum>, kWidth>;
+  using Values = Lanes<Sum, kWidth>;
+  using Rows = Lanes<PositionAs<Sum>, kWidth>;
   Values ranks;
   Rows rows;
 
@@ -73,11 +87,25 @@ JG_INLINE void put(const Accumulator& later, Sum* running, int64_t run, bool con
   earlier.store_to(running, run);
 }
 
-// Makes `running` the result of terms [begin, end), or if it `continues` appends them to it.
+// A long row takes several passes. This many segments share the set-up of each, and are few enough
+// that a row's pieces are still read at about the same time.
+constexpr int kGroupedSegments = 16;
+
+// Segments that follow each other in a block. Segment `s` has terms [starts[s], starts[s + 1]).
+template <class Sum>
+struct SegmentGroup {
+  int count;
+  const int* starts;
+  const int32_t* destinations;  // of each term, in rows from `results`
+  Sum* results;
+  int64_t pitch;   // 0 if `results` is the place of the one segment
+  bool continues;  // whether the terms are appended to what is there
+};
+
 // With `kEach`, every column has a weight of its own.
 template <class Source, template <class, int> class Accumulator, bool kEach,
           class Sum = typename Source::Sum>
-void combine(const Operands<Sum>& from, int begin, int end, Sum* running, bool continues) {
+void combine(const Operands<Sum>& from, const SegmentGroup<Sum> group) {
   const int64_t parts = kEach ? 1 : from.parts, width = parts == 1 ? from.run : from.run / parts;
   const int64_t* ahead = from.offsets + from.ahead;
   for (int64_t part = 0, column = 0; part < parts; ++part) {
@@ -86,32 +114,69 @@ void combine(const Operands<Sum>& from, int begin, int end, Sum* running, bool c
       constexpr int kPerLine = kCacheLine / sizeof(typename Source::Stored);
       const Source source = Source{from.source, from.source_type}.from(column);
       const Sum* weights = from.weights + (kEach ? column : part);
-      Accumulator<Sum, kWidth> own[kCount];
+      const bool straddles = columns > 1 && from.straddles;
+      for (int s = 0, t = group.starts[0]; s < group.count; ++s) {
+        Sum* running = group.results + group.destinations[t] * group.pitch + column;
+        Accumulator<Sum, kWidth> own[kCount];
 #pragma GCC unroll 8
-      for (int v = 0; v < kCount; ++v) own[v].start(from, begin);
-      for (int t = begin; t < end; ++t) {
-        for (int i = 0; i < columns; i += kPerLine)
-          __builtin_prefetch(source.address(ahead[t] + i));
-        if (columns > 1) __builtin_prefetch(source.address(ahead[t] + columns - 1));
-        const Source row = source.from(from.offsets[t]);
-        const Sum* weight = weights + from.weight_offsets[t];
+        for (int v = 0; v < kCount; ++v) own[v].start(from, t);
+        for (const int end = group.starts[s + 1]; t < end; ++t) {
+          for (int i = 0; i < columns; i += kPerLine)
+            __builtin_prefetch(source.address(ahead[t] + i));
+          if (straddles) __builtin_prefetch(source.address(ahead[t] + columns - 1));
+          const Source row = source.from(from.offsets[t]);
+          const Sum* weight = weights + from.weight_offsets[t];
 #pragma GCC unroll 8
-        for (int v = 0; v < kCount; ++v) {
-          const auto values = load_sums<kWidth>(row, v * kWidth);
-          if constexpr (kEach) {
-            own[v].take(from, t, values * load<Vector<Sum, kWidth>>(weight + v * kWidth));
-          } else {
-            own[v].take(from, t, values * load<Sum>(weight));
+          for (int v = 0; v < kCount; ++v) {
+            const auto values = load_lanes<kWidth>(row, v * kWidth);
+            if constexpr (kEach) {
+              own[v].take(from, t, values * load<Lanes<Sum, kWidth>>(weight + v * kWidth));
+            } else {
+              own[v].take(from, t, values * load<Sum>(weight));
+            }
           }
         }
-      }
 #pragma GCC unroll 8
-      for (int v = 0; v < kCount; ++v)
-        put(own[v], running + column + v * kWidth, from.run, continues);
+        for (int v = 0; v < kCount; ++v)
+          put(own[v], running + v * kWidth, from.run, group.continues);
+      }
       column += columns;
     };
     constexpr int kMost = Source::kTyped ? Accumulator<Sum, 1>::kMostVectors * kLanes<Sum> : 1;
     for_each_vector<kMost>(width, pass);
+  }
+}
+
+// Adds each of `count` terms to its own row of `sums`.
+template <class Source, bool kEach, class Sum = typename Source::Sum>
+void add_each(const Operands<Sum>& from, int count, const int32_t* rows, Sum* sums) {
+  const int64_t run = from.run, parts = kEach ? 1 : from.parts, width = run / parts;
+  const int64_t* ahead = from.offsets + from.ahead;
+  for (int64_t part = 0, column = 0; part < parts; ++part) {
+    const auto pass = [&](int64_t, auto columns) JG_INLINED {
+      constexpr int kWidth = lesser<int>(columns, kLanes<Sum>);
+      constexpr int kPerLine = kCacheLine / sizeof(typename Source::Stored);
+      using Values = Lanes<Sum, kWidth>;
+      const Source source = Source{from.source, from.source_type}.from(column);
+      const Sum* weights = from.weights + (kEach ? column : part);
+      Sum* const first = sums + column;
+      for (int t = 0; t < count; ++t) {
+        for (int i = 0; columns > 1 && i < columns; i += kPerLine)
+          __builtin_prefetch(source.address(ahead[t] + i));
+        const Source row = source.from(from.offsets[t]);
+        const Sum* weight = weights + from.weight_offsets[t];
+        Sum* to = first + rows[t] * run;
+        const Sum shared = load<Sum>(weight);
+#pragma GCC unroll 8
+        for (int at = 0; at < columns; at += kWidth) {
+          const Values values = load_lanes<kWidth>(row, at);
+          store(to + at, load<Values>(to + at) +
+                             (kEach ? values * load<Values>(weight + at) : values * shared));
+        }
+      }
+      column += columns;
+    };
+    for_each_vector<Source::kTyped ? 4 * kLanes<Sum> : 1>(width, pass);
   }
 }
 

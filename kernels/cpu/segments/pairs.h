@@ -2,6 +2,7 @@
 // Sums in either direction and dot products need nothing else, however the segments were given.
 #pragma once
 
+#include <cstring>
 #include <numeric>
 
 #include "kernels/cpu/rows.h"
@@ -28,6 +29,14 @@ class RowOffsets {
     } else {
       std::transform(rows, rows + count, offsets, [&](int32_t row) { return walk(row); });
     }
+  }
+
+  // The array's values for consecutive rows.
+  template <class T>
+  void read(const void* array, int64_t row, int count, T* values) const {
+    const T* typed = static_cast<const T*>(array);
+    if (merges_ && step_ == 1) return void(std::memcpy(values, typed + row, count * sizeof(T)));
+    for (int t = 0; t < count; ++t) std::memcpy(values + t, typed + (*this)(row + t), sizeof(T));
   }
 
  private:

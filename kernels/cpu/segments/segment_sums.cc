@@ -4,7 +4,11 @@
 // finishes the segments that lie inside it. Its first and last may go on in other tasks, so it
 // keeps their running results, and these are merged in order at the end. A long segment is thus
 // summed in blocks, and no bit depends on the thread count.
+//
+// Short rows that are out of order would cost more to sort than to add. They are sorted only by
+// tile, and added in the cache.
 #include "kernels/cpu/memory.h"
+#include "kernels/cpu/scatter/tiles.h"
 #include "kernels/cpu/scatter/updates.h"
 #include "kernels/cpu/segments/combine.h"
 #include "kernels/cpu/segments/terms.h"
@@ -12,40 +16,58 @@
 namespace jaxgather::cpu::JG_LEVEL {
 namespace {
 
+constexpr int kShortSegment = 16;  // terms; leaving the loop over them is then mispredicted often
+
+// Where each run of equal destinations starts, and then the block's end. Returns how many there
+// are.
+int find_starts(const TermBlock& block, int* starts) {
+  const int count = block.count;
+  uint8_t differs[kBlockRows + 64];
+  differs[0] = 1;
+  for (int t = 1; t < count; ++t) differs[t] = block.destinations[t] != block.destinations[t - 1];
+  std::memset(differs + count, 0, 64);
+  int found = 0;
+  for (int first = 0; first < count; first += 64) {
+    uint64_t bits = 0;
+    // The multiplication moves the low bit of each of eight bytes into the top byte.
+    for (int at = 0; at < 64; at += 8)
+      bits |= load<uint64_t>(differs + first + at) * 0x0102040810204080 >> 56 << at;
+    for (; bits; bits &= bits - 1) starts[found++] = first + __builtin_ctzll(bits);
+  }
+  starts[found] = count;
+  return found;
+}
+
 template <class Sum>
 class SegmentSums {
  public:
-  using Combine = void(const Operands<Sum>&, int, int, Sum*, bool);
+  using Combine = void(const Operands<Sum>&, SegmentGroup<Sum>);
+  using AddEach = void(const Operands<Sum>&, int, const int32_t*, Sum*);
 
-  SegmentSums(const Call& call, const Context& context, Combine* combine)
-      : call_(call), plan_(call.plan), context_(context), combine_(combine) {}
+  SegmentSums(const Call& call, const Context& context, Combine* combine, AddEach* add_each)
+      : call_(call), plan_(call.plan), context_(context), combine_(combine), add_each_(add_each) {}
 
   void run() const {
+    const Config& config = context_.config;
     OrderedTerms terms(call_, context_);
-    const int64_t task_size = segment_rows_per_task(plan_, context_.config);
-    const bool is_fixed = reduces_ && !plan_.segments;
-    if (!is_fixed && !terms.are_in_order(task_size)) {
-      if (!plan_.segments && !terms.has_hub(most_rows_unsorted(plan_, context_.config))) {
-        const bool by_section = sections_beat_buckets(plan_, context_.config);
-        return (by_section ? sum_sections : sum_buckets)(call_, context_);
-      }
-      if (reduces_ && plan_.has_offsets) return clear_together(0, result_rows_);  // they fall
+    const SegmentTiles tiles(context_.op, plan_, config);
+    const int64_t task_size = segment_rows_per_task(plan_, config);
+    if (reduces_ && (!plan_.segments || plan_.has_offsets)) {
+      const bool falls = plan_.has_offsets && !terms.are_in_order(task_size);
+      return falls ? clear_together(0, result_rows_) : add_in_order(terms, task_size);
+    }
+    // Finding short segments of tiny rows costs more than adding each row where it belongs.
+    const bool are_tiny =
+        row_bytes_ <= 2 * kTinyRowBytes && plan_.rows < kShortSegment * result_rows_;
+    const bool needs_no_sort = !plan_.segments || (tiles.pay && tiles.count == 1);
+    const bool ignores_order = are_tiny && needs_no_sort && !terms.has_hub(tiles.share_terms);
+    if (ignores_order || !terms.are_in_order(task_size)) {
+      if (!plan_.segments && !terms.has_hub(most_rows_unsorted(plan_, config)))
+        return (sections_beat_buckets(plan_, config) ? sum_sections : sum_buckets)(call_, context_);
+      if (tiles.pay) return add_by_tile(terms, tiles);
       terms.sort();
     }
-    if (!has_base_) advise_huge_pages(result_, result_rows_ * row_bytes_);
-    if (!has_base_ && !clears_gaps_) clear_together(0, result_rows_);
-
-    const int64_t tasks = ceil_div(terms.size(), task_size), size = running_size(plan_);
-    Sum* running = context_.workspace.take<Sum>(2 * tasks * size);
-    std::vector<Edges> edges(tasks);
-    parallel_for(context_.pool, tasks, [&](int64_t task, int) {
-      Edges own{{-1, running + 2 * task * size}, {-1, running + (2 * task + 1) * size}};
-      Operands<Sum> operands;
-      terms.for_each_block(task * task_size, lesser((task + 1) * task_size, terms.size()),
-                           [&](const TermBlock& block) { add_block(block, operands, own); });
-      edges[task] = own;
-    });
-    merge_edges(edges);
+    add_in_order(terms, task_size);
   }
 
  private:
@@ -59,7 +81,27 @@ class SegmentSums {
     Running first, last;
   };
 
-  void prepare(const TermBlock& block, Operands<Sum>& operands) const {
+  void add_in_order(const OrderedTerms& terms, int64_t task_size) const {
+    if (!has_base_) advise_huge_pages(result_, result_rows_ * row_bytes_);
+    if (!has_base_ && !clears_gaps_) clear_together(0, result_rows_);
+
+    const int64_t tasks = ceil_div(terms.size(), task_size), size = running_size(plan_);
+    Sum* running = context_.workspace.take<Sum>(2 * tasks * size);
+    std::vector<Edges> edges(tasks);
+    parallel_for(context_.pool, tasks, [&](int64_t task, int) {
+      Edges own{{-1, running + 2 * task * size}, {-1, running + (2 * task + 1) * size}};
+      Operands<Sum> operands;
+      terms.for_each_block(task * task_size, lesser((task + 1) * task_size, terms.size()),
+                           [&](const TermBlock& block) {
+                             prepare(block, terms.carry_weights(), operands);
+                             add_block(block, operands, own);
+                           });
+      edges[task] = own;
+    });
+    merge_edges(edges);
+  }
+
+  void prepare(const TermBlock& block, bool carries_weights, Operands<Sum>& operands) const {
     static constexpr Sum kOne = 1;
     const Type type = reduces_ ? plan_.table_type : plan_.dense_type;
     const int64_t run = plan_.run, item = size_of(type);
@@ -67,6 +109,9 @@ class SegmentSums {
     operands.source = reduces_ ? call_.table : call_.dense, operands.source_type = type;
     operands.run = run, operands.parts = plan_.has_weights ? plan_.parts : 1;
     operands.ranking = ranking_, operands.rows = block.rows, operands.ahead = ahead;
+    const int64_t part_bytes = run / operands.parts * item;
+    operands.straddles = reinterpret_cast<std::uintptr_t>(operands.source) % kCacheLine ||
+                         (part_bytes % kCacheLine && kCacheLine % part_bytes);
     for (int t = 0; t < count; ++t) operands.offsets[t] = block.sources[t] * run;
     std::fill_n(operands.offsets + count, ahead, operands.offsets[count - 1]);
     for (int t = 0; t < ahead; ++t)
@@ -74,6 +119,10 @@ class SegmentSums {
 
     operands.weights = plan_.has_weights ? static_cast<const Sum*>(call_.weights) : &kOne;
     if (!plan_.has_weights) return void(std::fill_n(operands.weight_offsets, count, 0));
+    if (carries_weights) {
+      operands.weights = reinterpret_cast<const Sum*>(block.rows);
+      return std::iota(operands.weight_offsets, operands.weight_offsets + count, 0);
+    }
     weight_at_.map(block.rows, count, operands.weight_offsets);
     if (block.rows[count - 1] - block.rows[0] == count - 1) return;  // the hardware follows these
     for (int t = 0; t < count; ++t)
@@ -81,33 +130,54 @@ class SegmentSums {
   }
 
   void add_block(const TermBlock& block, Operands<Sum>& operands, Edges& edges) const {
-    prepare(block, operands);
-    int starts[kBlockRows + 1], segments = 1;
-    starts[0] = 0;
-    for (int t = 1; t < block.count; ++t) {
-      starts[segments] = t;
-      segments += block.destinations[t] != block.destinations[t - 1];
-    }
-    starts[segments] = block.count;
+    int starts[kBlockRows + 1];
+    const int segments = find_starts(block, starts);
 
+    const auto destination = [&](int s) -> int64_t { return block.destinations[starts[s]]; };
     Running* open = edges.last.destination < 0 ? &edges.first : &edges.last;
-    int64_t previous = open->destination;
-    bool is_pending = open == &edges.last;  // whether `open` has yet to be written to the result
     for (int s = 0; s < segments; ++s) {
-      const int64_t destination = block.destinations[starts[s]];
-      const bool continues = destination == previous;
-      if (!continues && previous >= 0) {
-        if (is_pending) finish(*open);
-        if (clears_gaps_ && destination > previous + 1) clear(previous + 1, destination);
-        open = &edges.last, is_pending = true;
+      const bool continues = destination(s) == open->destination;
+      if (!continues && open->destination >= 0) {
+        if (open == &edges.last) finish(*open);
+        clear_gap(open->destination, destination(s));
+        open = &edges.last;
+        // All but the block's last segment are whole, and need no running result.
+        for (int n; is_direct_ && s + 1 < segments; s += n) {
+          n = lesser(segments - 1 - s, kGroupedSegments);
+          for (int k = s; k < s + n; ++k) clear_gap(destination(k), destination(k + 1));
+          combine_(operands, {n, starts + s, block.destinations, reinterpret_cast<Sum*>(result_),
+                              plan_.run, has_base_});
+        }
       }
-      open->destination = previous = destination;
-      const bool is_whole = !continues && open == &edges.last && s + 1 < segments;
-      Sum* values = open->values;
-      if (is_whole && is_direct_)
-        values = static_cast<Sum*>(row_at(destination)), is_pending = false;
-      combine_(operands, starts[s], starts[s + 1], values, continues);
+      open->destination = destination(s);
+      combine_(operands, {1, starts + s, block.destinations, open->values, 0, continues});
     }
+  }
+
+  void add_by_tile(OrderedTerms& terms, const SegmentTiles& tiles) const {
+    const int32_t all = plan_.rows, *ends = tiles.count == 1 ? &all : terms.sort_by_tile(tiles);
+    const int64_t size = result_rows_ * plan_.run;
+    const auto tile = [&](int64_t t) {
+      const int64_t first = t ? ends[t - 1] : 0, begin = t * tiles.size;
+      const int64_t shares = greater<int64_t>((ends[t] - first) / tiles.share_terms, 1);
+      return Tile{begin, lesser(tiles.size, size - begin), first, ends[t], shares};
+    };
+    const auto add = [&](const Tile& tile, Sum* sums) {
+      const int32_t first_row = tile.begin / plan_.run;
+      Operands<Sum> operands;
+      terms.for_each_block(tile.first, tile.last, [&](const TermBlock& block) {
+        prepare(block, terms.carry_weights(), operands);
+        int32_t rows[kBlockRows];
+        for (int t = 0; t < block.count; ++t) rows[t] = block.destinations[t] - first_row;
+        add_each_(operands, block.count, rows, sums);
+      });
+    };
+    Call into = call_;  // with the result as its table
+    into.table = result_, into.plan.table_type = result_type_, into.plan.table_size = size;
+    into.plan.item_bytes = size_of(result_type_), into.plan.has_base = has_base_;
+    if (!has_base_) advise_huge_pages(result_, result_rows_ * row_bytes_);
+    const int64_t cost = plan_.rows * greater<int64_t>(row_bytes_, kLeastSummedRowCost);
+    TileSums<Sum>(into, context_, {tiles.count, tiles.size, cost, tile, add}).run();
   }
 
   void merge_edges(const std::vector<Edges>& edges) const {
@@ -151,6 +221,10 @@ class SegmentSums {
     std::memset(row_at(first), gives_positions(plan_) ? 0xff : 0, (last - first) * row_bytes_);
   }
 
+  void clear_gap(int64_t before, int64_t after) const {
+    if (clears_gaps_ && after > before + 1) clear(before + 1, after);
+  }
+
   void clear_together(int64_t first, int64_t last) const {
     const int64_t rows = ceil_div(4 * context_.config.task_bytes, row_bytes_);
     if (last - first <= rows) return clear(first, last);
@@ -163,6 +237,7 @@ class SegmentSums {
   const Plan& plan_;
   const Context& context_;
   Combine* const combine_;
+  AddEach* const add_each_;
   const bool reduces_ = context_.op == Op::kReduce, is_sum_ = plan_.reduction == Reduction::kSum;
   const bool has_base_ = !reduces_ && plan_.has_base;
   const Type result_type_ = reduces_ ? plan_.dense_type : plan_.table_type;
@@ -170,8 +245,8 @@ class SegmentSums {
   const int64_t result_rows_ = result_rows(context_.op, plan_);
   const int64_t row_bytes_ = plan_.run * size_of(result_type_);
   const bool clears_gaps_ = !has_base_ && !clears_first(plan_, result_rows_);
-  // Whether the registers can be stored in the result as they are.
-  const bool is_direct_ = is_sum_ && !has_base_ && size_of(result_type_) == sizeof(Sum);
+  // Whether the registers have the result's type.
+  const bool is_direct_ = is_sum_ && size_of(result_type_) == sizeof(Sum);
   const Ranking<Sum> ranking_{plan_};
   const RowOffsets weight_at_{plan_, plan_.weight};
 };
@@ -187,7 +262,9 @@ void sum_segments(const Call& call, const Context& context) {
     const auto chosen = plan.reduction != Reduction::kSum ? combine<Source, Choosing, false>
                         : has_weight_each                 ? combine<Source, Adding, true>
                                                           : combine<Source, Adding, false>;
-    SegmentSums<typename Source::Sum>(call, context, chosen).run();
+    SegmentSums<typename Source::Sum>(
+        call, context, chosen, has_weight_each ? add_each<Source, true> : add_each<Source, false>)
+        .run();
   });
 }
 

@@ -19,10 +19,14 @@ struct TermBlock {
 class OrderedTerms {
  public:
   OrderedTerms(const Call& call, const Context& context)
-      : plan_(call.plan), context_(context), pairs_(call, context.config), size_(plan_.rows) {}
+      : plan_(call.plan), context_(context), pairs_(call, context.config), weights_(call.weights) {}
 
   // Of the plan's rows, or after `sort` of the terms.
   int64_t size() const { return size_; }
+
+  // Whether each term has the bits of its weight in place of its row. Sorted rows would otherwise
+  // have to fetch their weights from all over the array.
+  bool carry_weights() const { return carry_weights_; }
 
   // Whether no destination is less than one before it. It gives up at the first that is.
   bool are_in_order(int64_t task_rows) const {
@@ -65,40 +69,22 @@ class OrderedTerms {
     return false;
   }
 
-  // A radix sort, least digit first. Each pass splits the terms evenly, wherever they are going.
+  // A radix sort, least digit first.
   void sort() {
     const Digits digits(result_rows(context_.op, plan_), context_.config);
-    const int64_t parts = worker_count(context_.pool, most_sort_parts(plan_, context_.config));
-    const int64_t pitch = digits.counters();
-    int32_t* cursors = context_.workspace.take<int32_t>(parts * pitch);
+    const int values = 1 << digits.bits;
+    int32_t* cursors = take_cursors(values);
     Term* buffers[2] = {};
-    for (int pass = 0; pass < digits.passes; ++pass) {
-      const int shift = pass * digits.bits, mask = (1 << digits.bits) - 1;
-      const int64_t part_size = ceil_div(size_, parts);
-      const auto over_parts = [&](auto f) {
-        parallel_for(context_.pool, parts, [&](int64_t part, int) {
-          for_each_term(part * part_size, lesser((part + 1) * part_size, size_),
-                        [f, shift, mask, own = cursors + part * pitch](Term term)
-                            JG_INLINED { f(own[term.destination >> shift & mask], term); });
-        });
-      };
-      std::fill_n(cursors, parts * pitch, 0);
-      over_parts([](int32_t& count, Term) { ++count; });
-      int32_t total = 0;
-      for (int digit = 0; digit <= mask; ++digit) {
-        for (int64_t part = 0; part < parts; ++part) {
-          total += std::exchange(cursors[part * pitch + digit], total);
-        }
-      }
-      Term*& to = buffers[pass % 2];
-      if (!to) to = context_.workspace.take<Term>(total);
-      over_parts([to = to](int32_t& cursor, Term term) {
-        Term* place = to + cursor++;
-        __builtin_prefetch(reinterpret_cast<char*>(place) + kCacheLine, 1);
-        *place = term;
-      });
-      sorted_ = to, size_ = total;
-    }
+    for (int pass = 0; pass < digits.passes; ++pass)
+      sort_by_digit(pass * digits.bits, values - 1, values, cursors, buffers[pass % 2]);
+  }
+
+  // Returns where each tile's terms end.
+  const int32_t* sort_by_tile(const SegmentTiles& tiles) {
+    int32_t* cursors = take_cursors(tiles.count);
+    Term* buffer = nullptr;
+    sort_by_digit(tiles.shift, -1, tiles.count, cursors, buffer);
+    return cursors + (parts_ - 1) * digit_counters(tiles.count);
   }
 
   // Calls `f(block)` over [first, last), without the rows that are dropped.
@@ -135,15 +121,62 @@ class OrderedTerms {
   }
 
  private:
-  template <class F>
+  int32_t* take_cursors(int64_t values) const {
+    return context_.workspace.take<int32_t>(parts_ * digit_counters(values));
+  }
+
+  // One pass of a stable counting sort. It splits the terms evenly, wherever they are going.
+  void sort_by_digit(int shift, int mask, int values, int32_t* cursors, Term*& to) {
+    carry_weights_ = plan_.has_weights && plan_.parts == 1 && plan_.reduction == Reduction::kSum &&
+                     size_of(plan_.sum_type) == sizeof(Term::row);
+    const int64_t pitch = digit_counters(values), part_size = ceil_div(size_, parts_);
+    const auto over_parts = [&](auto f) {
+      parallel_for(context_.pool, parts_, [&](int64_t part, int) {
+        f(part * part_size, lesser((part + 1) * part_size, size_), cursors + part * pitch);
+      });
+    };
+    std::fill_n(cursors, parts_ * pitch, 0);
+    over_parts([&](int64_t first, int64_t last, int32_t* counts) {
+      for_each_term<false>(
+          first, last, [=](Term term) JG_INLINED { ++counts[term.destination >> shift & mask]; });
+    });
+    int32_t total = 0;
+    for (int digit = 0; digit < values; ++digit) {
+      for (int64_t part = 0; part < parts_; ++part)
+        total += std::exchange(cursors[part * pitch + digit], total);
+    }
+    if (!to) to = context_.workspace.take<Term>(total);
+    over_parts([&](int64_t first, int64_t last, int32_t* own) {
+      for_each_term<true>(first, last, [=](Term term) JG_INLINED {
+        Term* place = to + own[term.destination >> shift & mask]++;
+        __builtin_prefetch(reinterpret_cast<char*>(place) + 2 * kCacheLine, 1);
+        *place = term;
+      });
+    });
+    sorted_ = to, size_ = total;
+  }
+
+  // Without `kWhole`, a term's row is not to be read.
+  template <bool kWhole, class F>
   JG_INLINE void for_each_term(int64_t first, int64_t last, F f) const {
     if (const Term* sorted = sorted_) {
       for (int64_t t = first; t < last; ++t) f(sorted[t]);
       return;
     }
-    for_each_block(first, last, [f](const TermBlock& terms) {
-      for (int t = 0, count = terms.count; t < count; ++t)
-        f(Term{terms.destinations[t], terms.sources[t], terms.rows[t]});
+    pairs_.for_each_block(first, last, [&, f](const PairBlock& pairs) {
+      const bool reduces = context_.op == Op::kReduce;
+      const int32_t *to = reduces ? pairs.dense : pairs.cells,
+                    *from = reduces ? pairs.cells : pairs.dense;
+      const int count = pairs.count;
+      int32_t rows[kBlockRows];
+      if (kWhole && carry_weights_) {
+        weight_at_.read(weights_, pairs.first, count, rows);
+      } else if (kWhole) {
+        std::iota(rows, rows + count, int32_t(pairs.first));
+      }
+      for (int t = 0; t < count; ++t) {
+        if ((to[t] | from[t]) >= 0) f(Term{to[t], from[t], kWhole ? rows[t] : 0});
+      }
     });
   }
 
@@ -169,7 +202,11 @@ class OrderedTerms {
   const Plan& plan_;
   const Context& context_;
   const Pairs pairs_;
-  int64_t size_;
+  const void* const weights_;
+  const RowOffsets weight_at_{plan_, plan_.weight};
+  const int64_t parts_ = worker_count(context_.pool, most_sort_parts(plan_, context_.config));
+  int64_t size_ = plan_.rows;
+  bool carry_weights_ = false;
   const Term* sorted_ = nullptr;
 };
 

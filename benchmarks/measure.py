@@ -43,6 +43,8 @@ def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any)
 def _in_pytorch(work: Workload, args: Any) -> Call:
     tensors = [torch.from_dlpack(a).clone() for a in args]
     tensors = [t.long() if t.dtype == torch.int32 else t for t in tensors]
+    if work.pytorch_setup:
+        return work.pytorch_setup(*tensors)
     if not work.gradient_by:
         return functools.partial(work.pytorch, *tensors)
     cotangent, *tensors = tensors
@@ -64,7 +66,11 @@ def _seconds(call: Call, repeats: int) -> float:
 
 
 def race(contenders: dict[str, Call], seconds: float) -> dict[str, float]:
-    """Median times. PyTorch runs in blocks of its own, because its idle threads spin."""
+    """Median times. PyTorch runs in blocks of its own, because its idle threads spin. That keeps
+    its caches warm, so it is set against "alone": ours, in blocks too.
+    """
+    if "torch" in contenders:
+        contenders = {**contenders, "alone": contenders["ours"]}
     repeats = {}
     for name, call in contenders.items():
         _seconds(call, 1)
@@ -72,8 +78,9 @@ def race(contenders: dict[str, Call], seconds: float) -> dict[str, float]:
         queued = int(3e-3 / _seconds(call, 1)) if jax.default_backend() != "cpu" else 1
         repeats[name] = min(max(queued, 1), 20)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    teams = [[n for n in contenders if (n == "torch") == is_torch] for is_torch in (False, True)]
-    for team in filter(None, teams * 3):
+    apart = [name for name in ("torch", "alone") if name in contenders]
+    teams = [[name for name in contenders if name not in apart], *([name] for name in apart)]
+    for team in teams * 3:
         time.sleep(0.03 if jax.default_backend() == "cpu" else 0)
         deadline, first = time.perf_counter() + seconds * len(team) / 3, True
         while first or time.perf_counter() < deadline:
@@ -172,7 +179,7 @@ def measure(
         if " while(" not in repeatable.as_text():  # a launch for each index would take minutes
             compiled["deterministic"] = repeatable
     contenders: dict[str, Call] = {n: functools.partial(c, *args) for n, c in compiled.items()}
-    if torch and work.pytorch:
+    if torch and (work.pytorch or work.pytorch_setup):
         try:
             (call := _in_pytorch(work, args))()
             contenders["torch"] = call

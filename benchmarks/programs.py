@@ -3,6 +3,7 @@
 traps    `accelerate`, where a custom call in the wrong place would lose badly
 direct   the same for direct calls under plain `jit`
 models   `accelerate` on unmodified training code that gathers a lot
+ragged   `gather_reduce` and `gather_dot`, also beside PyTorch
 eager    small calls with no `jit` around them
 """
 
@@ -18,7 +19,18 @@ from jax.ops import segment_sum
 from jax.scipy.ndimage import map_coordinates
 
 import jaxgather as jg
-from benchmarks.workloads import BF16, F32, U8, Workload, ids, pair_energy, values
+from benchmarks import ragged
+from benchmarks.workloads import (
+    BF16,
+    F32,
+    U8,
+    Workload,
+    gradient_of,
+    ids,
+    pair_energy,
+    sorted_receivers,
+    values,
+)
 
 Function = Callable[..., Any]
 
@@ -34,16 +46,6 @@ def _program(
 
 def _fold(step: Function, first: Any, xs: Any) -> Any:
     return lax.scan(lambda carry, x: (step(carry, x), None), first, xs)[0]
-
-
-def _gradient(fn: Function, by: int | tuple[int, ...] = 0) -> Function:
-    return jax.grad(lambda *args: (fn(*args).astype(F32) ** 2).sum(), by)
-
-
-def _receivers(nodes: int, count: int) -> jax.Array:
-    """Sorted, with a long tail of degrees."""
-    ranks = (nodes * (ids(2**20, (count,)) / 2**20) ** 1.6).astype(int)
-    return jnp.sort(ids(nodes, (nodes,), "permutation")[ranks])
 
 
 def _recurrence(take: Function, table: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -110,12 +112,12 @@ def _traps(s: int) -> list[Workload]:
         _program(
             "lookups in a scan, gradient",
             lambda: (values((2500, 80)), ids(2500, (300, 6))),
-            _gradient(functools.partial(_recurrence, jnp.take)),
+            gradient_of(functools.partial(_recurrence, jnp.take)),
         ),
         _program(
             "ten lookups, gradient",
             lambda: (values((40000 * s, 48)), ids(40000 * s, (10, 100))),
-            _gradient(lambda t, i: sum(jnp.sin(t[k]) for k in i)),
+            gradient_of(lambda t, i: sum(jnp.sin(t[k]) for k in i)),
         ),
     ]
 
@@ -156,7 +158,7 @@ def _direct(s: int) -> list[Workload]:
         both(
             "lookups in a scan, gradient",
             lambda: (values((2500, 80)), ids(2500, (300, 6))),
-            lambda np_, *args: _gradient(functools.partial(_recurrence, np_.take))(*args),
+            lambda np_, *args: gradient_of(functools.partial(_recurrence, np_.take))(*args),
         ),
         both(
             "int8 scatter_add",
@@ -212,29 +214,29 @@ def _models(s: int) -> list[Workload]:
                 values((2, 32, 32)) / 6,
                 values((n, 32)),
                 ids(n, (2 * e,)),
-                _receivers(n, 2 * e),
+                sorted_receivers(n, 2 * e),
             ),
-            _gradient(_graph_convolution),
+            gradient_of(_graph_convolution),
         ),
         _program(
             "graph attention",
-            lambda: (values((n, 4, 16)), values((n, 4)), ids(n, (e,)), _receivers(n, e)),
-            _gradient(_graph_attention, (0, 1)),
+            lambda: (values((n, 4, 16)), values((n, 4)), ids(n, (e,)), sorted_receivers(n, e)),
+            gradient_of(_graph_attention, (0, 1)),
         ),
         _program(
             "link scores",
             lambda: (values((n, 64)), ids(n, (e,)), ids(n, (e,))),
-            _gradient(lambda t, i, j: (t[i] * t[j]).sum(-1)),
+            gradient_of(lambda t, i, j: (t[i] * t[j]).sum(-1)),
         ),
         _program(
             "weighted bags",
             lambda: (values((n, 64)), ids(n, (bags, 32)), values((bags, 32))),
-            _gradient(lambda t, i, w: (t[i] * w[..., None]).sum(1), (0, 2)),
+            gradient_of(lambda t, i, w: (t[i] * w[..., None]).sum(1), (0, 2)),
         ),
         _program(
             "ragged bags",
-            lambda: (values((n, 64)), ids(n, (slots,)), _receivers(bags, slots)),
-            _gradient(lambda t, i, bag: segment_sum(jnp.take(t, i, axis=0), bag, bags)),
+            lambda: (values((n, 64)), ids(n, (slots,)), sorted_receivers(bags, slots)),
+            gradient_of(lambda t, i, bag: segment_sum(jnp.take(t, i, axis=0), bag, bags)),
         ),
         _program(
             "expert combine bf16",
@@ -243,12 +245,12 @@ def _models(s: int) -> list[Workload]:
                 ids(8192 * s, (2048 * s, 4)),
                 values((2048 * s, 4), BF16),
             ),
-            _gradient(lambda t, i, w: jnp.einsum("tk,tkd->td", w, t[i]), (0, 2)),
+            gradient_of(lambda t, i, w: jnp.einsum("tk,tkd->td", w, t[i]), (0, 2)),
         ),
         _program(
             "embedding bf16",
             lambda: (values((16000, 512), BF16), ids(16000, (8192 * s,))),
-            _gradient(lambda t, i: t[i]),
+            gradient_of(lambda t, i: t[i]),
         ),
         _program(
             "neighbour-list forces",
@@ -282,4 +284,10 @@ def _eager() -> list[Workload]:
 
 def groups(s: int) -> dict[str, list[Workload]]:
     """`s` multiplies the sizes, as in `workloads.groups`."""
-    return {"traps": _traps(s), "direct": _direct(s), "models": _models(s), "eager": _eager()}
+    return {
+        "traps": _traps(s),
+        "direct": _direct(s),
+        "models": _models(s),
+        "ragged": ragged.workloads(s),
+        "eager": _eager(),
+    }

@@ -20,7 +20,7 @@ VARIANTS = {"ffi": '"ffi"', "tuned": "autotune"}  # of ours
 def speedup(row: Row, peer: str) -> float | None:
     """The peer's time over ours. XLA's repeatable mode is set against our repeatable kernel."""
     times = row["seconds"]
-    ours = times.get("ffi", times["ours"]) if peer == "deterministic" else times["ours"]
+    ours = times.get({"deterministic": "ffi", "torch": "alone"}.get(peer, "ours"), times["ours"])
     return times[peer] / ours if peer in times else None
 
 

@@ -30,6 +30,10 @@ class Workload:
     ours: Callable[..., Any]  # also takes `implementation`, unless it is a program
     plain: tuple[Callable[..., Any], ...]  # the fastest spelling counts
     pytorch: Callable[..., Any] | None = None
+    # In place of that: takes the tensors, does any set-up, and returns the call to time.
+    pytorch_setup: Callable[..., Callable[[], Any]] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
     gradient_by: tuple[int, ...] = ()  # time the gradient by these inputs, not the value
     is_program: bool = False  # it is timed as it is, and its temporary memory is reported
     is_eager: bool = False  # it is called with no `jit` around it
@@ -47,6 +51,16 @@ def values(shape: Shape, dtype: Any = F32) -> jax.Array:
 def _values(key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
     bits = jax.random.bits(key, shape, U8)
     return bits if dtype == U8 else (bits / 128 - 1).astype(dtype)
+
+
+def sorted_receivers(nodes: int, count: int, skew: float = 1.6) -> jax.Array:
+    """With a long tail of degrees."""
+    ranks = (nodes * (ids(2**20, (count,)) / 2**20) ** skew).astype(int)
+    return jnp.sort(ids(nodes, (nodes,), "permutation")[ranks])
+
+
+def gradient_of(fn: Callable[..., Any], by: int | tuple[int, ...] = 0) -> Callable[..., Any]:
+    return jax.grad(lambda *args: (fn(*args).astype(F32) ** 2).sum(), by)
 
 
 def ids(bound: int, shape: Shape, spread: str = "uniform") -> jax.Array:

@@ -4,7 +4,7 @@
 #
 #   scripts/gpu_check.sh [FOLDER [STEP ...]]
 #
-# The steps are build, tests, programs, autotune, benchmark and sanitizer.
+# The steps are build, tests, programs, ragged, autotune, benchmark and sanitizer.
 #
 # The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist,
 # hypothesis and flatbuffers; PyTorch is timed if it is there. With no GPU this is a rehearsal on
@@ -13,7 +13,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 out=$(realpath -m "${1:-results/gpu}")
 steps=("${@:2}")
-[ ${#steps[@]} -gt 0 ] || steps=(build tests programs autotune benchmark sanitizer)
+[ ${#steps[@]} -gt 0 ] || steps=(build tests programs ragged autotune benchmark sanitizer)
 python=${PYTHON:-python3}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEVEL=2
@@ -40,8 +40,9 @@ tests() {
 }
 
 sanitizer() {
+  local kernel_tests=(-m kernels tests/test_kernels.py tests/test_ragged.py)
   if ! $has_gpu; then
-    "${pytest[@]}" tests/test_kernels.py -k emulator
+    "${pytest[@]}" "${kernel_tests[@]}" -k emulator
     return
   fi
   local jobs=() failed=0
@@ -49,7 +50,7 @@ sanitizer() {
     # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 200 compute-sanitizer --tool "$tool" \
       --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxgather \
-      "${pytest[@]}" tests/test_kernels.py -k cuda 2>&1 | sed "s/^/$tool: /" &
+      "${pytest[@]}" "${kernel_tests[@]}" -k cuda 2>&1 | sed "s/^/$tool: /" &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done
@@ -66,6 +67,8 @@ timed() {
 }
 
 programs() { timed programs "last token" traps direct models; }
+
+ragged() { timed ragged "max of bags" ragged; }
 
 # Its log shows every race, and so where the default choices are wrong on this card.
 autotune() { timed autotune "weighted bags" models --autotune 20; }

@@ -95,7 +95,9 @@ def test_nothing_spills():
         ("lines_kernel.*(Iff|Float16)", 64),
         ("sorted_kernel", 104),
         ("sum_kernel.*ELi[248]EjEE", 104),
-        ("dot_kernel", 80),
+        ("dot_kernel.*Lb0E", 80),
+        ("dot_kernel.*Lb1E", 128),
+        ("segments_kernel", 128),
     ],
 )
 def test_registers_leave_room_for_resident_threads(kernel, most):
@@ -116,6 +118,7 @@ def test_registers_leave_room_for_resident_threads(kernel, most):
         ("direct_kernelIt", "U16", 4),
         (r"sorted_kernel.*ELi[248]E", "128", 4),
         (r"(sum|dot)_kernel.*ELi[248]E", "128", 4),
+        (r"segments_kernel.*ELi([248]|16)E", "128", 4),
         ("lines_kernel.*BFloat16", "U16", 8),
     ],
 )

@@ -117,7 +117,8 @@ def test_a_few_narrow_updates_to_an_argument_stay_as_jax_makes_them(cpu):
         return table.at[i].add(1)
 
     table, few, many = jnp.zeros(40000, np.float16), np.zeros(3000, int), np.zeros(6000, int)
-    assert operations(jg.accelerate(update), table, few) == operations(update, table, few)
+    assert jax.jit(jg.accelerate(update))(table, few)[0] == update(table, few)[0] == 2048
+    assert temporary_bytes(jg.accelerate(update), table, few) < table.nbytes
     assert jax.jit(jg.accelerate(update))(table, many)[0] == 6000
     assert jax.jit(jg.accelerate(lambda t, i: update(t * 2, i)))(table, few)[0] == 3000
 
@@ -172,6 +173,21 @@ def test_no_trap_needs_more_memory_on_an_h100(work):
     args = jax.eval_shape(work.inputs)
     ours, plain = (h100.compile_for(fn, *args) for fn in (work.ours, work.plain[0]))
     assert ours.memory_analysis().temp_size_in_bytes <= plain.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("spelling", ["messages", "at", "scores"])
+def test_on_an_h100_graphs_are_native_only_in_16_bits(spelling):
+    def compiled(fn, dtype):
+        edges, weights = (jax.ShapeDtypeStruct((2**20,), t) for t in (np.int32, dtype))
+        return h100.compile_for(fn, jax.ShapeDtypeStruct(TABLE.shape, dtype), edges, edges, weights)
+
+    plain = gradient(GRAPHS[spelling])
+    ours, theirs = (compiled(fn, np.float32) for fn in (jg.accelerate(plain), plain))
+    assert engines.native_calls(ours.as_text()) == []
+    assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes
+    narrow = compiled(jg.accelerate(GRAPHS[spelling]), jnp.bfloat16)
+    assert engines.native_calls(narrow.as_text()) == ["scatter_add"] * (spelling != "scores")
 
 
 @pytest.mark.toolchain

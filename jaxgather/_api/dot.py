@@ -90,7 +90,7 @@ def _gather_dot(
     ragged = Segments(
         segments.check_count("the number of rows", b.shape[0]),
         head_rank=head_rank,
-        promised_in_bounds=options.mode == "promise_in_bounds",
+        outside="clip" if options.mode == "promise_in_bounds" else "drop",
     )
     (access, inputs), (of_b, in_b) = (
         access_of(

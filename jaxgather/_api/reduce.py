@@ -143,7 +143,9 @@ def _gather_reduce(
     is_fixed = count is None
     if is_fixed and (heads or how.reduce in ("max", "min")):
         count, segment_ids = 1, jnp.zeros([1] * rank, np.int32)  # each bag is one segment
-    ragged = None if count is None else Segments(count, rank - 1, len(heads), False, how.are_sorted)
+    ragged = (
+        None if count is None else Segments(count, rank - 1, len(heads), are_sorted=how.are_sorted)
+    )
     segment_ids, offsets = (
         None if x is None else segments.as_int32(x) for x in (segment_ids, offsets)
     )

@@ -86,7 +86,7 @@ class CudaBackend(NativeBackend):
         obstacle = usual.obstacle or by_segment.obstacle or _SORT_LIMITS
         return Offer(candidates, "" if candidates else obstacle)
 
-    def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
+    def call(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
         if job.access.segments or candidate.kernel == SEGMENT_SUMS:
             arrays, ordering = cuda_segments.flattened(job, inputs)
             call = custom_call_for(cuda_segments.flat_job(job), arrays, candidate)

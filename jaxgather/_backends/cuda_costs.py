@@ -22,9 +22,8 @@ class CudaCosts(Costs):
         if job.rounds_sums:
             return Gain(2 * (rows.bytes + rows.table_bytes))  # XLA's path widens the whole table
         if job.access.segments and not job.access.is_accurate:  # so the planner made it
-            is_narrow = job.output != "weights" and sum_dtype(job.dtype) != job.dtype
-            if is_narrow or job.notes.spares_stored_rows:
-                return Gain(2 * rows.bytes)
+            if job.output != "weights" and sum_dtype(job.dtype) != job.dtype:
+                return Gain(2 * rows.bytes)  # XLA would add by compare-and-swap
             return Gain(why_none="XLA fuses the lookup into its sum, and stores no rows")
         if job.access.segments:
             return Gain(3 * rows.count + rows.bytes)

@@ -1,6 +1,7 @@
 """What the CPU and CUDA back ends share: a job as a custom call into a compiled extension."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -78,6 +79,11 @@ class NativeBackend(Backend):
         return Offer(tuple(Candidate(**fields) for fields in found))
 
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
+        return segments.run_with_fill(
+            job, inputs, functools.partial(self.call, candidate=candidate)
+        )
+
+    def call(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
         return self.emit(custom_call_for(job, inputs, candidate))[0]
 
     def emit(self, call: CustomCall) -> Sequence[jax.Array]:

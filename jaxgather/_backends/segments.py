@@ -1,14 +1,20 @@
 """Which segment each slot of a ragged job is in, as `lax` operations."""
 
+import dataclasses
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgather._backends.places import INT32_ROOM, start_of
+from jaxgather._backends.places import INT32_ROOM, both, start_of
 from jaxgather._core.access import Access, Axis, geometry_of
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+
+FEW_HEADS = 16  # with more, a pass over the weights to look for NaN would rival the sum itself
 
 
 def check_count(name: str, count: int) -> int:
@@ -31,9 +37,43 @@ def ids_of(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     assert segments is not None
     if inputs.offsets is not None:
         return ids_from_offsets(inputs.offsets, access.bag_size, access.bag_axes.start)
-    if segments.promised_in_bounds and job.output != "dense":
+    if segments.outside == "clip" and job.output != "dense":
         return jnp.clip(inputs["segment_ids"], 0, segments.count - 1)
     return inputs["segment_ids"]
+
+
+def fill_of(job: Job) -> float | None:
+    """What it reads from the dense array for an id out of range, if that is a constant."""
+    segments = job.access.segments
+    if segments is None or job.output == "dense":
+        return None
+    return {"zero": 0.0, "nan": np.nan}.get(segments.outside)
+
+
+def run_with_fill(
+    job: Job, inputs: Inputs[jax.Array], run: Callable[[Job, Inputs[jax.Array]], jax.Array]
+) -> jax.Array:
+    """By a `run` that can only drop or clip. A clipped row times the fill stands for the fill."""
+    fill, segments, weights = fill_of(job), job.access.segments, inputs.weights
+    if segments is None or fill is None or (fill == 0 and weights is None):
+        return run(job, inputs)
+    inside = (inputs["segment_ids"] >= 0) & (inputs["segment_ids"] < segments.count)
+    if job.output == "weights":
+        filled = ~inside if inputs.mask is None else ~inside & inputs.mask
+        return jnp.where(filled, np.nan, run(job, inputs))
+    if fill == 0 and weights is not None:
+        if math.prod(weights.shape[job.access.bag_axes.stop :]) > FEW_HEADS:
+            return run(job, inputs)
+        heads = range(job.access.bag_axes.stop, weights.ndim)
+        matters = inside | ~jnp.isfinite(weights).all(tuple(heads), keepdims=True)
+        inputs = inputs.replace(mask=both(inputs.mask, matters))
+    if fill != 0 or segments.head_rank:
+        ones = jnp.where(inside, 1, fill).astype(job.term_dtype(inputs))
+        weights = ones if weights is None else weights * ones
+    clipping = dataclasses.replace(
+        job.access, segments=dataclasses.replace(segments, outside="clip")
+    )
+    return run(job.with_access(clipping), inputs.replace(weights=weights))
 
 
 def ids_from_indices(access: Access, indices: jax.Array) -> jax.Array:

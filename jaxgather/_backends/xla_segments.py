@@ -21,7 +21,7 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     assert access.segments is not None
     dense_side, bag = segments.dense_side(access), access.bag_axes
     ids = over_windows(access, segments.ids_of(job, inputs))
-    always_inside = access.segments.promised_in_bounds and job.output != "dense"
+    always_inside = access.segments.outside == "clip" and job.output != "dense"
     inside = None if always_inside else (ids >= 0) & (ids < access.segments.count)
     in_dense = Places({bag.start: ids}, inside)
     in_table = places_of(job, inputs.indices, clamp=job.output == "table")
@@ -30,6 +30,12 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     factors = [] if inputs.table is None else [read(access, inputs.table, in_table)]
     if inputs.dense is not None:
         factors.append(read(dense_side, inputs.dense, in_dense))
+    if (fill := segments.fill_of(job)) is not None:
+        factors[-1] = select(inside, factors[-1], np.asarray(fill, factors[-1].dtype))
+        inside = None
+        if job.output == "weights":  # as JAX would multiply the two
+            factors[0] = select(in_table.inside, factors[0], np.zeros((), factors[0].dtype))
+            in_table = in_table._replace(inside=None)
     if inputs.weights is not None:
         factors.append(over_windows(access, inputs.weights))
     terms = functools.reduce(lax.mul, [factor.astype(wide) for factor in factors])

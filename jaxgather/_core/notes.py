@@ -37,8 +37,6 @@ class Notes:
     table_is_shared: bool = False
     # It stands for a scatter of JAX's that rounds after each addition, and XLA may still do so.
     may_round_early: bool = False
-    # The rows that it no longer gathers had several readers, so even XLA:GPU would store them.
-    spares_stored_rows: bool = False
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in words
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
     contraction: tuple[lax.PrecisionLike] | None = None

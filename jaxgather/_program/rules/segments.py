@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places, segments
 from jaxgather._core import primitives
-from jaxgather._core.access import Output, Segments
+from jaxgather._core.access import Output, Outside, Segments
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
@@ -43,9 +43,13 @@ class _Lookup(NamedTuple):
     site: Site
 
     @property
+    def fills(self) -> bool:
+        return self.site.job.access.mode == "fill" and bool(self.site.job.access.indexed)
+
+    @property
     def fills_nan(self) -> bool:
         job = self.site.job
-        return job.access.mode == "fill" and bool(np.isnan(job.access.fill.values(job.dtype)[0]))
+        return self.fills and bool(np.isnan(job.access.fill.values(job.dtype)[0]))
 
     def outer_and_row(self) -> tuple[list[int], list[int]] | None:
         """The labels of its table's axes before and after the indexed one, if all are whole."""
@@ -70,14 +74,11 @@ class _Lookup(NamedTuple):
             (outer if is_outer else row).append(label)
         return outer, row
 
-    def poison(self, layout: Layout, inputs: Inputs[jax.Array]) -> jax.Array | None:
-        """A factor for each slot that stands for the fill, where the kernel reads a clipped row."""
-        if not self.fills_nan:
-            return None
+    def nan_factor(self, layout: Layout, inputs: Inputs[jax.Array]) -> jax.Array:
+        """For each slot, 1 or NaN. Times a clipped row, it stands for what was looked up."""
         job = self.site.job
         inside = places.places_of(job, inputs.indices).inside
-        if inside is None:
-            return None
+        assert inside is not None
         ones = jnp.where(inside, 1, np.nan).astype(sum_dtype(job.dtype))
         labels = zip(self.factor.value.labels, ones.shape, strict=True)
         return arranged(ones, tuple(a if n != 1 else None for a, n in labels), layout.batch)
@@ -112,13 +113,15 @@ def _layout(site: Site, labels: Labelled, dense: _Lookup, heads: Collection[int]
     return Layout(site, labels.labels, outer, bag, row[count:], row[:count]) if bag else None
 
 
-def _job(layout: Layout, dense: _Lookup, output: Output, dtype: np.dtype, fused: str) -> Job:
+def _job(
+    layout: Layout, dense: _Lookup, output: Output, dtype: np.dtype, fused: str, outside: Outside
+) -> Job:
     job, lookup = layout.job(output, dtype, fused), dense.site.job.access
     ragged = Segments(
         lookup.table_shape[lookup.indexed[0]],
         len(layout.outer),
         len(layout.heads),
-        promised_in_bounds=dense.fills_nan or lookup.mode == "promise_in_bounds",
+        outside="clip" if lookup.mode == "promise_in_bounds" else outside,
         are_sorted=lookup.indices_are_sorted,
     )
     is_sorted = layout.site.job.access.indices_are_sorted
@@ -145,10 +148,6 @@ def _split(args: Sequence[jax.Array], *groups: Inputs[object]) -> list[Inputs[ja
     return [with_roles(g.roles, itertools.islice(given, len(g.roles))) for g in groups]
 
 
-def _times(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
-    return b if a is None else a if b is None else a * b
-
-
 def fuse_messages(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     """A scatter of gathered rows, perhaps weighted or masked."""
     site = site_of(eqn)
@@ -169,19 +168,19 @@ def fuse_messages(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     else:
         return None
     given = site.inputs.replace(dense=None)
-    job = _job(layout, dense, "table", site.job.dtype, "a lookup of the updates")
+    outside: Outside = "nan" if dense.fills_nan else "zero" if dense.fills else "drop"
+    job = _job(layout, dense, "table", site.job.dtype, "a lookup of the updates", outside)
 
     def fused(*args: jax.Array) -> jax.Array:
         own, looked_up = _split(args, given, dense.site.inputs)
         values = Values(product, args[-len(product.arrays) :])
         inputs = _with_dense(job, layout, dense, own, looked_up)
         weights = values.product(others, layout.batch, wide)
-        weights = _times(weights, dense.poison(layout, looked_up))
+        mask = places.both(inputs.mask, values.kept(masks, layout.batch))
         if weights is not None:
             heads = layout.extents(layout.heads)
             shape = (*weights.shape[: weights.ndim - len(heads)], *heads)
             weights = jnp.broadcast_to(weights.astype(wide), shape)
-        mask = places.both(inputs.mask, values.kept(masks, layout.batch))
         return primitives.bind(job, inputs.replace(weights=weights, mask=mask))
 
     args = [*given.flat, *dense.site.inputs.flat, *(array.atom for array in product.arrays)]
@@ -210,7 +209,14 @@ def fuse_dots(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             break
     else:
         return None
-    job = _job(layout, dense, "weights", wide, "dot products with a second lookup")
+    job = _job(
+        layout,
+        dense,
+        "weights",
+        wide,
+        "dot products of two lookups",
+        "clip" if dense.fills_nan else "drop",
+    )
     if table.fills_nan:
         job = job.with_access(dataclasses.replace(job.access, mode="promise_in_bounds"))
 
@@ -220,13 +226,14 @@ def fuse_dots(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         inputs = _with_dense(job, layout, dense, own, looked_up)
         counts = values.kept(masks, layout.batch)
         dots = primitives.bind(job, inputs.replace(mask=places.both(inputs.mask, counts)))
-        for factor in (
-            values.product(others, layout.batch, wide),
-            table.poison(layout, own),
-            dense.poison(layout, looked_up),
-        ):
-            dots = dots if factor is None else dots * factor.astype(wide)
-        dots = places.select(counts, dots, np.zeros((), wide))
+        weights = values.product(others, layout.batch, wide)
+        dots = dots if weights is None else dots * weights.astype(wide)
+        for lookup, given in ((table, own), (dense, looked_up)):
+            if lookup.fills_nan:
+                is_read = values.kept(lookup.factor.masks, layout.batch)
+                ones = lookup.nan_factor(layout, given)
+                dots *= ones if is_read is None else jnp.where(is_read, ones, 1)
+        dots = places.select(values.kept(product.masks, layout.batch), dots, np.zeros((), wide))
         dots = lax.reduce_sum(dots, [d for d, a in enumerate(layout.batch) if a not in kept])
         return arranged(dots, tuple(a for a in layout.batch if a in kept), kept).astype(dtype)
 

@@ -8,6 +8,10 @@ import pytest
 
 from tests import engines
 
+if not engines.ON_GPU:
+    # Half of the suite's time would go to LLVM. XLA's own passes, which tests look at, still run.
+    quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile(

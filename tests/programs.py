@@ -161,7 +161,12 @@ class Program:
             *(n if a < kept else 1 for a, n in enumerate(self.shape[1:])),
         )
         weights = self.new_floats(shape)
-        change = self.pick(lambda x, w: x, lambda x, w: x * w, lambda x, w: jnp.where(w > 0, x, 0))
+        change = self.pick(
+            lambda x, w: x,
+            lambda x, w: x * w,
+            lambda x, w: -x * w,
+            lambda x, w: jnp.where(w > 0, x, 0),
+        )
         return lambda *a: change(
             table(*a).at[picks(*a)].get(mode=mode, fill_value=fill), weights(*a)
         )
@@ -173,7 +178,11 @@ class Program:
             self.new_indices(batch, self.shape[0]),
             self.table,
         )
+        other = self.rows(batch)
         return self.pick(
+            lambda *a: (
+                jnp.asarray(table(*a)).at[receivers(*a)].add(rows(*a) + other(*a), mode=mode)
+            ),
             lambda *a: jnp.asarray(table(*a)).at[receivers(*a)].add(rows(*a), mode=mode),
             lambda *a: jax.ops.segment_sum(
                 rows(*a).reshape(-1, *self.shape[1:]), receivers(*a).ravel(), 4, mode=mode

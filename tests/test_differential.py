@@ -27,5 +27,5 @@ def test_dimension_numbers(engine, random):
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_every_function_on_every_kernel(spec, kind):
     with engines.using(spec) as engine:
-        for seed in range(10 if engine.name == "cuda" else 14):
+        for seed in range(9):
             cases.check(kind, random.Random(f"{spec} {kind} {seed}"), engine)

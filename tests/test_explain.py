@@ -50,7 +50,7 @@ def test_what_was_fused_and_the_line_of_each_caller_of_jnp_take():
 def test_a_gradient_has_the_line_of_its_lookup():
     def loss(table, picks):
         rows = table[picks]
-        return (rows**2).sum()
+        return jnp.sin(rows).sum() + rows.max()
 
     for fn in (jg.accelerate(jax.grad(loss)), jax.grad(jg.accelerate(loss))):
         assert explain(fn, TABLE, PICKS).count(f"source: {line_of(loss)}\n") == 2

@@ -94,7 +94,9 @@ def test_the_stored_cuda_program_runs(kernels, name):
         lambda x, i: jg.gather_sum(x, i, i * 0.5),
         lambda x, i: jg.gather_reduce(x, i, reduce="max"),
         lambda x, i: jg.gather_reduce(x, i[:, 0], segment_ids=i[:, 0], num_segments=x.shape[1]),
-        lambda x, i: jg.gather_reduce(x, i[:, 0], offsets=jnp.sort(i[0]), reduce="mean"),
+        lambda x, i: jg.gather_reduce(
+            x, i[:, 0], offsets=jnp.sort(jnp.append(i[0], 0)), reduce="mean"
+        ),
         lambda x, i: jg.gather_dot(x, i, x, i[0]),
         lambda x, i: jg.segment_sum(x, i[:, 0], x.shape[0]),
         lambda x, i: jax.vmap(jg.take)(x, i),

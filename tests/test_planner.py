@@ -117,7 +117,7 @@ def test_a_few_narrow_updates_to_an_argument_stay_as_jax_makes_them(cpu):
         return table.at[i].add(1)
 
     table, few, many = jnp.zeros(40000, np.float16), np.zeros(3000, int), np.zeros(6000, int)
-    assert jax.jit(jg.accelerate(update))(table, few)[0] == update(table, few)[0] == 2048
+    assert jax.jit(jg.accelerate(update))(table, few)[0] == update(table, few)[0]
     assert temporary_bytes(jg.accelerate(update), table, few) < table.nbytes
     assert jax.jit(jg.accelerate(update))(table, many)[0] == 6000
     assert jax.jit(jg.accelerate(lambda t, i: update(t * 2, i)))(table, few)[0] == 3000

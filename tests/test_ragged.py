@@ -107,7 +107,7 @@ def test_segment_sum_is_that_of_jax():
     for args in [
         (data, ids),
         (data, ids, 5),
-        (data > 4, ids, 5),
+        (data / 2, ids, 5),
         (data[:1], ids, 3),
         (data, ids, 1),
     ]:

@@ -10,7 +10,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgather._program import inlining
 from jaxgather._program.graph import Graph, live
-from jaxgather._program.rules import bags, casts, gradients, indices, loops, reshapes, segments
+from jaxgather._program.rules import (
+    bags,
+    casts,
+    gradients,
+    indices,
+    loops,
+    reshapes,
+    segments,
+    updates,
+)
 from jaxgather._program.sites import as_site
 from tests import engines
 from tests.programs import sites_in
@@ -55,8 +64,8 @@ def take(t, i, **options):
     return jnp.take(t, i, axis=0, **options)
 
 
-def zeros_plus(i, updates, dtype=np.float32):
-    return jnp.zeros(T.shape, dtype).at[i].add(updates.astype(dtype))
+def zeros_plus(i, rows, dtype=np.float32):
+    return jnp.zeros(T.shape, dtype).at[i].add(rows.astype(dtype))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +128,7 @@ def test_sums_of_gathered_rows(fn, name):
 
 
 @pytest.mark.parametrize(
-    ("updates", "dense"),
+    ("spread", "dense"),
     [
         (lambda t, w: jnp.broadcast_to(t[:3, None], (3, 5, 4)), (3, 4)),
         (lambda t, w: t[:3, None] * w[..., None], (3, 4)),
@@ -127,8 +136,8 @@ def test_sums_of_gathered_rows(fn, name):
         (lambda t, w: t[:3, None] + w[..., None], (3, 5, 4)),
     ],
 )
-def test_a_row_that_is_spread_over_a_bag_is_stored_once(updates, dense):
-    (site,) = checked_sites([bags.fuse_scatter], lambda t, i, w: zeros_plus(i, updates(t, w)))
+def test_a_row_that_is_spread_over_a_bag_is_stored_once(spread, dense):
+    (site,) = checked_sites([bags.fuse_scatter], lambda t, i, w: zeros_plus(i, spread(t, w)))
     assert site.types.dense.shape == dense
 
 
@@ -146,6 +155,33 @@ def test_a_reshape_of_the_rows_becomes_one_of_the_indices():
         assert [site.job.access.bag_size for site in checked_sites(rules, fn)] == [5]
 
 
+def test_a_reshape_into_heads_becomes_one_of_the_table():
+    def split(t, i, w):
+        return zeros_plus(
+            i[0], (-take(t, i[2]).reshape(5, 2, 2) * w[:2].T[..., None]).reshape(5, 4)
+        )
+
+    rules = [reshapes.gather_in_shape, reshapes.scatter_in_shape, segments.fuse_messages]
+    (site,) = checked_sites(rules, split)
+    assert (site.job.access.segments.head_rank, site.types.dense.shape) == (1, (7, 2, 2))
+
+
+def test_each_term_of_the_updates_gets_a_scatter():
+    def fn(t, i, w):
+        return zeros_plus(i, t[i[::-1]] * w[..., None] + t[i // 2])
+
+    sites = checked_sites([updates.scatter_each_term, segments.fuse_messages], fn)
+    assert [site.job.access.segments.count for site in sites] == [7, 7]
+
+
+def test_the_divisor_of_a_mean_is_counted_once_for_each_row():
+    def fn(t, i, w):
+        return t / jnp.maximum(zeros_plus(i, jnp.ones((3, 5, 4))), 1)
+
+    (site,) = checked_sites([gradients.drop_zeros, updates.count_once_for_each_row], fn)
+    assert site.job.shape == (7, 1)
+
+
 def test_rows_picked_under_vmap_are_summed_like_any_others():
     def fn(t, i, w):
         return jax.vmap(jax.vmap(lambda k: jnp.asarray(t)[k]))(i).sum(1)
@@ -155,7 +191,7 @@ def test_rows_picked_under_vmap_are_summed_like_any_others():
 
 
 @pytest.mark.parametrize(
-    ("updates", "is_fused"),
+    ("messages", "is_fused"),
     [
         (lambda t, j, w: t[j], True),
         (lambda t, j, w: take(t, j), True),
@@ -169,9 +205,9 @@ def test_rows_picked_under_vmap_are_summed_like_any_others():
         (lambda t, j, w: jnp.tile(t, 2)[j, :4], False),
     ],
 )
-def test_a_scatter_of_gathered_rows(updates, is_fused):
+def test_a_scatter_of_gathered_rows(messages, is_fused):
     def fn(t, i, w):
-        return zeros_plus(i, updates(t, i[::-1], w))
+        return zeros_plus(i, messages(t, i[::-1], w))
 
     assert bool(checked_sites([segments.fuse_messages], fn)[-1].job.access.segments) == is_fused
 

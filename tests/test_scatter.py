@@ -94,7 +94,9 @@ def test_weighted_rows_that_ranges_cut_keep_their_bits(cpu, width):
     weights, dense = (rng.normal(size=(40_000, n)).astype(np.float32) for n in (9, width))
 
     def gradient(picks, weights, dense):
-        total = functools.partial(jg.gather_sum, indices=picks, weights=weights)
+        total = functools.partial(
+            jg.gather_sum, indices=picks, weights=weights, implementation="ffi"
+        )
         return jax.linear_transpose(total, jnp.zeros((size, width)))(dense)[0]
 
     compiled, results = cpu.compile(gradient, picks, weights, dense), []

@@ -37,6 +37,7 @@ class Options(NamedTuple):
     unique_indices: bool = False
     indices_are_sorted: bool = False
     out_sharding: NamedSharding | None = None
+    is_accurate: bool = False
 
 
 def as_array(name: str, value: object) -> jax.Array:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxgather._api.take import take_along_axis
+from jaxgather._api.arguments import Options
+from jaxgather._api.take import picks_along_axis
 from jaxgather._backends.places import both, places_of
 from jaxgather._core import primitives
 from jaxgather._core.access import Access, Axis, Geometry, Reduction, Shape, geometry_of
@@ -141,23 +142,18 @@ def _extremes_jvp(
         Job("dense", np.dtype(np.int32), winning), inputs.map(lax.stop_gradient)
     )
     axis, wide = access.bag_axes.start, sum_dtype(job.dtype)
-    pick = functools.partial(
-        take_along_axis, axis=axis, mask=positions >= 0, implementation=access.implementation
-    )
+    is_read = positions >= 0
+    clipping = Options("clip", access.implementation, is_accurate=access.is_accurate)
+    own = clipping._replace(mode=access.mode, wrap_negative_indices=access.wrap_negative_indices)
 
     def of_winners(by_slot: jax.Array) -> jax.Array:
-        return pick(
-            lax.expand_dims(by_slot, range(by_slot.ndim, positions.ndim)), positions, mode="clip"
-        )
+        expanded = lax.expand_dims(by_slot, range(by_slot.ndim, positions.ndim))
+        return picks_along_axis(clipping, axis, expanded, positions, is_read)
 
     def looked_up(moved: dict[Role, jax.Array]) -> jax.Array:
         given = inputs.replace(**moved)
-        values = pick(
-            lax.expand_dims(given["table"], range(axis)),
-            of_winners(given.indices[0][..., 0]),
-            mode=access.mode,
-            wrap_negative_indices=access.wrap_negative_indices,
-        )
+        table, rows = lax.expand_dims(given["table"], range(axis)), given.indices[0][..., 0]
+        values = picks_along_axis(own, axis, table, of_winners(rows), is_read)
         if given.weights is not None:
             values = values.astype(wide) * of_winners(given.weights)
         return values.astype(job.dtype)

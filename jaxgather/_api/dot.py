@@ -31,9 +31,9 @@ def gather_dot(
 ) -> jax.Array:
     """`out[*e, *h] = sum over d of a[a_indices[*e], *h, d] * b[b_indices[*e], *h, d]`.
 
-    Edge and link scores, with no gathered row stored, forward or backward. The index arrays
-    broadcast together, and `mask` to their common shape. A masked or dropped slot gives zero.
-    Nothing is conjugated. The other arguments are as in `gather_sum`.
+    Edge and link scores. The native kernels store no gathered row, forward or backward. The index
+    arrays broadcast together, and `mask` to their common shape. A masked or dropped slot gives
+    zero. Nothing is conjugated. The other arguments are as in `gather_sum`.
     """
     return _gather_dot(
         args.sum_options(mode, wrap_negative_indices, implementation),
@@ -96,10 +96,9 @@ def _gather_dot(
         access_of(
             geometry_with_heads(table.shape, slots, head_rank),
             Inputs(table, indices=(by_slot("indices", indices)[..., None],), mask=mask),
-            options,
+            options._replace(is_accurate=True),
             summed=True,
             segments=ragged,
-            is_accurate=True,
         )
         for table, indices in ((a, a_indices), (b, b_indices))
     )

@@ -166,9 +166,8 @@ def _gather_reduce(
         offsets=over_heads(offsets),
     )
     geometry = bags.geometry_with_heads(table.shape, indices.shape, len(heads))
-    access, inputs = access_of(
-        geometry, inputs, options, summed=True, segments=ragged, is_accurate=not is_fixed
-    )
+    options = options._replace(is_accurate=not is_fixed)
+    access, inputs = access_of(geometry, inputs, options, summed=True, segments=ragged)
     result = bags.reduced(how.reduce, access, inputs.replace(mask=over_heads(mask)), dtype)
     result = lax.squeeze(result, [rank - 1]) if is_fixed and ragged else result
     outer = result.ndim - table.ndim + 1

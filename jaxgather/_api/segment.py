@@ -31,8 +31,9 @@ def segment_sum(
 ) -> jax.Array:
     """`jax.ops.segment_sum`, with the same bits on every run.
 
-    Narrow floats are summed in float32, and long segments in blocks, so `bucket_size` is ignored.
-    A slot whose `mask` is false contributes nothing. `implementation` is as in `gather`.
+    Narrow floats are summed in float32, and the kernels sum long segments in blocks, so
+    `bucket_size` is ignored. A slot whose `mask` is false contributes nothing. `implementation`
+    is as in `gather`.
     """
     ids = args.as_indices("segment_ids", segment_ids)
     if num_segments is None:
@@ -47,6 +48,7 @@ def segment_sum(
         unique_indices=bool(unique_indices),
         indices_are_sorted=bool(indices_are_sorted),
         out_sharding=args.as_sharding(out_sharding),
+        is_accurate=True,
     )
     count = args.as_count("num_segments", num_segments)
     return _segment_sum(options, count, args.as_array("data", data), ids, args.as_mask(mask))
@@ -56,16 +58,15 @@ def segment_sum(
 def _segment_sum(
     options: Options, count: int, data: jax.Array, ids: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
-    if not (jnp.issubdtype(data.dtype, jnp.number) or data.dtype == np.bool_):
-        raise TypeError(f"data must hold numbers, got {data.dtype}")
+    if not jnp.issubdtype(data.dtype, jnp.number):
+        raise TypeError(f"data must hold numbers, got {data.dtype}; cast it with .astype(int)")
     row = data.shape[1:]
     updates = data[0] if ids.ndim == 0 and data.shape[:1] == (1,) else data
     updates = args.ranked("data", updates, (*ids.shape, *row), "a row for each of segment_ids")
     updates = jnp.broadcast_to(updates, (*ids.shape, *row))
-    updates = updates.astype(np.int32) if data.dtype == np.bool_ else updates
     mask = args.ranked("mask", mask, ids.shape, "the shape of segment_ids")
     inputs = Inputs(indices=(ids[..., None],), dense=updates, mask=mask)
     geometry = take_geometry((count, *row), ids.shape, 0)
-    access, inputs = access_of(geometry, inputs, options, is_accurate=True)
+    access, inputs = access_of(geometry, inputs, options)
     job = Job("table", np.dtype(updates.dtype), access)
-    return primitives.bind(job, inputs, options.out_sharding).astype(data.dtype)
+    return primitives.bind(job, inputs, options.out_sharding)

@@ -81,7 +81,7 @@ def take_along_axis(
     )
     axis = None if axis is None else args.as_axis(axis, arr.ndim)
     indices = args.as_indices("indices", indices)
-    return _take_along_axis(options, axis, arr, indices, args.as_mask(mask))
+    return picks_along_axis(options, axis, arr, indices, args.as_mask(mask))
 
 
 def gather_elements(
@@ -175,7 +175,7 @@ def _take(
 
 
 @staged
-def _take_along_axis(
+def picks_along_axis(
     options: Options, axis: int | None, a: jax.Array, indices: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
     if axis is None:

@@ -82,7 +82,7 @@ class Job:
         if not (self.adds_floats and access.is_static and access.may_collide):
             return False
         is_suspect = access.is_accurate or access.indices_are_sorted or access.density > LONG_SUM
-        return is_suspect and math.prod(access.batch_shape) > LONG_SUM
+        return is_suspect and math.prod(a.extent for a in access.axes if a.table is None) > LONG_SUM
 
     @property
     def must_sum_in_blocks(self) -> bool:

@@ -71,6 +71,9 @@ class Graph:
     def is_read_once(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and len(self._readers[atom]) == 1
 
+    def is_read_by(self, var: Var, *names: str) -> bool:
+        return any(eqn is not None and eqn.primitive.name in names for eqn in self._readers[var])
+
     def only_reader(self, var: Var) -> JaxprEqn | None:
         return self._readers[var][0] if self.is_read_once(var) else None
 

@@ -18,7 +18,16 @@ from jaxgather._program import inlining
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.graph import Graph, Rewrite, live
-from jaxgather._program.rules import bags, casts, gradients, indices, loops, reshapes, segments
+from jaxgather._program.rules import (
+    bags,
+    casts,
+    gradients,
+    indices,
+    loops,
+    reshapes,
+    segments,
+    updates,
+)
 from jaxgather._program.sites import Site, as_site, site_of
 
 Rule = Callable[[Graph, JaxprEqn], Rewrite | None]
@@ -30,12 +39,15 @@ _ALWAYS: tuple[Rule, ...] = (
     casts.gather_before_cast,
     casts.scatter_after_cast,
     gradients.scatter_into_sum,
+    updates.count_once_for_each_row,
 )
 # These are undone unless the site that they make may run natively.
 _ON_TRIAL: tuple[Rule, ...] = (
     indices.unstack_indices,
+    updates.scatter_each_term,
     reshapes.gather_in_shape,
     reshapes.scatter_in_shape,
+    updates.scatter_each_term,  # again, for a sum that was behind a reshape
     segments.fuse_dots,
     bags.fuse_sum,
     segments.fuse_messages,
@@ -171,7 +183,7 @@ class _Draft:
             rewrite = rule(graph, eqn) if id(eqn) in needed else None
             eqns += [eqn] if rewrite is None else rewrite.eqns
             if rewrite is not None and on_trial:
-                (site,) = (new.outvars[0] for new in rewrite.eqns if site_of(new))
+                *_, site = (new.outvars[0] for new in rewrite.eqns if site_of(new))
                 self._trials.setdefault(eqn.outvars[0], []).append(
                     _Trial(eqn, site, rewrite.spares)
                 )

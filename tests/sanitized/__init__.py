@@ -61,6 +61,11 @@ def recording(path):
 
 def _build(sanitizer):
     flags = ["-O1", "-g1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-pthread"]
+    if sanitizer != "thread":
+        # The build would take four times as long with these checks, and with ASan's inline.
+        flags += ["-fno-sanitize=null,object-size,pointer-overflow,vptr"]
+        flags += ["-fno-sanitize-address-use-after-scope"]
+        flags += ["--param=asan-instrumentation-with-call-threshold=0"]
     # The baseline's slot gets the widest vectors that most machines have, to build just one level.
     level = [
         *flags,

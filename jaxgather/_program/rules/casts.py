@@ -54,6 +54,9 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if site.inputs.base is not None or not _widens_to(site.job.dtype, wide):
         return None
     job, inputs = site.job.with_dtype(wide).with_fused(_CAST), site.inputs
+    narrowing = graph.maker(inputs["dense"], "convert_element_type")
+    if narrowing is not None and type_of(narrowing.invars[0]).dtype == wide:
+        inputs = inputs.replace(dense=narrowing.invars[0])
 
     def scattered(*args: jax.Array) -> jax.Array:
         arrays = with_roles(inputs.roles, args)

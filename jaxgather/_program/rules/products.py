@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
+from jaxgather._compat import ShapedArray
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._program.graph import Graph, Labelled, Labels, arranged
 from jaxgather._program.rules.casts import is_moved_cast
@@ -67,11 +68,15 @@ def product_of(graph: Graph, value: Labelled, depth: int = _DEEPEST) -> Product:
 
     if name == "dot_general" and not eqn.params["dimension_numbers"][0][0] and _is_exact(eqn):
         return times(*(part(graph.origin(x)) for x in _dot_operands(eqn, origin.labels))) or whole
-    if name not in ("mul", "div", "select_n", "convert_element_type"):
+    if name not in ("mul", "div", "neg", "select_n", "convert_element_type"):
         return whole
     operands = graph.operands(eqn, origin.labels)
     if name == "mul":
         return times(*map(part, operands)) or whole
+    if name == "neg":
+        dtype = type_of(origin.atom).dtype
+        sign = Labelled(Literal(np.array(-1).astype(dtype), ShapedArray((), dtype)), ())
+        return times(part(operands[0]), Product((Factor(sign),))) or whole
     if name == "div":
         return times(part(operands[0]), Product((Factor(operands[1], divides=True),))) or whole
     if name == "select_n":

@@ -1,14 +1,17 @@
-"""Reshapes the indices in place of the rows, as for `table[i.ravel()].reshape(*i.shape, -1)`.
+"""Reshapes the indices and the table in place of the gathered rows.
 
-The bags that the reshape spells out are then axes of the site, where the other rules find them.
+The bags of `x[i.ravel()].reshape(B, K, -1)` and the heads of `h[i].reshape(E, H, -1)` are then axes
+of the site, where the other rules find them.
 """
+
+import math
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from jaxgather._core import primitives
 from jaxgather._core.access import Axis, Shape
-from jaxgather._core.inputs import with_roles
+from jaxgather._core.inputs import Role, with_roles
 from jaxgather._program.graph import Graph, Rewrite, rewrite_as
 from jaxgather._program.sites import Atom, Site, site_of, type_of
 
@@ -37,27 +40,37 @@ def _is_reshape(eqn: JaxprEqn) -> bool:
 
 
 def _in_shape(eqn: JaxprEqn, site: Site, shape: Shape, updates: Atom | None) -> Rewrite | None:
-    """`site` with a dense array of this shape, if that only splits its one batch axis."""
+    """`site` with a dense array of this shape, if that does not mix slots with rows."""
     access = site.job.access
     if not site.is_open or access.summed or len(access.batch_shape) != 1:
         return None
-    first, *row = access.axes
-    batch = shape[: max(len(shape) - len(row), 0)]
-    if first.batch is None or first.table is not None or len(batch) < 2:
+    (first, *row), table = access.axes, access.table_shape
+    splits = [k for k in range(1, len(shape) + 1) if math.prod(shape[:k]) == first.extent]
+    if first.batch is None or first.table is not None or not splits:
         return None
-    if shape[len(batch) :] != tuple(axis.extent for axis in row):
-        return None
+    if [n for n in shape if n != 1] == [n for n in access.shape_of("dense") if n != 1]:
+        return None  # the other rules see through this
+    batch, new_row = shape[: splits[0]], shape[splits[0] :]
+    if new_row != tuple(axis.extent for axis in row):
+        start = len(table) - len(row)
+        is_whole = row == [Axis(n, a, None) for a, n in enumerate(table)][start:]
+        if not is_whole or any(a >= start for a in access.indexed):
+            return None
+        table = (*table[:start], *new_row)
+        row = [Axis(n, a, None) for a, n in enumerate(table)][start:]
     axes = [*(Axis(n, None, b) for b, n in enumerate(batch)), *row]
-    job = site.job.with_access(access.with_axes(axes, access.indexed, access.table_shape))
+    job = site.job.with_access(access.with_axes(axes, access.indexed, table))
     inputs = site.inputs.replace(dense=updates)
 
-    def split(array: jax.Array) -> jax.Array:
-        return array.reshape(*(batch if len(array) > 1 else [1] * len(batch)), *array.shape[1:])
+    def in_shape(role: Role, array: jax.Array) -> jax.Array:
+        if role in ("indices", "mask"):
+            slots = batch if len(array) > 1 else [1] * len(batch)
+            return array.reshape(*slots, *array.shape[1:])
+        return array if role == "dense" else array.reshape(table)
 
     def reshaped(*args: jax.Array) -> jax.Array:
-        arrays = with_roles(inputs.roles, args)
-        mask = None if arrays.mask is None else split(arrays.mask)
-        arrays = arrays.replace(indices=tuple(map(split, arrays.indices)), mask=mask)
-        return primitives.bind(job.with_fused("a reshape"), arrays)
+        arrays = with_roles(inputs.roles, map(in_shape, inputs.roles, args))
+        result = primitives.bind(job.with_fused("a reshape"), arrays)
+        return result.reshape(type_of(eqn.outvars[0]).shape)
 
     return rewrite_as(eqn.replace(source_info=site.source), reshaped, inputs.flat)

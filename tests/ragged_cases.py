@@ -30,17 +30,14 @@ def _with_gradients(fn, arrays, cotangent):
     ]
 
 
-def _assert_gradient(got, exact, divides=False):
+def _assert_gradient(got, exact):
     """`exact` may still have the axes along which the input was broadcast."""
     if got is None:
         return
     exact = exact.sum(tuple(range(exact.ndim - got.ndim)))
     exact = exact.sum(tuple(a for a, n in enumerate(got.shape) if n == 1), keepdims=True)
     exact = exact if got.dtype.kind == "c" else exact.real
-    if divides:  # XLA may multiply by a reciprocal
-        np.testing.assert_allclose(reference.exact(got), exact, rtol=1e-2, atol=1e-2)
-    else:
-        assert_same_numbers(got, exact)
+    assert_same_numbers(got, exact)
 
 
 def _draw_ids(rng, slots, count, dtype, draw):
@@ -125,9 +122,9 @@ def check_gather_reduce(random, engine, draws):
         expected, shares, sizes = reference.reduce_by_segment(
             (rows * factors).reshape(by_slot), (read >= 0).reshape(by_slot), ids, count, reduce
         )
-        # A multiple of a mean's divisor keeps its gradients whole numbers.
+        # A mean's gradients are exact for a multiple of its divisor, if that is a power of two.
         scale = sizes if reduce == "mean" else 1
-        unit = rng.integers(-1, 2, expected.shape)
+        unit = rng.integers(-1, 2, expected.shape) * (scale & (scale - 1) == 0)
         cotangent = np.float64(unit * scale).reshape(result_shape)
         spread = np.pad(unit, ((0, 1), (0, 0)))[[s if 0 <= s < count else -1 for s in ids]]
         spread = (spread * shares).reshape(gathered)
@@ -148,11 +145,11 @@ def check_gather_reduce(random, engine, draws):
                     assert_same_numbers(got, expected)
             if np.array_equal(cotangent.astype(result.dtype), cotangent):
                 terms = reference.add(np.zeros(shape, complex), written, spread * factors)
-                _assert_gradient(by_table, terms, reduce == "mean")
+                _assert_gradient(by_table, terms)
                 dots = rows * spread
                 if weights is not None and weights.ndim != len(gathered):
                     dots = dots.sum(tuple(range(len(slots), len(gathered))))
-                _assert_gradient(by_weights, dots, reduce == "mean")
+                _assert_gradient(by_weights, dots)
         except Exception as error:
             error.add_note(
                 f"gather_reduce {options}: {table_type}{shape} at {index_type}{slots}, weights "

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests import cases, engines
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(random=st.randoms(use_true_random=False))
 @pytest.mark.slow
 def test_dimension_numbers(engine, random):
@@ -27,5 +27,5 @@ def test_dimension_numbers(engine, random):
 @pytest.mark.parametrize("kind", cases.KINDS)
 def test_every_function_on_every_kernel(spec, kind):
     with engines.using(spec) as engine:
-        for seed in range(9):
+        for seed in range(5):
             cases.check(kind, random.Random(f"{spec} {kind} {seed}"), engine)

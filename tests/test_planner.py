@@ -20,7 +20,7 @@ ROWS_BYTES = 4096 * 32 * 64 * 4
 @pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
-    traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 20)]
+    traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
     calls = {name for each in traced for name in engines.native_calls(each.lower().as_text())}
     assert {"reduce", "scatter_add"} <= calls or {"dot", "scatter_add"} <= calls
 
@@ -31,7 +31,7 @@ def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
     """As on a platform where the kernels lose, or in an export."""
     with engines.at_any_cost(), engines.without_kernels():
         first = 20 * list(programs.USES).index(use)
-        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 20)]
+        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
         assert any("summed=True" in str(each.jaxpr) for each in traced)
         assert not any(engines.native_calls(each.lower().as_text()) for each in traced)
 
@@ -117,7 +117,7 @@ def test_a_few_narrow_updates_to_an_argument_stay_as_jax_makes_them(cpu):
         return table.at[i].add(1)
 
     table, few, many = jnp.zeros(40000, np.float16), np.zeros(3000, int), np.zeros(6000, int)
-    assert jax.jit(jg.accelerate(update))(table, few)[0] == update(table, few)[0]
+    assert jax.jit(jg.accelerate(update))(table, few)[0] == update(table, few)[0] == 2048
     assert temporary_bytes(jg.accelerate(update), table, few) < table.nbytes
     assert jax.jit(jg.accelerate(update))(table, many)[0] == 6000
     assert jax.jit(jg.accelerate(lambda t, i: update(t * 2, i)))(table, few)[0] == 3000

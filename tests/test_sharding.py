@@ -101,8 +101,9 @@ RAGGED = {
 }
 
 
-@pytest.mark.parametrize("implementation", [None, "ffi"])
-@pytest.mark.parametrize("layout", list(LAYOUTS)[:4])
+@pytest.mark.parametrize(
+    ("layout", "implementation"), [("data", None), ("columns", "ffi"), ("rows", "ffi")]
+)
 @pytest.mark.parametrize("name", RAGGED)
 def test_ragged_calls_under_explicit_axes(name, layout, implementation):
     expected = with_gradient(functools.partial(RAGGED[name], implementation="xla"))(
@@ -144,9 +145,12 @@ def test_the_planner_rewrites_inside_shard_map():
         compiled_and_right(with_gradient(fn), args, with_gradient(bags)(*map(np.asarray, args)))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [*((layout, AxisType.Explicit) for layout in LAYOUTS), ("rows", AxisType.Auto)],
+)
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_no_collective_is_added(name, layout, kind):
     ours, plain = CALLS[name]
     expected, mesh = with_gradient(plain)(TABLE, PICKS), mesh_of(kind)

@@ -172,7 +172,7 @@ class _Draft:
     def __init__(self, jaxpr: Jaxpr, boundary: Boundary) -> None:
         self._jaxpr, self._boundary = jaxpr, boundary
         eqns, self.results = inlining.inlined(jaxpr)
-        arguments = set(jaxpr.invars)
+        arguments = {*jaxpr.constvars, *jaxpr.invars}
         self._eqns = [as_site(eqn, arguments) for eqn in eqns]
         self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
 

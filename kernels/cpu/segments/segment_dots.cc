@@ -68,7 +68,8 @@ void dot_block(const Call& call, Table table, const PairBlock& pairs, Sum* widen
     const Table row = table.from(pairs.cells[t] * run);
     if (width == 1) {
       for_each_vector<kLanes<Sum>>(run, [&](int64_t at, auto n) JG_INLINED {
-        store(products + at, load_sums<n>(row, at) * load<Vector<Sum, n>>(dense + at));
+        // As in any sum that starts from zero, -0.0 becomes 0.0.
+        store(products + at, load_sums<n>(row, at) * load<Vector<Sum, n>>(dense + at) + Sum{0});
       });
     } else {
       for (int64_t p = 0; p < parts; ++p)

@@ -151,6 +151,9 @@ def test_a_gradient_into_a_ref_adds_in_place(cpu, implementation):
 @pytest.mark.parametrize("count", [2, 4000], ids=["widened", "joined"])
 @pytest.mark.parametrize("how", ["direct", "grad inside", "grad outside"])
 def test_the_narrow_gradients_of_one_table_are_rounded_once(cpu, how, count):
+    if how == "direct" and jax.__version_info__ >= (0, 11):
+        pytest.skip("this JAX transposes each direct call apart, as docs/semantics.md says")
+
     def loss(table, take):
         picks = [np.zeros(n, np.int32) for n in (*[1] * 4, 256, *[1] * 4)]
         return sum(take(table, i, axis=0).astype(np.float32).sum() for i in picks)

@@ -105,7 +105,7 @@ def fusions_that_write_in_place(compiled):
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("call", CALLS)
-def test_xla_gives_each_result_its_own_buffer_on_an_h100(call):
+def test_xla_gives_each_result_its_own_buffer_on_an_h100(call, at_any_cost):
     for place in PLACES:
         fn = program(place, call, "ffi")
         compiled = h100.compile_for(fn, cache_for(call), PICKS, donate_argnums=0)

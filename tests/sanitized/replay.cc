@@ -4,6 +4,7 @@
 // attributes are corrupted, and must be refused or stay inside the buffers.
 //
 //   replay CALLS CORRUPTIONS MINIATURE_CONFIG
+#include <algorithm>
 #include <cstdio>
 #include <fstream>
 #include <random>
@@ -122,6 +123,14 @@ bool refuses_overlaps(Record record) {
   return true;
 }
 
+// Offsets that fall may give any result. They are a call's last argument.
+bool has_falling_offsets(const Record& record) {
+  if (record.attributes.texts.at("arguments").find("offsets") == std::string::npos) return false;
+  const Bytes& bytes = record.arguments.back();
+  const auto* offsets = reinterpret_cast<const int32_t*>(bytes.data());
+  return !std::is_sorted(offsets, offsets + bytes.size() / sizeof(int32_t));
+}
+
 void corrupt(AttributeMaps& attributes, std::mt19937_64& random) {
   const auto any_of = [&](auto& items) -> auto& {
     return *std::next(std::begin(items), random() % std::size(items));
@@ -153,17 +162,18 @@ int main(int, char** argv) {
   for (; in.peek() != EOF; ++calls) {
     const Record record = read_record(in);
     require(refuses_overlaps(record), "may overlap its result with an argument");
+    const auto is_right = [&](const Outcome& outcome) {
+      return outcome.result == record.result || has_falling_offsets(record);
+    };
     std::vector<Variant> variants = variants_of(record, usual);
     for (const Variant& variant : variants) {
-      require(run(variant.record, variant.workspace_bytes, 1).result == record.result,
-              "gives another result");
+      require(is_right(run(variant.record, variant.workspace_bytes, 1)), "gives another result");
     }
     for (const Variant& variant : variants_of(record, miniature)) {
       // With no workspace, each piece of scratch is an allocation that the sanitizer guards.
-      require(run(variant.record, 0, 3).result == record.result,
-              "gives another result in miniature");
+      require(is_right(run(variant.record, 0, 3)), "gives another result in miniature");
       const Outcome outcome = run(variant.record, variant.workspace_bytes, 3);
-      require(outcome.result == record.result, "gives another result in its workspace");
+      require(is_right(outcome), "gives another result in its workspace");
       require(outcome.heap_bytes == 0, "needs more workspace than it declares");
       variants.push_back(variant);
     }

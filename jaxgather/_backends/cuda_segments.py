@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgather._backends import encoding, segments
+from jaxgather._backends import segments
 from jaxgather._backends.places import both, places_of, select, steps_along
 from jaxgather._core.access import Access, Axis, Segments, geometry_of
 from jaxgather._core.inputs import Inputs, Typed
@@ -26,11 +26,7 @@ def can_flatten(job: Job) -> bool:
         return False
     if access.summed:
         return access.segments is not None or job.output == "dense"
-    row = access.axes[len(access.batch_shape) :]
-    first = len(access.table_shape) - len(row)
-    whole = [Axis(n, a, None) for a, n in enumerate(access.table_shape)][first:]
-    is_plain = not access.padded and all(a < first for a in access.indexed)
-    return access.is_accurate and is_plain and row == whole
+    return access.is_accurate and not access.padded and access.has_whole_rows
 
 
 def flat_job(job: Job) -> Job:
@@ -67,14 +63,14 @@ def flat_types(job: Job, inputs: Inputs[Typed]) -> Inputs[Typed]:
     )
 
 
-class _Side(NamedTuple):
+class _RowNumbers(NamedTuple):
     """For each slot, with the batch's rank."""
 
     rows: jax.Array  # always in range, so that a slot that is dropped keeps its place in the order
     inside: jax.Array | None
 
 
-def _table_side(job: Job, inputs: Inputs[jax.Array]) -> _Side:
+def _table_rows(job: Job, inputs: Inputs[jax.Array]) -> _RowNumbers:
     access, places = job.access, places_of(job, inputs.indices)
     run, axes = math.prod(flat_job(job).access.table_shape[1:]), access.axes
     coordinates = {a: jnp.clip(c, 0, access.last_start(a)) for a, c in places.coordinates.items()}
@@ -86,17 +82,17 @@ def _table_side(job: Job, inputs: Inputs[jax.Array]) -> _Side:
         rows += coordinate.astype(np.int32) * (math.prod(access.table_shape[a + 1 :]) // run)
     windows = access.dimension_numbers.offset_dims
     inside = None if places.inside is None else lax.squeeze(places.inside, windows)
-    return _Side(lax.squeeze(rows, windows), inside)
+    return _RowNumbers(lax.squeeze(rows, windows), inside)
 
 
-def _dense_side(job: Job, inputs: Inputs[jax.Array]) -> _Side:
+def _dense_rows(job: Job, inputs: Inputs[jax.Array]) -> _RowNumbers:
     access, bag = job.access, job.access.bag_axes
     outer = access.batch_shape[: bag.start]
     bags = lax.iota(np.int32, math.prod(outer)).reshape(
         *outer, *[1] * (len(access.batch_shape) - bag.start)
     )
     if access.segments is None:
-        return _Side(bags, None)
+        return _RowNumbers(bags, None)
     if inputs.offsets is None:
         ids = segments.ids_of(job, inputs)
     else:
@@ -107,7 +103,7 @@ def _dense_side(job: Job, inputs: Inputs[jax.Array]) -> _Side:
 
         ids = jnp.apply_along_axis(search, bag.start, inputs.offsets).astype(np.int32)
     count = access.segments.count
-    return _Side(bags * count + jnp.clip(ids, 0, count - 1), (ids >= 0) & (ids < count))
+    return _RowNumbers(bags * count + jnp.clip(ids, 0, count - 1), (ids >= 0) & (ids < count))
 
 
 def flattened(
@@ -117,7 +113,7 @@ def flattened(
     access, flat = job.access, flat_job(job).access
     stop = access.bag_axes.stop
     slots = (*access.batch_shape[:stop], *[1] * (len(access.batch_shape) - stop))
-    table, dense = _table_side(job, inputs), _dense_side(job, inputs)
+    table, dense = _table_rows(job, inputs), _dense_rows(job, inputs)
     keep = both(inputs.mask, both(table.inside, dense.inside))
 
     def by_slot(rows: jax.Array, keep: jax.Array | None = None) -> jax.Array:
@@ -131,7 +127,6 @@ def flattened(
     ids = by_slot(dense.rows, keep if job.output == "table" else None)
     weights = inputs.weights
     if weights is not None:
-        weights = weights.astype(encoding.kernel_sum_dtype(job, inputs))
         weights = jnp.broadcast_to(weights, access.batch_shape)
     arrays = Inputs(
         table=reshaped(inputs.table, flat.table_shape),

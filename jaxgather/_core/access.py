@@ -176,6 +176,14 @@ class Access:
         return [*axes[: bag.start], *segments, *axes[bag.stop :]]
 
     @property
+    def has_whole_rows(self) -> bool:
+        """Whether the axes after the batch are the table's last ones, whole and not indexed."""
+        row = self.axes[len(self.batch_shape) :]
+        start = len(self.table_shape) - len(row)
+        whole = [Axis(n, a, None) for a, n in enumerate(self.table_shape)][start:]
+        return row == whole and all(a < start for a in self.indexed)
+
+    @property
     def gives_positions(self) -> bool:
         return self.reduction in ("argmax", "argmin")
 

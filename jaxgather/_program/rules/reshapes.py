@@ -52,10 +52,9 @@ def _in_shape(eqn: JaxprEqn, site: Site, shape: Shape, updates: Atom | None) -> 
         return None  # the other rules see through this
     batch, new_row = shape[: splits[0]], shape[splits[0] :]
     if new_row != tuple(axis.extent for axis in row):
-        start = len(table) - len(row)
-        is_whole = row == [Axis(n, a, None) for a, n in enumerate(table)][start:]
-        if not is_whole or any(a >= start for a in access.indexed):
+        if not access.has_whole_rows:
             return None
+        start = len(table) - len(row)
         table = (*table[:start], *new_row)
         row = [Axis(n, a, None) for a, n in enumerate(table)][start:]
     axes = [*(Axis(n, None, b) for b, n in enumerate(batch)), *row]

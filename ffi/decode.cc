@@ -84,6 +84,10 @@ void read_segments(Op op, AttributeReader& reader, Plan& plan, const BufferRoles
     plan.reduction = named<Reduction>("reduction", reduction, kReductionNames);
   plan.segments = reader.number("segments", 0, 0, INT32_MAX - 1);
   plan.parts = reader.number("parts", 1, 1);
+  plan.capacity = reader.number("capacity", 0, 0, INT32_MAX - 1);
+  if (plan.capacity && (op != Op::kScatterAdd || !plan.segments || plan.has_base))
+    fail("only a ragged scatter with no base can have a capacity");
+  product(plan.capacity, plan.run);
   plan.has_offsets = roles.arguments.count("offsets");
   reader.numbers("segment_strides", plan.rank, plan.segment.of, 0);
   last_offset(plan, plan.segment);  // for its overflow check
@@ -328,8 +332,10 @@ void take_data(Op op, Call& call, const BufferRoles& roles, BufferReader& argume
   const bool makes_table = op == Op::kScatterAdd,
              makes_dense = op == Op::kGather || op == Op::kReduce;
   const int dense_bytes = op == Op::kGather ? plan.item_bytes : size_of(plan.dense_type);
-  call.table =
-      (makes_table ? results : arguments).exactly("table", plan.table_size, plan.item_bytes);
+  const int64_t table_size = plan.capacity ? plan.capacity * plan.run : plan.table_size;
+  call.table = (makes_table ? results : arguments).exactly("table", table_size, plan.item_bytes);
+  if (plan.capacity)
+    call.distinct = static_cast<int32_t*>(results.exactly("distinct", plan.capacity, 4));
   call.dense = (makes_dense ? results : arguments)
                    .exactly("dense", dense_rows(plan) * plan.run, dense_bytes);
   if (op == Op::kDot)

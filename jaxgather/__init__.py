@@ -15,6 +15,9 @@ from jaxgather._api.windows import gather_windows
 from jaxgather._dispatch import lowering as _lowering
 from jaxgather._program.accelerate import accelerate
 from jaxgather._program.explain import explain
+from jaxgather._program.sparse.grad import value_and_sparse_grad
+from jaxgather._program.sparse.rows import SparseRows
+from jaxgather._program.sparse.update import sparse_update
 from jaxgather._program.tuning.autotune import autotune
 
 __version__ = "0.2.0.dev0"
@@ -23,6 +26,7 @@ __all__ = [
     "GatherDimensionNumbers",
     "GatherScatterMode",
     "ScatterDimensionNumbers",
+    "SparseRows",
     "accelerate",
     "autotune",
     "explain",
@@ -35,8 +39,10 @@ __all__ = [
     "index",
     "scatter_add",
     "segment_sum",
+    "sparse_update",
     "take",
     "take_along_axis",
+    "value_and_sparse_grad",
 ]
 
 _lowering.register()

@@ -161,13 +161,13 @@ class Equation:
 
     def emit(
         self,
-        fn: Callable[..., jax.Array],
+        fn: Callable[..., jax.Array | Sequence[jax.Array]],
         values: Sequence[ir.Value],
         inputs: Sequence[ShapedArray],
     ) -> Sequence[ir.Value]:
         """Lowers `fn` in the equation's place, on `values` of the types `inputs`."""
         context = self.context.replace(avals_in=inputs)
-        return mlir.lower_fun(fn, multiple_results=False)(context, *values)
+        return mlir.lower_fun(fn, multiple_results=len(context.avals_out) > 1)(context, *values)
 
     def emit_callback(
         self, fn: Callable[..., object], values: Sequence[ir.Value]
@@ -390,6 +390,11 @@ def with_jaxpr(traced: jax.stages.Traced, jaxpr: object) -> jax.stages.Traced:
     return changed
 
 
+def manual_axes_of(shard_map: Params) -> frozenset[str]:
+    """The mesh axes that a `shard_map` with these parameters makes manual."""
+    return shard_map["newly_manual_axes"]
+
+
 # --- Lowering ---
 
 # Before 0.12.1, XLA merges a dynamic slice of a dynamic slice and forgets to clamp their starts.
@@ -397,6 +402,9 @@ MERGES_SLICES_WRONGLY = jaxlib.version.__version_info__ < (0, 12, 1)
 
 # Before 0.11.2, XLA:CPU converts a whole table of bfloat16 to scatter into it.
 WIDENS_BFLOAT16 = jaxlib.version.__version_info__ < (0, 11, 2)
+
+# Before 0.12.1, XLA:CPU drops optimization barriers before it decides what to update in place.
+FORGETS_BARRIERS = jaxlib.version.__version_info__ < (0, 12, 1)
 
 
 def is_offloaded() -> bool:

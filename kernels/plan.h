@@ -117,6 +117,9 @@ struct Plan {
   Strides segment;   // through the ids, or to a bag's first offset
   int64_t parts;     // equal parts of a row, each with a weight or a dot product of its own
   Reduction reduction;
+  // If not 0, a ragged scatter makes a *compact* table of this many rows. It holds only the cells
+  // that are added to, in order, and then zeros.
+  int64_t capacity;
 };
 
 JG_INLINE constexpr int64_t dense_rows(const Plan& plan) {
@@ -137,6 +140,7 @@ struct Call {
   const void* weights;
   const int32_t* segments;  // ids or offsets, with any values
   void* products;
+  int32_t* distinct;  // the cell of each row of a compact table, or the number of cells if unused
   uint32_t *keys, *order, *phases;  // of a sorted scatter; see cuda/scatter/sorted_layout.h
   void* workspace;
   int64_t workspace_bytes;

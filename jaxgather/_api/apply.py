@@ -55,7 +55,8 @@ def access_of(
     geometry: Geometry, inputs: Inputs[jax.Array], options: Options, **fields: Any
 ) -> tuple[Access, Inputs[jax.Array]]:
     """With `mode="raise"`, the inputs come back checked. `fields` are more of the access."""
-    settings = {name: value for name, value in options._asdict().items() if name != "out_sharding"}
+    settings = options._asdict()
+    del settings["out_sharding"], settings["notes"]
     access = Access(**geometry._asdict(), **settings, **fields)
     if access.mode == "raise":
         return dataclasses.replace(access, mode="clip"), checked(access, inputs)
@@ -69,7 +70,8 @@ def apply(
     (access, inputs), sharding = access_of(geometry, inputs, options), options.out_sharding
     table = inputs["table" if output == "dense" else "base"]
     if not jnp.issubdtype(table.dtype, jax.dtypes.prng_key):
-        return primitives.bind(Job(output, np.dtype(table.dtype), access), inputs, sharding)
+        job = Job(output, np.dtype(table.dtype), access, options.notes)
+        return primitives.bind(job, inputs, sharding)
 
     # A PRNG key is an array of integers, whose axes become whole axes of the window.
     data = jax.random.key_data(table)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxgather._compat import Tracer
 from jaxgather._core.access import Fill, Implementation, Shape
+from jaxgather._core.notes import Notes
 
 MaybeArray = TypeVar("MaybeArray", jax.Array, jax.Array | None)
 Mode = str | lax.GatherScatterMode | None
@@ -38,6 +39,7 @@ class Options(NamedTuple):
     indices_are_sorted: bool = False
     out_sharding: NamedSharding | None = None
     is_accurate: bool = False
+    notes: Notes = Notes()
 
 
 def as_array(name: str, value: object) -> jax.Array:

@@ -6,7 +6,9 @@ the slots that win.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, cast
 
 import jax
@@ -23,6 +25,7 @@ from jaxgather._core.access import Access, Axis, Geometry, Reduction, Shape, geo
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
+from jaxgather._core.notes import Notes
 
 
 def geometry_with_heads(table: Shape, slots: Shape, head_rank: int) -> Geometry:
@@ -145,6 +148,9 @@ def _extremes_jvp(
     is_read = positions >= 0
     clipping = Options("clip", access.implementation, is_accurate=access.is_accurate)
     own = clipping._replace(mode=access.mode, wrap_negative_indices=access.wrap_negative_indices)
+    if access.is_static:
+        lookups = math.prod(access.batch_shape[: access.bag_axes.stop])
+        own = own._replace(notes=Notes(lookups_per_pick=Fraction(lookups, positions.size)))
 
     def of_winners(by_slot: jax.Array) -> jax.Array:
         expanded = lax.expand_dims(by_slot, range(by_slot.ndim, positions.ndim))

@@ -38,3 +38,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
         """The job as JAX operations. It is called while the job is being lowered."""
+
+    @abc.abstractmethod
+    def run_compact(
+        self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same for a job with a capacity: its distinct rows, and their sums."""

@@ -31,6 +31,7 @@ BAG_COST = 144  # of starting and finishing one bag's sum
 # For each slot of a ragged job. Each head takes a pass of its own.
 PASS_COST = 16
 SORT_COST = 40
+XLA_SORT_COST = 500
 
 
 class CpuCosts(Costs):
@@ -43,6 +44,8 @@ class CpuCosts(Costs):
         rows, dtype = Rows.of(job, inputs, plan), job.dtype_of("table", inputs)
         if job.only_copies:
             return _gather_gain(job, inputs, plan, rows)
+        if job.capacity:
+            return Gain(rows.bytes + XLA_SORT_COST * rows.count)
         if job.access.reduction != "sum" or inputs.offsets is not None:
             return Gain(rows.bytes + 64 * rows.count)  # XLA takes several scatters
         is_integer = jnp.issubdtype(dtype, jnp.integer)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgather._backends import cuda_segments, encoding, gpus, loading
+from jaxgather._backends import cuda_segments, encoding, gpus, loading, ranking
 from jaxgather._backends.base import Candidate, Offer
 from jaxgather._backends.cuda_costs import CudaCosts
 from jaxgather._backends.native import (
@@ -19,6 +19,7 @@ from jaxgather._backends.native import (
     NativeBackend,
     custom_call_for,
 )
+from jaxgather._core.compact import into_compact_table
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 
@@ -73,6 +74,7 @@ class CudaBackend(NativeBackend):
         return [] if self.extension is None else [f"compiled for {self.extension.architectures}"]
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
+        job = into_compact_table(job) if job.capacity else job
         access, by_segment = job.access, Offer()
         if cuda_segments.can_flatten(job):
             flat = cuda_segments.flat_job(job), cuda_segments.flat_types(job, inputs)
@@ -96,6 +98,15 @@ class CudaBackend(NativeBackend):
         if candidate.sort_keys:
             call = self._with_rows_sorted(call, candidate)
         return in_own_buffer(self.emit(call)[0])
+
+    def run_compact(
+        self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate
+    ) -> tuple[jax.Array, jax.Array]:
+        distinct, in_order = ranking.ranked(job, inputs)
+        call = custom_call_for(into_compact_table(job), in_order, candidate)
+        keys = ("keys", in_order.indices[0].ravel().astype(np.uint32))
+        sums = self.emit(call._replace(arguments=[*call.arguments, keys]))[0]
+        return distinct, in_own_buffer(sums)
 
     def _with_rows_sorted(self, call: CustomCall, candidate: Candidate) -> CustomCall:
         """One call gives each row of a scatter a key, and XLA sorts those."""

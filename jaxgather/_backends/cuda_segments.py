@@ -4,6 +4,7 @@ The *flat* job has one bag, and plain int32 arrays with the numbers of each slot
 makes these in one fused pass, which keeps modes, masks and strides out of the kernels.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jax import lax
 
 from jaxgather._backends import segments
 from jaxgather._backends.places import both, places_of, select, steps_along
-from jaxgather._core.access import Access, Axis, Segments, geometry_of
+from jaxgather._core.access import flat_access
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 
@@ -35,15 +36,8 @@ def flat_job(job: Job) -> Job:
     slots, heads = math.prod(access.batch_shape[:stop]), math.prod(access.batch_shape[stop:])
     width = math.prod(axis.extent for axis in access.axes[rank:])
     cells, count = (math.prod(access.shape_of(a)) // (heads * width) for a in ("table", "dense"))
-    axes = [Axis(slots, None, 0), Axis(heads, 1, 1), Axis(width, 2, None)]
-    flat = Access(
-        *geometry_of(axes, [0], (cells, heads, width)),
-        mode="fill",
-        summed=True,
-        segments=Segments(count, head_rank=1),
-        reduction=access.reduction,
-    )
-    return job.with_access(flat)
+    flat = flat_access(slots, (cells, heads, width), count)
+    return job.with_access(dataclasses.replace(flat, reduction=access.reduction))
 
 
 def flat_types(job: Job, inputs: Inputs[Typed]) -> Inputs[Typed]:

@@ -13,6 +13,7 @@ Attributes = dict[str, str | int | list[int]]
 TARGETS = {
     "gather": "jaxgather_gather_v2",
     "scatter_add": "jaxgather_scatter_add_v2",
+    "sum_distinct_rows": "jaxgather_scatter_add_v2",
     "gather_sum": "jaxgather_reduce_v2",
     "gather_reduce": "jaxgather_reduce_v2",
     "gather_dot": "jaxgather_dot_v2",
@@ -72,6 +73,8 @@ def encode(job: Job, inputs: Inputs[Typed], plan: Plan) -> Attributes:
         attributes |= {"bag": plan.bag, "reduction": access.reduction}
     if access.segments:
         attributes |= {"segments": access.segments.count, "parts": plan.heads}
+    if job.capacity:
+        attributes["capacity"] = job.capacity
     if access.padded:
         windows = {loop.window_of: number for number, loop in enumerate(loops)}
         attributes["window_loops"] = [windows.get(c, -1) for c in range(len(components))]

@@ -83,6 +83,12 @@ class NativeBackend(Backend):
             job, inputs, functools.partial(self.call, candidate=candidate)
         )
 
+    def run_compact(
+        self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate
+    ) -> tuple[jax.Array, jax.Array]:
+        sums, distinct, *_ = self.emit(custom_call_for(job, inputs, candidate))
+        return distinct, sums
+
     def call(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
         return self.emit(custom_call_for(job, inputs, candidate))[0]
 
@@ -116,6 +122,8 @@ def custom_call_for(job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -
     attributes = encoding.encode(job, inputs, make_plan(job, inputs))
     attributes |= {"kernel": candidate.kernel, **_config_attributes(candidate.config)}
     results = {_RESULT_ROLES[job.output]: jax.ShapeDtypeStruct(job.shape, job.dtype)}
+    if job.capacity:
+        results["distinct"] = jax.ShapeDtypeStruct((job.capacity,), np.int32)
     if candidate.workspace_bytes:
         results["workspace"] = jax.ShapeDtypeStruct((candidate.workspace_bytes,), np.uint8)
     return CustomCall(encoding.TARGETS[job.name], attributes, list(inputs.items()), results)

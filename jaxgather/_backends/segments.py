@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jaxgather._backends.places import INT32_ROOM, both, start_of
 from jaxgather._core.access import Access, Axis, geometry_of
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+
+Result = TypeVar("Result")
 
 FEW_HEADS = 16  # with more, a pass over the weights to look for NaN would rival the sum itself
 
@@ -51,8 +54,8 @@ def fill_of(job: Job) -> float | None:
 
 
 def run_with_fill(
-    job: Job, inputs: Inputs[jax.Array], run: Callable[[Job, Inputs[jax.Array]], jax.Array]
-) -> jax.Array:
+    job: Job, inputs: Inputs[jax.Array], run: Callable[[Job, Inputs[jax.Array]], Result]
+) -> Result:
     """By a `run` that can only drop or clip. A clipped row times the fill stands for the fill."""
     fill, segments, weights = fill_of(job), job.access.segments, inputs.weights
     if segments is None or fill is None or (fill == 0 and weights is None):
@@ -60,7 +63,7 @@ def run_with_fill(
     inside = (inputs["segment_ids"] >= 0) & (inputs["segment_ids"] < segments.count)
     if job.output == "weights":
         filled = ~inside if inputs.mask is None else ~inside & inputs.mask
-        return jnp.where(filled, np.nan, run(job, inputs))
+        return cast(Result, jnp.where(filled, np.nan, cast(jax.Array, run(job, inputs))))
     if fill == 0 and weights is not None:
         if math.prod(weights.shape[job.access.bag_axes.stop :]) > FEW_HEADS:
             return run(job, inputs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgather._backends import xla_segments
+from jaxgather._backends import ranking, xla_segments
 from jaxgather._backends.base import Backend, Candidate, Offer
 from jaxgather._backends.lax_forms import add, may_merge_wrongly, read
 from jaxgather._backends.places import (
@@ -20,6 +20,7 @@ from jaxgather._backends.places import (
     select,
     with_fills,
 )
+from jaxgather._core.compact import into_compact_table
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
@@ -53,6 +54,12 @@ class XlaBackend(Backend):
         ):
             return _contract(job, inputs, places)
         return _multiply_and_add(job, inputs, places)
+
+    def run_compact(
+        self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate
+    ) -> tuple[jax.Array, jax.Array]:
+        distinct, in_order = ranking.ranked(job, inputs)
+        return distinct, xla_segments.run(into_compact_table(job), in_order)
 
 
 XLA = XlaBackend()

@@ -261,3 +261,14 @@ class Access:
             indices_are_sorted=False,
             segments=segments,
         )
+
+
+def flat_access(slots: int, table_shape: Shape, count: int) -> Access:
+    """The simplest ragged access: one bag, into `count` segments, of a table [rows, heads, width].
+
+    Any sum of whole rows can be put in this form.
+    """
+    _, heads, width = table_shape
+    axes = [Axis(slots, None, 0), Axis(heads, 1, 1), Axis(width, 2, None)]
+    geometry = geometry_of(axes, [0], table_shape)
+    return Access(*geometry, mode="fill", summed=True, segments=Segments(count, head_rank=1))

@@ -21,6 +21,8 @@ class Job:
     dtype: np.dtype
     access: Access
     notes: Notes = Notes()  # noqa: RUF009 (immutable)
+    # If not 0, it makes a *compact* table of this many rows; see `compact.py`.
+    capacity: int = 0
 
     def with_access(self, access: Access) -> "Job":
         return dataclasses.replace(self, access=access)
@@ -36,10 +38,13 @@ class Job:
 
     @property
     def shape(self) -> Shape:
-        return self.access.shape_of(self.output)
+        shape = self.access.shape_of(self.output)
+        return (self.capacity, *shape[1:]) if self.capacity else shape
 
     @property
     def name(self) -> str:
+        if self.capacity:
+            return "sum_distinct_rows"
         if self.output == "dense" and self.access.segments:
             return "gather_reduce"
         if self.output == "dense":

@@ -5,6 +5,7 @@
 
 import dataclasses
 import enum
+from fractions import Fraction
 
 from jax import lax
 
@@ -40,6 +41,9 @@ class Notes:
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in words
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
     contraction: tuple[lax.PrecisionLike] | None = None
+    # For the winners of a maximum or a minimum, which are picked element by element: how many rows
+    # were looked up for each pick. That bounds the length of a sparse gradient.
+    lookups_per_pick: Fraction | None = None
     # From `autotune`: a platform, and the kernel to run there.
     tuned: tuple[str, str] | None = None
 
@@ -54,5 +58,9 @@ class Notes:
         elif made == "dense" and self.producers and self.producers.dense not in (STORED, UNSEEN):
             readers = Reader.ELEMENTWISE  # the transpose of what made the updates
         return Notes(
-            self.is_planned, readers=readers, fused=self.fused, contraction=self.contraction
+            self.is_planned,
+            readers=readers,
+            fused=self.fused,
+            contraction=self.contraction,
+            lookups_per_pick=self.lookups_per_pick,
         )

@@ -66,18 +66,24 @@ def _without_reduced_axes(array: jax.Array) -> jax.Array:
     return jax.reshard(array, sharding.update(spec=sharding.spec.update(reduced=frozenset())))
 
 
-def bind(
-    job: Job, inputs: Inputs[jax.Array], out_sharding: NamedSharding | None = None
-) -> jax.Array:
-    # Inside `shard_map`, all inputs are cast to vary along the same mesh axes. The transpose of
-    # that cast is what sums a replicated table's gradient over the shards.
-    varying = frozenset().union(*map(_varying, inputs.flat))
-    args = [
+def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, casts them all to vary along the same mesh axes.
+
+    The transpose of that cast is what sums a replicated table's gradient over the shards.
+    """
+    varying = frozenset().union(*map(_varying, arrays))
+    return [
         lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
         if (missing := varying - _varying(array))
         else array
-        for array in map(_without_reduced_axes, inputs.flat)
+        for array in arrays
     ]
+
+
+def bind(
+    job: Job, inputs: Inputs[jax.Array], out_sharding: NamedSharding | None = None
+) -> jax.Array:
+    args = varying_alike(inputs.map(_without_reduced_axes).flat)
     return PRIMITIVES[job.output].bind(*args, **parameters(job, inputs.roles, out_sharding))
 
 

@@ -1,4 +1,4 @@
-"""The lowering rule of all three primitives: it looks around, asks for the choice and emits it."""
+"""The lowering rules of our primitives: each looks around, asks for the choice and emits it."""
 
 import contextlib
 import contextvars
@@ -15,10 +15,11 @@ from jaxgather import _compat
 from jaxgather._backends import places
 from jaxgather._backends.platforms import native_backend
 from jaxgather._compat import Equation, ShapedArray
-from jaxgather._core import primitives, specs
+from jaxgather._core import compact, primitives, specs
 from jaxgather._core.access import Output
-from jaxgather._core.inputs import Inputs, Typed, with_roles
+from jaxgather._core.inputs import Inputs, Role, Typed, with_roles
 from jaxgather._core.job import Job
+from jaxgather._core.notes import STORED, Reader
 from jaxgather._dispatch import local
 from jaxgather._dispatch.choice import Choice, Target, choose
 from jaxgather._sharding import per_shard
@@ -33,12 +34,18 @@ def register() -> None:
     for output, primitive in primitives.PRIMITIVES.items():
         _compat.set_lowering_rule(primitive, functools.partial(_lower, output))
         _compat.set_partitioning_rule(primitive, functools.partial(_partition, output))
+    _compat.set_lowering_rule(compact.PRIMITIVE, _lower_compact)
 
 
-def _run(target: Target, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+def _chosen(target: Target, job: Job, inputs: Inputs[jax.Array]) -> Choice:
     choice = choose(job, inputs, target)
     if notify := observer.get():
         notify(job, inputs, choice)
+    return choice
+
+
+def _run(target: Target, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    choice = _chosen(target, job, inputs)
     if choice.why_xla and job.access.implementation is None and not target.false_hints_are_harmless:
         job = job.with_access(job.access.without_hints())
     return choice.backend.run(job, inputs, choice.candidate)
@@ -86,7 +93,6 @@ def _lower(
     job = local.with_notes_completed(job, values, equation)
     if values.base is not None and local.is_zeros(values.base, equation):
         values, avals = values.replace(base=None), avals.replace(base=None)
-    wanted, platforms = job.access.implementation, equation.platforms
     target, sharding = _target_of(equation), equation.result.sharding
     mesh = specs.explicit_mesh([sharding])
 
@@ -98,9 +104,39 @@ def _lower(
         with jax.sharding.use_abstract_mesh(mesh):
             return _run_on_mesh(there, job, inputs, sharding)
 
-    def run(*flat: jax.Array) -> jax.Array:
+    with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
+        return _emit(equation, job, run_on, values, avals)
+
+
+def _lower_compact(
+    equation: Equation, *args: ir.Value, job: Job, roles: tuple[Role, ...]
+) -> Sequence[ir.Value]:
+    values, avals = with_roles(roles, args), with_roles(roles, equation.inputs)
+    # A sort fuses with nothing. It also needs all the slots, so every device runs the whole job.
+    job = job.with_notes(producers=values.map(lambda _: STORED), readers=Reader.MEMORY)
+    target = dataclasses.replace(_target_of(equation), is_auto_sharded=False)
+
+    def run_on(platform: str, *flat: jax.Array) -> Sequence[jax.Array]:
+        inputs = with_roles(roles, flat)
+        choice = _chosen(dataclasses.replace(target, platform=platform), job, inputs)
+        return choice.backend.run_compact(job, inputs, choice.candidate)
+
+    return _emit(equation, job, run_on, values, avals)
+
+
+def _emit(
+    equation: Equation,
+    job: Job,
+    run_on: Callable[..., jax.Array | Sequence[jax.Array]],
+    values: Inputs[ir.Value],
+    avals: Inputs[ShapedArray],
+) -> Sequence[ir.Value]:
+    """Lowers `run_on(platform, *arrays)`."""
+    platforms = equation.platforms
+
+    def run(*flat: jax.Array) -> jax.Array | Sequence[jax.Array]:
         # Only an export has several platforms, and by default it takes XLA on all of them.
-        if len(platforms) == 1 or wanted != "ffi":
+        if len(platforms) == 1 or job.access.implementation != "ffi":
             return run_on(platforms[0], *flat)
         return jax.lax.platform_dependent(
             *flat, **{p: functools.partial(run_on, p) for p in platforms}
@@ -108,8 +144,7 @@ def _lower(
 
     # Weak types and the varying axes of a `shard_map` matter only while tracing, so drop them.
     plain = [ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals.flat]
-    with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
-        return equation.emit(run, values.flat, plain)
+    return equation.emit(run, values.flat, plain)
 
 
 def _partition(

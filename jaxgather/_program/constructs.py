@@ -49,6 +49,17 @@ def is_stacked(outer: Var | Literal, inner: Var | Literal) -> bool:
     return len(getattr(outer.aval, "shape", ())) > len(getattr(inner.aval, "shape", ()))
 
 
+def carry_count(scan: JaxprEqn) -> int:
+    body = open_jaxpr(scan.params["jaxpr"])
+    return len(body.outvars) - sum(map(is_stacked, scan.outvars, body.outvars))
+
+
+def first_carry(scan: JaxprEqn) -> int:
+    """Its position among the inputs, after the constants."""
+    body = open_jaxpr(scan.params["jaxpr"])
+    return len(body.invars) - sum(map(is_stacked, scan.invars, body.invars)) - carry_count(scan)
+
+
 def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
     """`eqn` itself if nothing inside it changed."""
     params = _entered(eqn.params, _compat.CONSTRUCTS.get(eqn.primitive.name, {}), rewrite)

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.inlining import placed_at
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.sites import is_jax_indexing, why_unsupported
+from jaxgather._program.sparse.verdicts import verdict_of
 from jaxgather._program.wording import counted, typed
 
 MOST_IN_FULL = 10  # different calls; any more are only listed, under their kernel or reason
@@ -54,7 +54,8 @@ def explain(
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
     was fused, the merged loops and the bytes moved. It then lists JAX's own gathers and scatters,
-    with the reason that each was left alone. Nothing is run. The arguments may hold
+    with the reason that each was left alone, and which gradients are sparse. Nothing is run.
+    The arguments may hold
     `jax.ShapeDtypeStruct`s. `platform` is the current one by default, and `"cuda"` needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
@@ -78,6 +79,10 @@ def explain(
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
     if alone := list(_left_alone(open_jaxpr(traced.jaxpr))):
         parts.append(_listed(f"{len(alone)} of JAX's gathers and scatters left alone", alone))
+    if leaves := list(_gradients(open_jaxpr(traced.jaxpr))):
+        parts.append(
+            _listed(f"{counted(len(leaves), 'gradient')} of value_and_sparse_grad", leaves)
+        )
     return Report("\n\n".join(parts))
 
 
@@ -102,12 +107,6 @@ def _traced_anew(
     return jax.jit(flat).trace(*call.arrays)
 
 
-def _source(info: source_info_util.SourceInfo) -> str:
-    """As in `model.py:12`."""
-    found = re.match(r"(?:.*[/\\])?(.+?:\d+)(?::\d+)? \(", source_info_util.summarize(info))
-    return found[1] if found else "unknown"
-
-
 def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
     read_from = inputs["dense" if inputs.table is None else "table"]
     at = ", ".join(map(typed, inputs.indices)) or "no index"
@@ -126,7 +125,7 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
         details.append(
             f"bytes:  {wording.size(read)} read, {wording.size(written)} written{scratch}"
         )
-    source = _source(source_info_util.current())
+    source = wording.source(source_info_util.current())
     return _Call(title, verdict, source, tuple(details), read + written)
 
 
@@ -137,12 +136,26 @@ def _left_alone(jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = "") ->
         if is_jax_indexing(eqn):
             closed = within and f"accelerate does not enter {within}"
             reason = why_unsupported(eqn) or closed or "it is outside accelerate"
-            yield _Call(name, f"{name}: {reason}", _source(eqn.source_info))
-        for value in eqn.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                if isinstance(inner, Jaxpr | _compat.ClosedJaxpr):
-                    closed = within or ("" if name in _compat.CONSTRUCTS else name)
-                    yield from _left_alone(open_jaxpr(inner), eqn, closed)
+            yield _Call(name, f"{name}: {reason}", wording.source(eqn.source_info))
+        for inner in _programs_in(eqn):
+            closed = within or ("" if name in _compat.CONSTRUCTS else name)
+            yield from _left_alone(inner, eqn, closed)
+
+
+def _gradients(jaxpr: Jaxpr) -> Iterator[_Call]:
+    for eqn in jaxpr.eqns:
+        if found := verdict_of(eqn):
+            verdict, leaf = found
+            yield _Call("", verdict, leaf)
+        for inner in _programs_in(eqn):
+            yield from _gradients(inner)
+
+
+def _programs_in(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    for value in eqn.params.values():
+        for inner in value if isinstance(value, tuple) else (value,):
+            if isinstance(inner, Jaxpr | _compat.ClosedJaxpr):
+                yield open_jaxpr(inner)
 
 
 def _listed(heading: str, calls: Iterable[_Call]) -> str:

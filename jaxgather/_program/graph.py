@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -11,7 +11,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ClosedJaxpr, ShapedArray
+from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.inlining import append_body
 from jaxgather._program.sites import Atom, type_of
 
@@ -51,6 +52,12 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
             kept.append(eqn)
             needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
     return kept[::-1]
+
+
+def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
+    body = open_jaxpr(program)
+    needed = body.replace(eqns=live(body.eqns, body.outvars))
+    return cast(ClosedJaxpr, needed) if body is program else program.replace(jaxpr=needed)
 
 
 class Graph:

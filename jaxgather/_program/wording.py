@@ -1,6 +1,9 @@
 """Jobs and sizes as `explain` and `autotune` write them."""
 
 import math
+import re
+
+from jax.extend import source_info_util
 
 from jaxgather._backends.plan import Loop, Plan
 from jaxgather._core.inputs import Inputs, Typed
@@ -9,6 +12,12 @@ from jaxgather._core.job import Job
 
 def typed(array: Typed) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def source(info: source_info_util.SourceInfo) -> str:
+    """As in `model.py:12`."""
+    found = re.match(r"(?:.*[/\\])?(.+?:\d+)(?::\d+)? \(", source_info_util.summarize(info))
+    return found[1] if found else "unknown"
 
 
 def counted(count: int, noun: str) -> str:

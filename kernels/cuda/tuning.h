@@ -249,8 +249,9 @@ inline bool is_flat(const Plan& plan) {
       plan.rows == 1 || (index.steps.of[0] == 1 && plan.segment.of[0] == 1 && !plan.table.of[0] &&
                          (!plan.has_weights || plan.weight.of[0] == plan.parts));
   return plan.segments && plan.rank == 1 && plan.bag == plan.rows && has_plain_indices &&
-         steps_by_row && !plan.has_mask && !plan.has_offsets && can_number_cells(plan) &&
-         index.size * plan.run == plan.table_size && plan.run <= INT32_MAX / 2;
+         steps_by_row && !plan.has_mask && !plan.has_offsets && !plan.capacity &&
+         can_number_cells(plan) && index.size * plan.run == plan.table_size &&
+         plan.run <= INT32_MAX / 2;
 }
 
 // A thread takes a *chunk* of rows in steps of one warp's worth. Short segments get short chunks,

@@ -23,14 +23,18 @@ def _widens_to(narrow: np.dtype, wide: np.dtype) -> bool:
 
 def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     site = site_of(eqn)
-    if site is None or not site.is_open or not site.job.only_copies or site.job.access.density > 1:
+    if site is None or not site.is_open or site.inputs.table is None:
         return None
-    job, table = site.job, site.inputs["table"]
-    cast = graph.maker(table, "convert_element_type")
-    if cast is None or not _widens_to(job.dtype, wide := type_of(cast.invars[0]).dtype):
+    job, table = site.job, site.inputs.table
+    cast, narrow = graph.maker(table, "convert_element_type"), type_of(table).dtype
+    if cast is None or not _widens_to(narrow, wide := type_of(cast.invars[0]).dtype):
         return None
-    fill = Fill(*(value.astype(wide).tobytes() for value in job.access.fill.values(job.dtype)))
-    earlier = job.with_dtype(wide).with_access(job.access.with_fill(fill)).with_fused(_CAST)
+    if job.access.density > 1 or job.access.reduction != "sum":  # rounding would decide a tie
+        return None
+    earlier = job.with_fused(_CAST)
+    if job.only_copies:
+        fill = Fill(*(value.astype(wide).tobytes() for value in job.access.fill.values(narrow)))
+        earlier = earlier.with_dtype(wide).with_access(job.access.with_fill(fill))
     inputs = site.inputs.replace(table=cast.invars[0])
 
     def gathered(*args: jax.Array) -> jax.Array:

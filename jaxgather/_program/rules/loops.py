@@ -16,8 +16,8 @@ from jaxgather._compat import ClosedJaxpr
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.totals import Sum, Term
-from jaxgather._program import inlining
-from jaxgather._program.constructs import is_stacked, open_jaxpr
+from jaxgather._program import constructs, inlining
+from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.graph import Graph, Rewrite, live, rewrite_as
 from jaxgather._program.rules.gradients import Addends, addends
 from jaxgather._program.sites import Atom, as_site, type_of
@@ -31,9 +31,8 @@ def round_after_scan(_: Graph, eqn: JaxprEqn) -> Rewrite | None:
     body, length = open_jaxpr(eqn.params["jaxpr"]), eqn.params["length"]
     if body.constvars or length < 2 or not inlining.holds_site(body):
         return None
-    carries = len(body.outvars) - sum(map(is_stacked, eqn.outvars, body.outvars))
-    first_x = len(body.invars) - sum(map(is_stacked, eqn.invars, body.invars))
-    first_carry = first_x - carries
+    carries, first_carry = constructs.carry_count(eqn), constructs.first_carry(eqn)
+    first_x = first_carry + carries
     eqns, results = inlining.inlined(body)
     graph = Graph(list(map(as_site, eqns)), results)
     pairs = enumerate(zip(body.invars[first_carry:first_x], results, strict=False))

@@ -6,7 +6,7 @@
 // summed in blocks, and no bit depends on the thread count.
 //
 // Short rows that are out of order would cost more to sort than to add. They are sorted only by
-// tile, and added in the cache.
+// tile, and added in the cache. For a compact table they are always sorted, which finds its rows.
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/scatter/tiles.h"
 #include "kernels/cpu/scatter/updates.h"
@@ -52,6 +52,11 @@ class SegmentSums {
     OrderedTerms terms(call_, context_);
     const SegmentTiles tiles(context_.op, plan_, config);
     const int64_t task_size = segment_rows_per_task(plan_, config);
+    if (plan_.capacity) {
+      terms.sort();
+      terms.number_distinct(call_.distinct);
+      return add_in_order(terms, task_size);
+    }
     if (reduces_ && (!plan_.segments || plan_.has_offsets)) {
       const bool falls = plan_.has_offsets && !terms.are_in_order(task_size);
       return falls ? clear_together(0, result_rows_) : add_in_order(terms, task_size);
@@ -242,9 +247,9 @@ class SegmentSums {
   const bool has_base_ = !reduces_ && plan_.has_base;
   const Type result_type_ = reduces_ ? plan_.dense_type : plan_.table_type;
   char* const result_ = static_cast<char*>(reduces_ ? call_.dense : call_.table);
-  const int64_t result_rows_ = result_rows(context_.op, plan_);
+  const int64_t result_rows_ = plan_.capacity ? plan_.capacity : result_rows(context_.op, plan_);
   const int64_t row_bytes_ = plan_.run * size_of(result_type_);
-  const bool clears_gaps_ = !has_base_ && !clears_first(plan_, result_rows_);
+  const bool clears_gaps_ = plan_.capacity || (!has_base_ && !clears_first(plan_, result_rows_));
   // Whether the registers have the result's type.
   const bool is_direct_ = is_sum_ && size_of(result_type_) == sizeof(Sum);
   const Ranking<Sum> ranking_{plan_};

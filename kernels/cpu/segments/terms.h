@@ -79,6 +79,22 @@ class OrderedTerms {
       sort_by_digit(pass * digits.bits, values - 1, values, cursors, buffers[pass % 2]);
   }
 
+  // After `sort`: lists the destinations that occur, and makes each term's the place of its own in
+  // that list. Terms beyond the list's capacity are dropped.
+  void number_distinct(int32_t* distinct) {
+    const int64_t capacity = plan_.capacity;
+    int64_t place = -1, t = 0;
+    for (int32_t before = -1; t < size_; ++t) {
+      const int32_t destination = sorted_[t].destination;
+      place += destination != std::exchange(before, destination);
+      if (place == capacity) break;
+      distinct[place] = destination, sorted_[t].destination = place;
+    }
+    size_ = t;
+    std::fill(distinct + lesser(place + 1, capacity), distinct + capacity,
+              result_rows(context_.op, plan_));
+  }
+
   // Returns where each tile's terms end.
   const int32_t* sort_by_tile(const SegmentTiles& tiles) {
     int32_t* cursors = take_cursors(tiles.count);
@@ -207,7 +223,7 @@ class OrderedTerms {
   const int64_t parts_ = worker_count(context_.pool, most_sort_parts(plan_, context_.config));
   int64_t size_ = plan_.rows;
   bool carry_weights_ = false;
-  const Term* sorted_ = nullptr;
+  Term* sorted_ = nullptr;
 };
 
 }  // namespace jaxgather::cpu::JG_LEVEL

@@ -1,0 +1,196 @@
+"""Finds the gradients that are only sums of scatters into whole rows.
+
+It walks back from a gradient through additions, casts and constructs, until it meets zeros. Each
+value on the way is *sparse*, and will be kept as slots in place of an array.
+"""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jaxgather._program import inlining
+from jaxgather._program.constructs import first_carry, open_jaxpr
+from jaxgather._program.graph import Graph, live
+from jaxgather._program.rules import bags, segments
+from jaxgather._program.sites import Atom, as_site, site_of, type_of
+from jaxgather._program.sparse.slots import row_axis, why_not_rows
+
+
+class Step(enum.Enum):
+    """What an equation does to make a sparse value."""
+
+    SCATTER = enum.auto()
+    ONE_ROW = enum.auto()  # the transpose of `table[i]` for a scalar `i`
+    ADDITION = enum.auto()
+    VIEW = enum.auto()  # it keeps every element in its place in its row
+    TRANSPOSE = enum.auto()
+    SUM_OVER_DEVICES = enum.auto()
+    CONSTRUCT = enum.auto()
+
+
+_STEPS = {
+    **dict.fromkeys(("dynamic_update_slice", "pad"), Step.ONE_ROW),
+    **dict.fromkeys(("add", "add_any"), Step.ADDITION),
+    **dict.fromkeys(("convert_element_type", "copy", "name", "reshape", "squeeze"), Step.VIEW),
+    **dict.fromkeys(
+        ("broadcast_in_dim", "reduce_sum", "reshard", "sharding_constraint"), Step.VIEW
+    ),
+    "transpose": Step.TRANSPOSE,
+    **dict.fromkeys(("psum", "psum_invariant"), Step.SUM_OVER_DEVICES),
+    **dict.fromkeys(("jit", "closed_call", "remat2", "scan", "cond", "shard_map"), Step.CONSTRUCT),
+}
+
+
+class Dense(Exception):
+    def __init__(self, reason: str, source: source_info_util.SourceInfo | None = None) -> None:
+        self.reason, self.source = reason, source
+
+
+class Sparse(NamedTuple):
+    step: Step
+    rows: int  # of its gradient
+
+
+class Level:
+    """A jaxpr with its plain calls inlined, and what has been found in it."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        eqns, self.results = inlining.inlined(jaxpr)
+        self.inputs = [*jaxpr.constvars, *jaxpr.invars]
+        self.graph = Graph(list(map(as_site, eqns)), self.results)
+        self.sparse: dict[Var, Sparse] = {}
+        self._inner: dict[Var, list[Level]] = {}
+
+    def inside(self, eqn: JaxprEqn) -> "list[Level]":
+        if eqn.outvars[0] not in self._inner:
+            params = eqn.params
+            bodies = params.get("branches") or [params.get("jaxpr") or params["call_jaxpr"]]
+            if any(getattr(body, "consts", ()) for body in bodies):
+                raise Dense(f"it is read in a {eqn.primitive.name} with constants", eqn.source_info)
+            self._inner[eqn.outvars[0]] = [Level(open_jaxpr(body)) for body in bodies]
+        return self._inner[eqn.outvars[0]]
+
+    def fused(self) -> tuple[list[JaxprEqn], set[Var]]:
+        """The equations, with no sparse scatter given a row for each slot of a bag or a segment.
+
+        Also the scatters whose masks came from a `where` around the lookup.
+        """
+        eqns, newly_masked = [], set()
+        for eqn in self.graph.eqns:
+            site, made = site_of(eqn), eqn.outvars[0] if eqn.outvars else None
+            rewrite = None
+            if site is not None and made in self.sparse and site.inputs.mask is None:
+                rewrite = segments.fuse_messages(self.graph, eqn) or bags.fuse_scatter(
+                    self.graph, eqn
+                )
+            new = None if rewrite is None else site_of(rewrite.eqns[-1])
+            if (
+                rewrite
+                and new
+                and made
+                and not why_not_rows(new.job, new.types, self.sparse[made].rows)
+            ):
+                eqns += rewrite.eqns
+                newly_masked.add(made)
+            else:
+                eqns.append(eqn)
+        return live(eqns, self.results), newly_masked
+
+
+def mark_sparse(level: Level, gradient: Atom) -> None:
+    """Marks the values that make `gradient`, or raises `Dense` and marks none."""
+    shape = type_of(gradient).shape
+    if not shape or 0 in shape or not all(isinstance(size, int) for size in shape):
+        raise Dense("it has no rows, or its sizes are symbolic")
+    walk = _Walk(shape[0])
+    if walk.back(level, gradient):
+        raise Dense("its gradient is an input of the function")
+    if not walk.has_lookup:
+        raise Dense("no gather reads it")
+    for where, var, step in walk.found:
+        where.sparse[var] = Sparse(step, walk.rows)
+
+
+@dataclasses.dataclass
+class _Walk:
+    rows: int
+    found: list[tuple[Level, Var, Step]] = dataclasses.field(default_factory=list)
+    has_lookup: bool = False  # a constant slice, as in `weights[0]`, is none
+
+    def back(self, level: Level, start: Atom) -> list[Var]:
+        """Returns the inputs of `level` that `start` adds to."""
+        graph, waiting, inputs = level.graph, [start], []
+        while waiting:
+            atom = waiting.pop()
+            if graph.is_zeros(atom):
+                continue
+            eqn = graph.maker(atom)
+            source = None if eqn is None else eqn.source_info
+            if not isinstance(atom, Var) or not graph.is_read_once(atom):
+                raise Dense("it is combined with another array before it is read", source)
+            if eqn is None:
+                inputs.append(atom)
+                continue
+            step = Step.SCATTER if site_of(eqn) else _STEPS.get(eqn.primitive.name)
+            operands = None if step is None else self._operands(level, eqn, atom, step)
+            if step is None or operands is None:
+                raise Dense(f"its gradient comes from {eqn.primitive.name}", source)
+            self.found.append((level, atom, step))
+            waiting += operands
+        return inputs
+
+    def _operands(self, level: Level, eqn: JaxprEqn, made: Var, step: Step) -> list[Atom] | None:
+        """Those that are sparse too, or None if `made` is dense."""
+        after, before = type_of(made), type_of(eqn.invars[0])
+        if step is Step.CONSTRUCT:
+            return self._through_construct(level, eqn, eqn.outvars.index(made))
+        if site := site_of(eqn):
+            if reason := why_not_rows(site.job, site.types, self.rows):
+                raise Dense(reason, eqn.source_info)
+            self.has_lookup = True
+            return [] if site.inputs.base is None else [site.inputs.base]
+        if step is Step.ONE_ROW:
+            self.has_lookup |= eqn.primitive.name != "pad"
+            return [] if _places_one_row(level.graph, eqn, self.rows) else None
+        if step is Step.ADDITION:
+            is_broadcast = any(type_of(atom).shape != after.shape for atom in eqn.invars)
+            return None if is_broadcast else list(eqn.invars)
+        if step is Step.SUM_OVER_DEVICES:
+            is_plain = not eqn.params.get("axis_index_groups") and before.shape == after.shape
+            return [eqn.invars[eqn.outvars.index(made)]] if is_plain else None
+        keeps_rows = before.size == after.size and row_axis(before.shape, self.rows) is not None
+        if step is Step.TRANSPOSE:
+            keeps_rows &= eqn.params["permutation"][0] == 0 and after.shape[0] == self.rows
+        is_reordered = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+        changes_kind = (before.dtype.kind == "c") != (after.dtype.kind == "c")
+        return [eqn.invars[0]] if keeps_rows and not is_reordered and not changes_kind else None
+
+    def _through_construct(self, level: Level, eqn: JaxprEqn, result: int) -> list[Atom] | None:
+        name, inner = eqn.primitive.name, level.inside(eqn)
+        made, body = eqn.outvars[result], inner[0]
+        if type_of(made).shape != type_of(body.results[result]).shape:
+            raise Dense(f"a {name} divides it", eqn.source_info)
+        reached = [
+            each.inputs.index(var)
+            for each in inner
+            for var in self.back(each, each.results[result])
+        ]
+        if name == "scan":
+            is_total = reached == [first_carry(eqn) + result]
+            return [eqn.invars[reached[0]]] if is_total else None
+        if name == "shard_map" and any(eqn.params["out_specs"][result].partitions):
+            return None
+        return (
+            None if reached and name in ("cond", "shard_map") else [eqn.invars[n] for n in reached]
+        )
+
+
+def _places_one_row(graph: Graph, eqn: JaxprEqn, rows: int) -> bool:
+    row, zeros = eqn.invars[:2] if eqn.primitive.name == "pad" else eqn.invars[1::-1]
+    shape, padding = type_of(eqn.outvars[0]).shape, eqn.params.get("padding_config", ())
+    is_whole = shape[0] == rows and type_of(row).shape == (1, *shape[1:])
+    is_shifted = any(any(sides) for sides in padding[1:]) or any(min(p) < 0 for p in padding)
+    return is_whole and not is_shifted and graph.is_zeros(zeros)

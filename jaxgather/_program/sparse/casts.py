@@ -1,0 +1,82 @@
+"""Moves the cast of a table up to each of its readers, into loops and other constructs too.
+
+JAX lifts the cast in Flax's `Embed` out of a `scan`, where the whole table would be stored again.
+Next to a gather, the planner can move it on to the rows.
+"""
+
+from typing import Any, cast
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jaxgather._program import inlining
+from jaxgather._program.constructs import (
+    AnyJaxpr,
+    first_carry,
+    open_jaxpr,
+    with_inner_rewritten,
+)
+from jaxgather._program.graph import live
+from jaxgather._program.sites import Atom, type_of
+
+_ENTERED = ("jit", "remat2", "scan", "cond", "shard_map")
+_BEFORE_A_CAST = ("slice", "dynamic_slice", "stop_gradient", "pvary")  # gives the same values
+
+
+def with_casts_at_readers(jaxpr: Jaxpr, tables: set[Var]) -> Jaxpr:
+    casts: dict[Atom, JaxprEqn] = {}  # of a table, by their result
+    tables, eqns = set(tables), []
+    inlined, results = inlining.inlined(jaxpr)
+    for eqn in inlined:
+        name, first = eqn.primitive.name, next(iter(eqn.invars), None)
+        if name in _BEFORE_A_CAST and isinstance(first, Var) and first in casts:
+            (table,) = casts[first].invars
+            part = Var(type_of(eqn.outvars[0]).update(dtype=type_of(table).dtype))
+            eqns.append(eqn.replace(invars=[table, *eqn.invars[1:]], outvars=[part]))
+            tables.add(part)
+            eqn, first = casts[first].replace(invars=[part], outvars=eqn.outvars), part
+        elif name in _ENTERED:
+            eqn = _entered(eqn, tables, casts)
+
+        own = {x: Var(x.aval) for x in eqn.invars if isinstance(x, Var) and x in casts}
+        eqns += [casts[var].replace(outvars=[copy]) for var, copy in own.items()]
+        eqns.append(
+            eqn.replace(invars=[own.get(x, x) if isinstance(x, Var) else x for x in eqn.invars])
+        )
+        if isinstance(first, Var) and first in tables:
+            if eqn.primitive.name == "convert_element_type":
+                casts[eqn.outvars[0]] = eqn
+            elif name in _BEFORE_A_CAST:
+                tables.add(eqn.outvars[0])
+    return jaxpr.replace(eqns=live(eqns, results), outvars=results, debug_info=jaxpr.debug_info)
+
+
+def _entered(eqn: JaxprEqn, tables: set[Var], casts: dict[Atom, JaxprEqn]) -> JaxprEqn:
+    """`eqn` on the tables themselves, with their casts inside."""
+    count = first_carry(eqn) if eqn.primitive.name == "scan" else len(eqn.invars)
+    read = {n: x for n, x in enumerate(eqn.invars[:count]) if isinstance(x, Var)}
+    moved = {n: casts[x] for n, x in read.items() if x in casts}
+    passed = [n for n, x in read.items() if x in tables]
+    if not moved and not passed:
+        return eqn
+
+    def rewrite(inner: AnyJaxpr) -> AnyJaxpr:
+        body = open_jaxpr(inner)
+        skipped = len(eqn.invars) - len(body.invars)  # a `cond`'s index
+        inputs, first = list(body.invars), []
+        for n, outer in moved.items():
+            narrow = inputs[n - skipped]
+            wide = inputs[n - skipped] = Var(
+                type_of(narrow).update(dtype=type_of(outer.invars[0]).dtype)
+            )
+            # The mesh inside may be another.
+            place: dict[str, Any] = {
+                "params": outer.params | {"sharding": None},
+                "ctx": next(iter(body.eqns), outer).ctx,
+            }
+            first.append(outer.replace(invars=[wide], outvars=[narrow], **place))
+        opened = body.replace(invars=inputs, eqns=[*first, *body.eqns], debug_info=body.debug_info)
+        new = with_casts_at_readers(opened, {inputs[n - skipped] for n in (*moved, *passed)})
+        return cast(AnyJaxpr, new) if body is inner else inner.replace(jaxpr=new)
+
+    operands = [moved[n].invars[0] if n in moved else x for n, x in enumerate(eqn.invars)]
+    return with_inner_rewritten(eqn, rewrite).replace(invars=operands)

@@ -1,0 +1,171 @@
+"""Runs an analysed program, with a list of `Slots` in place of each sparse value."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather import _compat
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.inputs import with_roles
+from jaxgather._program.constructs import carry_count, first_carry
+from jaxgather._program.sites import Atom, site_of, type_of
+from jaxgather._program.sparse import slots
+from jaxgather._program.sparse.analysis import Level, Sparse, Step
+from jaxgather._program.sparse.slots import Slots
+
+Value = Any  # an array, or a list of `Slots`
+
+
+def parts_of(value: Value) -> list[Slots]:
+    """Where the analysis expects a sparse value, an array is zeros."""
+    return value if isinstance(value, list) else []
+
+
+def evaluate(level: Level, args: Sequence[Value]) -> list[Value]:
+    values = dict(zip(level.inputs, args, strict=True))
+
+    def read(atom: Atom) -> Value:
+        return values[atom] if isinstance(atom, Var) else atom.val
+
+    eqns, newly_masked = level.fused()
+    for eqn in eqns:
+        operands, source = list(map(read, eqn.invars)), eqn.source_info
+        found = next((level.sparse[var] for var in eqn.outvars if var in level.sparse), None)
+        names = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+            if found is None:
+                made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+                results = made if eqn.primitive.multiple_results else [made]
+            elif found.step is Step.CONSTRUCT:
+                results = _CONSTRUCTS.get(eqn.primitive.name, _call)(level, eqn, operands)
+            else:
+                results = [_sparse_value(eqn, operands, found, eqn.outvars[0] in newly_masked)]
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, level.results))
+
+
+def _sparse_value(
+    eqn: JaxprEqn, operands: Sequence[Value], found: Sparse, touch_masked: bool
+) -> list[Slots]:
+    step, rows = found
+    if site := site_of(eqn):
+        inputs = with_roles(site.inputs.roles, operands)
+        return parts_of(inputs.base) + slots.slots_of(site.job, inputs, rows, touch_masked)
+    if step is Step.ONE_ROW:
+        if eqn.primitive.name == "pad":
+            values, row = operands[0], eqn.params["padding_config"][0][0]
+        else:
+            values, row = operands[1:3]
+        row = jnp.clip(row, 0, min(rows - 1, np.iinfo(jnp.result_type(row)).max))
+        return [Slots.of_rows(row.astype(np.int32)[None], values)]
+    parts = [part for operand in operands for part in parts_of(operand)]
+    if step is Step.SUM_OVER_DEVICES:
+        return [
+            jax.tree.map(functools.partial(_from_all_devices, eqn), p).unstacked() for p in parts
+        ]
+    if eqn.primitive.name == "reshard":  # it may also change the types of the mesh's axes
+        return jax.reshard(parts, type_of(eqn.outvars[0]).sharding.update(spec=jax.P()))
+    if step is Step.TRANSPOSE and parts:
+        before = type_of(eqn.invars[0])
+        distinct, sums = slots.summed(parts, rows, sum_dtype(before.dtype))
+        moved = sums.reshape(-1, *before.shape[1:]).transpose(eqn.params["permutation"])
+        return [slots.from_sums(distinct, moved, rows, slots.implementation_of(parts))]
+    return parts
+
+
+def _from_all_devices(psum: JaxprEqn, array: jax.Array) -> jax.Array:
+    axes = psum.params["axes"]
+    if psum.primitive.name == "psum":
+        return lax.all_gather(array, axes)
+    missing = tuple(a for a in axes if a not in jax.typeof(array).manual_axis_type.varying)
+    return lax.all_gather(lax.pcast(array, missing, to="varying"), axes, to="invarying")
+
+
+def _results(level: Level, eqn: JaxprEqn, body: Level, args: Sequence[Value]) -> list[Value]:
+    """Of one of the programs in `eqn`, with a list for each that is sparse outside."""
+    pairs = zip(eqn.outvars, evaluate(body, args), strict=True)
+    return [parts_of(value) if var in level.sparse else value for var, value in pairs]
+
+
+def _call(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+    (body,) = level.inside(eqn)
+    if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
+        args = lax.optimization_barrier(args)  # which is how JAX lowers a `remat`
+    return _results(level, eqn, body, args)
+
+
+def _scan(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+    """A sparse total is not carried. Each step hands out its slots instead."""
+    (body,) = level.inside(eqn)
+    start, count = first_carry(eqn), carry_count(eqn)
+    totals = [c for c, var in enumerate(eqn.outvars) if var in level.sparse]
+
+    def without_totals(carry: Sequence[Value]) -> list[Value]:
+        return [[] if c in totals else value for c, value in enumerate(carry)]
+
+    def step(carry: list[Value], xs: list[Value]) -> tuple[list[Value], Any]:
+        results = _results(level, eqn, body, [*args[:start], *carry, *xs])
+        # XLA:CPU would convert a whole stack of narrow floats at every step.
+        added = jax.tree.map(lambda x: x.astype(sum_dtype(x.dtype)), [results[c] for c in totals])
+        return without_totals(results[:count]), (results[count:], added)
+
+    first = args[start : start + count]
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    last, (ys, added) = lax.scan(step, without_totals(first), args[start + count :], **options)
+    for c, parts in zip(totals, added, strict=True):
+        last[c] = parts_of(first[c]) + [part.unstacked() for part in parts if options["length"]]
+    return [*last, *ys]
+
+
+def _cond(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+    """Each branch gives the slots of all, with those of the others dropped."""
+    branches = [
+        jax.jit(functools.partial(_results, level, eqn, body)) for body in level.inside(eqn)
+    ]
+    types = [jax.eval_shape(branch, args[1:]) for branch in branches]
+
+    def run(chosen: int) -> list[Value]:
+        results = branches[chosen](args[1:])
+        return [
+            [
+                part if b == chosen else part.all_dropped()
+                for b, theirs in enumerate(types)
+                for part in (value if b == chosen else theirs[r])
+            ]
+            if isinstance(value, list)
+            else value
+            for r, value in enumerate(results)
+        ]
+
+    runs = [functools.partial(run, b) for b in range(len(branches))]
+    if platforms := eqn.params.get("branches_platforms"):
+        named = {p: each for names, each in zip(platforms, runs, strict=True) for p in names or ()}
+        return lax.platform_dependent(**named, default=None if platforms[-1] else runs[-1])
+    return lax.switch(args[0], runs)
+
+
+def _shard_map(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+    (body,), params = level.inside(eqn), eqn.params
+    pairs = zip(eqn.outvars, params["out_specs"], strict=True)
+    return jax.shard_map(
+        lambda *shards: _results(level, eqn, body, shards),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=[jax.P() if var in level.sparse else spec for var, spec in pairs],
+        axis_names=_compat.manual_axes_of(params),
+        check_vma=params["check_vma"],
+    )(*args)
+
+
+_CONSTRUCTS: dict[str, Callable[[Level, JaxprEqn, list[Value]], list[Value]]] = {
+    "scan": _scan,
+    "cond": _cond,
+    "shard_map": _shard_map,
+}

@@ -1,0 +1,47 @@
+"""Makes the update of a table wait for everything that reads it.
+
+If XLA cannot tell that a read comes first, as for a loss on which no gradient depends, it copies
+the whole table.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgather import _compat
+
+Tree = TypeVar("Tree")
+
+COPIED_BYTES = 2**16  # a result up to this size costs nothing to pass through a branch
+
+
+def all_at_once(results: Tree, indices: Sequence[jax.Array]) -> Tree:
+    """`results`, of which the leaves `indices` exist only once all the others do."""
+    if not _compat.FORGETS_BARRIERS:
+        return lax.optimization_barrier(results)
+    return lax.platform_dependent(
+        cpu=lambda: _through_branch(results, indices),
+        default=lambda: lax.optimization_barrier(results),
+    )
+
+
+def _through_branch(results: Tree, indices: Sequence[jax.Array]) -> Tree:
+    """A branch that is never taken reads them all. XLA would merge branches that had no sort."""
+    leaves, structure = jax.tree.flatten(results)
+    numbers = {n: x for n, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.number)}
+    waiting = [n for n, x in numbers.items() if any(x is own for own in indices)]
+    # XLA would otherwise compute a cheap result again inside its reader, from the table.
+    small = {n: x for n, x in numbers.items() if n in waiting or x.nbytes <= COPIED_BYTES}
+
+    def reading() -> dict[int, jax.Array]:
+        count = jnp.asarray(sum(map(jnp.count_nonzero, numbers.values())), np.int32)
+        if varying := jax.typeof(count).manual_axis_type.varying:
+            count = lax.psum(count, tuple(varying))
+        return {n: jnp.sort(x) + count if n in waiting else -x for n, x in small.items()}
+
+    passed = lax.cond(indices[0][0] < 0, reading, lambda: small)
+    return jax.tree.unflatten(structure, [passed.get(n, x) for n, x in enumerate(leaves)])

@@ -1,0 +1,301 @@
+"""The scatters that make a sparse gradient, all in one flat form that is easy to stack and join."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgather._api.take import take_geometry
+from jaxgather._backends import segments
+from jaxgather._backends.places import INT32_ROOM, both, over_windows, places_of, select
+from jaxgather._core import compact, primitives, specs
+from jaxgather._core.access import Access, Implementation, Shape, flat_access
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.inputs import Inputs, Typed, with_roles
+from jaxgather._core.job import Job
+
+DROPPED = np.int32(-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """Slot `e` adds `weights[e] * dense[sources[e]]` to row `rows[e]` of the gradient."""
+
+    rows: jax.Array  # [slots], each in range or DROPPED
+    sources: jax.Array  # [slots]
+    dense: jax.Array  # [count, the elements of a row]
+    weights: jax.Array | None  # [slots, heads], where the heads are equal parts of a row
+    most_rows: int = dataclasses.field(metadata={"static": True})  # that are distinct
+    implementation: Implementation = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of_rows(
+        cls, rows: jax.Array, values: jax.Array, implementation: Implementation = None
+    ) -> "Slots":
+        count = len(rows)
+        dense = _replicated(values).reshape(count, -1)
+        return cls(rows, lax.iota(np.int32, count), dense, None, count, implementation)
+
+    def unstacked(self) -> "Slots":
+        """From arrays with one more leading axis, such as that of a scan's steps."""
+        steps, count = self.dense.shape[:2]
+        sources = self.sources + count * lax.iota(np.int32, steps)[:, None]
+        stacks = dataclasses.replace(self, sources=sources, most_rows=steps * self.most_rows)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacks)
+
+    def all_dropped(self) -> "Slots":
+        """Of the same types. `self` may hold only types."""
+        zeros = jax.tree.map(lambda x: lax.full_like(x, 0), self)
+        return dataclasses.replace(zeros, rows=zeros.rows + DROPPED)
+
+    def touching_masked(self, mask: jax.Array) -> "Slots":
+        """A slot whose `mask` is false adds zeros, and so still touches its row."""
+        weights = self.weights
+        return dataclasses.replace(
+            self,
+            sources=jnp.where(mask, self.sources, len(self.dense)),
+            dense=jnp.pad(self.dense, [(0, 1), (0, 0)]),
+            weights=None if weights is None else jnp.where(mask[:, None], weights, 0),
+        )
+
+
+def _replicated(array: jax.Array) -> jax.Array:
+    """Under Explicit mesh axes, this is where devices exchange rows."""
+    sharding = jax.typeof(array).sharding
+    is_split = any(sharding.spec.partitions)
+    return jax.reshard(array, sharding.update(spec=jax.P())) if is_split else array
+
+
+# --- From a job ---
+
+
+def row_axis(shape: Shape, rows: int) -> int | None:
+    """The axis of a gradient's rows, if only axes of size 1 come before it."""
+    return next((a for a, n in enumerate(shape) if n == rows and math.prod(shape[:a]) == 1), None)
+
+
+def why_not_rows(job: Job, inputs: Inputs[Typed], rows: int) -> str | None:
+    """Why `job` is no sum into whole rows of a gradient with that many."""
+    access, axis = job.access, row_axis(job.shape, rows)
+    if not access.is_static or rows > INT32_ROOM:
+        return "its sizes are symbolic, or it has over 2**30 rows"
+    if job.output == "dense":
+        is_ragged = inputs.segment_ids is not None and access.bag_axes.start == 0 and axis == 0
+        return None if is_ragged and not _walks_table_in_bag(access) else "a sum reads all its rows"
+    if axis not in access.indexed or _walks_table_in_bag(access):
+        return "a gather reads it along another axis than 0"
+    extents = {a.table: a.extent for a in access.axes}
+    is_whole = all(extents.get(a, 1) == n for a, n in enumerate(job.shape) if a != axis)
+    is_shifted = access.padded and any(job.shape[a] != 1 for a in access.indexed if a != axis)
+    picks = _picks_elements(access, inputs) and job.notes.lookups_per_pick is None
+    if extents.get(axis, 1) != 1 or not is_whole or is_shifted or picks:
+        return "a gather reads parts of its rows, or windows"
+    return None
+
+
+def _walks_table_in_bag(access: Access) -> bool:
+    before_heads = access.axes[: access.bag_axes.stop] if access.summed else []
+    return any(axis.table is not None and axis.extent != 1 for axis in before_heads)
+
+
+def _picks_elements(access: Access, inputs: Inputs[Typed]) -> bool:
+    along_row = [a.batch for a in access.axes if a.batch is not None and a.table is not None]
+    selectors = [*inputs.indices, *([] if inputs.mask is None else [inputs.mask])]
+    return any(array.shape[b] != 1 for array in selectors for b in along_row)
+
+
+def slots_of(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked: bool) -> list[Slots]:
+    """What `job` adds, apart from its base. It must pass `why_not_rows`."""
+    if job.access.is_empty:
+        return []
+    inputs = inputs.replace(base=None)
+    # What a ragged job looks up may be a whole table too, and must stay where it is.
+    looked_up = "table" if job.output == "dense" else "dense" if job.access.segments else None
+    inputs = with_roles(
+        inputs.roles, (x if role == looked_up else _replicated(x) for role, x in inputs.items())
+    )
+    if _picks_elements(job.access, inputs):
+        return [_of_winners(job, inputs, rows)]
+    convert = functools.partial(_of_whole_rows, rows=rows, touch_masked=touch_masked)
+    return [segments.run_with_fill(job, inputs, convert)]
+
+
+def _of_whole_rows(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked: bool) -> Slots:
+    access, axes = job.access, job.access.axes
+    in_row = [d for d, axis in enumerate(axes) if axis.table is not None and axis.extent != 1]
+    shape = [1 if d in in_row else axis.extent for d, axis in enumerate(axes)]
+
+    def by_slot(array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array, shape).ravel()
+
+    places, width = places_of(job, inputs.indices), math.prod(job.shape) // rows
+    mask = None if inputs.mask is None else over_windows(access, inputs.mask)
+    keep = places.inside if touch_masked else both(places.inside, mask)
+    ids = None
+    if access.segments:
+        ids = over_windows(access, segments.ids_of(job, inputs))
+        keep = both(keep, (ids >= 0) & (ids < access.segments.count))
+
+    if job.output == "dense":
+        assert ids is not None
+        targets, dense = ids, inputs["table"]
+        sources = places.coordinates[access.indexed[0]]
+    else:
+        targets = places.coordinates[cast(int, row_axis(job.shape, rows))]
+        dense, sources = inputs["dense"], _dense_rows(access, shape, ids)
+        if not access.summed:
+            in_order = sorted(in_row, key=lambda d: cast(int, axes[d].table))
+            dense = jnp.moveaxis(dense, in_order, range(-len(in_row), 0))
+
+    weights = inputs.weights
+    if weights is not None:
+        weights = jnp.broadcast_to(weights, access.batch_shape).reshape(math.prod(shape), -1)
+    dense, sources = _no_more_than_slots(dense, width, by_slot(sources).astype(np.int32))
+    slots = Slots(
+        select(None if keep is None else by_slot(keep), by_slot(targets).astype(np.int32), DROPPED),
+        sources,
+        dense,
+        weights,
+        targets.size,
+        access.implementation,
+    )
+    return slots.touching_masked(by_slot(mask)) if touch_masked and mask is not None else slots
+
+
+def _dense_rows(access: Access, shape: Sequence[int], ids: jax.Array | None) -> jax.Array:
+    """The number of each slot's row in the dense array."""
+    own = [1 if access.summed and d >= access.bag_axes.start else n for d, n in enumerate(shape)]
+    bags = lax.iota(np.int32, math.prod(own)).reshape(own)
+    return bags if ids is None or access.segments is None else bags * access.segments.count + ids
+
+
+def _no_more_than_slots(
+    dense: jax.Array, width: int, sources: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """If `dense` has more rows than there are slots, as a second table may, takes those in use."""
+    count = len(sources)
+    if dense.size <= count * width:
+        return _replicated(dense).reshape(-1, width), sources
+    if math.prod(dense.shape[1:]) != width:
+        dense = _replicated(dense).reshape(-1, width)
+    taken = take_rows(dense, sources, "clip")
+    return _replicated(taken).reshape(count, width), lax.iota(np.int32, count)
+
+
+def _by_rows(table: jax.Array, rows: jax.Array, mode: str) -> Access:
+    return Access(*take_geometry(table.shape, rows.shape, 0), mode=mode)
+
+
+def take_rows(table: jax.Array, rows: jax.Array, mode: str) -> jax.Array:
+    """With mode "fill", a row out of range is zeros."""
+    job = Job("dense", table.dtype, _by_rows(table, rows, mode))
+    return primitives.bind(job, Inputs(table, indices=(rows[:, None],)))
+
+
+def add_rows(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    job = Job("table", table.dtype, _by_rows(table, rows, "fill"))
+    return primitives.bind(job, Inputs(base=table, indices=(rows[:, None],), dense=values))
+
+
+def _of_winners(job: Job, inputs: Inputs[jax.Array], rows: int) -> Slots:
+    """Each column has a winner of its own. So first find their rows, and then add into those."""
+    access, places = job.access, places_of(job, inputs.indices)
+    (axis,), share = access.indexed, job.notes.lookups_per_pick
+    assert share is not None
+    picks = jnp.broadcast_to(places.coordinates[axis], access.batch_shape).astype(np.int32)
+    picks = select(both(places.inside, inputs.mask), picks, DROPPED)
+    nothing = Slots(
+        picks.ravel(),
+        jnp.zeros(picks.size, np.int32),
+        jnp.zeros((1, 1), np.float32),
+        None,
+        min(math.ceil(share * picks.size), picks.size),
+        access.implementation,
+    )
+    distinct, _ = summed([nothing], rows, np.dtype(np.float32))
+    shape = tuple(len(distinct) if a == axis else n for a, n in enumerate(job.shape))
+    shorter = dataclasses.replace(
+        access, table_shape=shape, mode="fill", wrap_negative_indices=False, is_accurate=True
+    )
+    arrays = Inputs(indices=(compact.places_among(distinct, picks)[..., None],), dense=inputs.dense)
+    sums = primitives.bind(Job("table", sum_dtype(job.dtype), shorter), arrays)
+    return from_sums(distinct, sums, rows, access.implementation)
+
+
+# --- Their sum ---
+
+
+def from_sums(
+    distinct: jax.Array, sums: jax.Array, rows: int, implementation: Implementation
+) -> Slots:
+    return Slots.of_rows(jnp.where(distinct < rows, distinct, DROPPED), sums, implementation)
+
+
+def implementation_of(parts: Sequence[Slots]) -> Implementation:
+    asked = {part.implementation for part in parts}
+    return "xla" if "xla" in asked else "ffi" if "ffi" in asked else None
+
+
+def summed(parts: Sequence[Slots], rows: int, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The distinct rows, and their sums as a matrix. There must be at least one part."""
+    alike: dict[object, list[Slots]] = collections.defaultdict(list)
+    for part in parts:
+        alike[part.dense.dtype, part.weights is not None and part.weights.shape[1]].append(part)
+    if len(alike) > 1:
+        wide, wanted = sum_dtype(dtype), implementation_of(parts)
+        each = [from_sums(*summed(group, rows, wide), rows, wanted) for group in alike.values()]
+        return summed(each, rows, dtype)
+
+    slots = _joined(parts)
+    heads = 1 if slots.weights is None else slots.weights.shape[1]
+    dense = slots.dense.reshape(len(slots.dense), heads, -1)
+    access = dataclasses.replace(
+        flat_access(len(slots.rows), (rows, *dense.shape[1:]), len(dense)),
+        is_accurate=True,
+        implementation=slots.implementation,
+    )
+    # The kernels round to a narrower type as they store, but do not widen.
+    wide = sum_dtype(dense.dtype)
+    stored = dtype if sum_dtype(dtype) == wide else wide
+    job = Job("table", stored, access, capacity=min(slots.most_rows, rows))
+    inputs = Inputs(
+        indices=(slots.rows[:, None, None],),
+        dense=dense,
+        weights=slots.weights,
+        segment_ids=slots.sources[:, None],
+    )
+
+    def run(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return compact.sum_distinct_rows(job, with_roles(inputs.roles, arrays))
+
+    distinct, sums = _on_every_device(run, inputs.flat)
+    return distinct, sums.reshape(job.capacity, -1).astype(dtype)
+
+
+def _on_every_device(fn: Any, arrays: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    mesh = specs.explicit_mesh(jax.typeof(array).sharding for array in arrays)
+    if mesh is None:
+        return fn(*arrays)
+    whole: dict[str, Any] = {"in_specs": jax.P(), "out_specs": jax.P()}
+    return jax.shard_map(fn, mesh=mesh, axis_names=set(mesh.explicit_axes), **whole)(*arrays)
+
+
+def _joined(parts: Sequence[Slots]) -> Slots:
+    starts = np.cumsum([0, *(len(part.dense) for part in parts)], dtype=np.int32)
+    shared: dict[str, Any] = {
+        "most_rows": sum(part.most_rows for part in parts),
+        "implementation": implementation_of(parts),
+    }
+    shifted = [
+        dataclasses.replace(part, sources=part.sources + start, **shared)
+        for part, start in zip(parts, starts, strict=False)
+    ]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *shifted)

@@ -1,0 +1,34 @@
+"""Leaves a line in the program for each leaf, which says whether its gradient is sparse."""
+
+import dataclasses
+import json
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import JaxprEqn
+
+from jaxgather._program import wording
+from jaxgather._program.sparse.analysis import Dense
+from jaxgather._program.sparse.rows import SparseRows
+
+_PREFIX = "jaxgather gradient "
+
+
+def labelled(
+    gradient: jax.Array | SparseRows, name: str, dense: Dense | None
+) -> jax.Array | SparseRows:
+    """The same gradient, through an equation that does nothing but hold the line."""
+    leaf = f"{name or 'argument'}:{wording.typed(gradient)}"
+    if isinstance(gradient, SparseRows):
+        line = "sparse", f"{leaf}(up to {wording.counted(len(gradient.indices), 'row')})"
+        values = checkpoint_name(gradient.values, _PREFIX + json.dumps(line))
+        return dataclasses.replace(gradient, values=values)
+    assert dense is not None
+    where = "" if dense.source is None else f"({wording.source(dense.source)})"
+    return checkpoint_name(gradient, _PREFIX + json.dumps((f"dense: {dense.reason}", leaf + where)))
+
+
+def verdict_of(eqn: JaxprEqn) -> list[str] | None:
+    """The verdict and the leaf, if `labelled` made the equation."""
+    name = eqn.params["name"] if eqn.primitive.name == "name" else ""
+    return json.loads(name.removeprefix(_PREFIX)) if name.startswith(_PREFIX) else None

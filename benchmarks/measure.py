@@ -37,12 +37,30 @@ def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any) -> Any:
-    return jax.jit(staged(work, fn)).lower(*args).compile(options or None)
+    jitted = jax.jit(staged(work, fn), donate_argnums=(0,) * work.carries)
+    return jitted.lower(*args).compile(options or None)
+
+
+def _as_call(work: Workload, compiled: Callable[..., Any], args: Any) -> Call:
+    if not work.carries:
+        return functools.partial(compiled, *args)
+    carry = jax.tree.map(jnp.copy, args[0])
+
+    def call() -> Any:
+        nonlocal carry
+        carry = compiled(carry, *args[1:])
+        return carry
+
+    return call
+
+
+def _tensor(array: jax.Array) -> Any:
+    tensor = torch.from_dlpack(array).clone()
+    return tensor.long() if tensor.dtype == torch.int32 else tensor
 
 
 def _in_pytorch(work: Workload, args: Any) -> Call:
-    tensors = [torch.from_dlpack(a).clone() for a in args]
-    tensors = [t.long() if t.dtype == torch.int32 else t for t in tensors]
+    tensors = jax.tree.map(_tensor, args)
     if work.pytorch_setup:
         return work.pytorch_setup(*tensors)
     if not work.gradient_by:
@@ -101,9 +119,8 @@ def _check(work: Workload, args: Any, results: list[Any]) -> None:
 
     @jax.jit
     def errors(args: Any, results: list[Any]) -> list[jax.Array]:
-        expected = staged(work, work.plain[0])(
-            *(a.astype(F32) if a.dtype == BF16 else a for a in args)
-        )
+        wide = jax.tree.map(lambda a: a.astype(F32) if a.dtype == BF16 else a, args)
+        expected = staged(work, work.plain[0])(*wide)
         return [
             error(got, want)
             for result in results
@@ -170,15 +187,15 @@ def measure(
     native = 'custom_call_target="jaxgather' in compiled["ours"].as_text()
     if not native and not work.is_program:
         compiled["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)
-    if tune_for and work.is_program:
+    if tune_for and work.is_program and not work.carries:
         tuned = jg.autotune(work.plain[0], *args, seconds=tune_for)
         compiled["tuned"] = _compiled(work, tuned, args)
-    _check(work, args, [call(*args) for name, call in compiled.items() if "jax" not in name])
+    contenders = {name: _as_call(work, each, args) for name, each in compiled.items()}
+    _check(work, args, [call() for name, call in contenders.items() if "jax" not in name])
     if deterministic:
         repeatable = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
         if " while(" not in repeatable.as_text():  # a launch for each index would take minutes
-            compiled["deterministic"] = repeatable
-    contenders: dict[str, Call] = {n: functools.partial(c, *args) for n, c in compiled.items()}
+            contenders["deterministic"] = functools.partial(repeatable, *args)
     if torch and (work.pytorch or work.pytorch_setup):
         try:
             (call := _in_pytorch(work, args))()

@@ -4,6 +4,7 @@ traps    `accelerate`, where a custom call in the wrong place would lose badly
 direct   the same for direct calls under plain `jit`
 models   `accelerate` on unmodified training code that gathers a lot
 ragged   `gather_reduce` and `gather_dot`, also beside PyTorch
+sparse   `value_and_sparse_grad` and `sparse_update`, also beside PyTorch
 eager    small calls with no `jit` around them
 """
 
@@ -19,7 +20,7 @@ from jax.ops import segment_sum
 from jax.scipy.ndimage import map_coordinates
 
 import jaxgather as jg
-from benchmarks import ragged
+from benchmarks import ragged, sparse
 from benchmarks.workloads import (
     BF16,
     F32,
@@ -289,5 +290,6 @@ def groups(s: int) -> dict[str, list[Workload]]:
         "direct": _direct(s),
         "models": _models(s),
         "ragged": ragged.workloads(s),
+        "sparse": sparse.workloads(s),
         "eager": _eager(),
     }

@@ -36,6 +36,7 @@ class Workload:
     )
     gradient_by: tuple[int, ...] = ()  # time the gradient by these inputs, not the value
     is_program: bool = False  # it is timed as it is, and its temporary memory is reported
+    carries: bool = False  # its first argument is donated, and its result is the next call's
     is_eager: bool = False  # it is called with no `jit` around it
 
 

@@ -4,16 +4,16 @@
 #
 #   scripts/gpu_check.sh [FOLDER [STEP ...]]
 #
-# The steps are build, tests, programs, ragged, autotune, benchmark and sanitizer.
+# The steps are build, tests, programs, ragged, sparse, autotune, benchmark and sanitizer.
 #
 # The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist,
-# hypothesis and flatbuffers; PyTorch is timed if it is there. With no GPU this is a rehearsal on
+# hypothesis, flatbuffers and optax; PyTorch is timed if it is there. With no GPU this is a rehearsal on
 # the emulator. Without the build step, the jaxgather that is importable is checked.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=$(realpath -m "${1:-results/gpu}")
 steps=("${@:2}")
-[ ${#steps[@]} -gt 0 ] || steps=(build tests programs ragged autotune benchmark sanitizer)
+[ ${#steps[@]} -gt 0 ] || steps=(build tests programs ragged sparse autotune benchmark sanitizer)
 python=${PYTHON:-python3}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEVEL=2
@@ -40,7 +40,7 @@ tests() {
 }
 
 sanitizer() {
-  local kernel_tests=(-m kernels tests/test_kernels.py tests/test_ragged.py)
+  local kernel_tests=(-m kernels tests/test_kernels.py tests/test_ragged.py tests/test_sparse_grad.py)
   if ! $has_gpu; then
     "${pytest[@]}" "${kernel_tests[@]}" -k emulator
     return
@@ -69,6 +69,8 @@ timed() {
 programs() { timed programs "last token" traps direct models; }
 
 ragged() { timed ragged "max of bags" ragged; }
+
+sparse() { timed sparse "200k rows" sparse; }
 
 # Its log shows every race, and so where the default choices are wrong on this card.
 autotune() { timed autotune "weighted bags" models --autotune 20; }

@@ -66,8 +66,19 @@ def ragged_program(table, picks, implementation):
     )
 
 
+def sparse_program(table, picks, implementation):
+    """A scatter with a capacity."""
+
+    def loss(table):
+        weights = picks.astype(np.float32) % 2
+        return jg.gather_sum(table, picks, weights, implementation=implementation).sum()
+
+    gradient = jg.value_and_sparse_grad(loss)(table)[1]
+    return gradient.indices, gradient.values
+
+
 # By the start of the file's name.
-PROGRAMS = {"v1": program, "v2": program, "v2_ragged": ragged_program}
+PROGRAMS = {"v1": program, "v2": program, "v2_ragged": ragged_program, "v2_sparse": sparse_program}
 
 
 def path_of(platform, name):

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 import jaxgather as jg
-from tests import ragged_cases, reference
+from tests import ragged_cases, reference, sparse_cases
 from tests.draws import (
     INTEGERS,
     SUM_TYPES,
@@ -345,13 +345,12 @@ def check_sum(random, engine, draws=3):
             raise
 
 
+CHECKS = {"gather_sum": check_sum, **ragged_cases.CHECKS, "sparse": sparse_cases.check_sparse_bags}
+KINDS = [*(make.__name__ for make in GATHERS), *CHECKS]
+
+
 def check(kind, random, engine, draws=3):
     with jax.enable_x64():
-        if kind == "gather_sum":
-            return check_sum(random, engine, draws)
-        if kind in ragged_cases.CHECKS:
-            return ragged_cases.CHECKS[kind](random, engine, draws)
+        if kind in CHECKS:
+            return CHECKS[kind](random, engine, draws)
         return check_gather(globals()[kind], random, engine, draws)
-
-
-KINDS = [*(make.__name__ for make in GATHERS), "gather_sum", *ragged_cases.CHECKS]

@@ -7,6 +7,7 @@ constructs in test_accelerate.py, and several processes in test_autotune.py.
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import types
@@ -194,6 +195,25 @@ def test_the_versions_that_widen_bfloat16(cpu):
     add = jax.jit(lambda table, i: table.at[i].add(1), donate_argnums=0)
     compiled = add.lower(jnp.zeros(9000, jnp.bfloat16), np.arange(8)).compile()
     assert (compiled.memory_analysis().temp_size_in_bytes > 9000) == _compat.WIDENS_BFLOAT16
+
+
+def test_the_versions_that_forget_barriers(cpu):
+    def read_then_write(table, i):
+        total, i = lax.optimization_barrier((table[i].sum(), i))
+        return table.at[i].set(0), total
+
+    jitted = jax.jit(read_then_write, donate_argnums=0)
+    compiled = jitted.lower(jnp.zeros(9000), np.arange(8)).compile()
+    assert bool(re.search(r"\[9000\]\S* copy\(", compiled.as_text())) == _compat.FORGETS_BARRIERS
+
+
+def test_the_axes_that_a_shard_map_makes_manual():
+    mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
+    mapped = jax.shard_map(
+        lax.neg, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names={"y"}
+    )
+    (eqn,) = jax.make_jaxpr(mapped)(1).eqns
+    assert _compat.manual_axes_of(eqn.params) == {"y"}
 
 
 def test_dynamic_slices():

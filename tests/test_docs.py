@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 @pytest.mark.slow
 def test_example(script, capsys):
-    if "flax" in script.name and not importlib.util.find_spec("flax"):
+    if "import flax" in script.read_text() and not importlib.util.find_spec("flax"):
         pytest.skip("needs flax")
     runpy.run_path(str(script), run_name="__main__")  # each asserts its own result
     assert capsys.readouterr().out

@@ -29,7 +29,7 @@ def stored(platform, name):
     return export.deserialize(bytearray(artifacts.path_of(platform, name).read_bytes()))
 
 
-@pytest.mark.parametrize("name", ["v2", "v2_ragged"])
+@pytest.mark.parametrize("name", ["v2", "v2_ragged", "v2_sparse"])
 def test_the_default_runs_anywhere(name):
     program = jax.jit(functools.partial(artifacts.PROGRAMS[name], implementation=None))
     exported = export.export(program, platforms=["cpu", "cuda", "tpu"])(TABLE, PICKS)

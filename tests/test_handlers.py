@@ -82,6 +82,20 @@ def test_malformed_calls_are_errors(native):
                 send(broken, **changes)
 
 
+def test_malformed_calls_with_a_capacity_are_errors(cpu):
+    call = calls_of_every_target(artifacts.sparse_program)[-1]
+    capacity = call.attributes["capacity"]
+    without_rows = call._replace(results={"table": call.results["table"]})
+    for message, broken, changes in [
+        ("table buffer", call, {"capacity": capacity + 1}),
+        ("capacity is -1", call, {"capacity": -1}),
+        ("only a ragged scatter", call, {"segments": None}),
+        ("distinct buffer", without_rows, {}),
+    ]:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            send(broken, **changes)
+
+
 def test_the_call_says_which_kernel_runs(native):
     for call in calls_of_every_target():
         if "sort_keys" in call.target:

@@ -1,7 +1,6 @@
 """`value_and_sparse_grad`: which leaves come out sparse, and that they equal `jax.grad`'s."""
 
 import functools
-import random
 import re
 
 import jax
@@ -13,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
 from tests import engines
-from tests.sparse_cases import check_random_bags
 
 ROWS, BF16 = 97, jnp.bfloat16
 RNG = np.random.default_rng(0)
@@ -176,13 +174,6 @@ def test_a_constant_row_joins_a_lookup_and_a_frozen_table_has_none():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("spec", ["xla", "cpu", "cpu/miniature", *engines.CUDA])
-def test_random_bags_against_numpy(spec):
-    with engines.using(spec) as engine:
-        for seed in range(10):
-            check_random_bags(random.Random(seed), engine)
-
-
 @pytest.mark.kernels
 def test_narrow_floats_are_added_in_float32(engine):
     def gradient(t, i):

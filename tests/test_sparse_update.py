@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
+from jaxgather._program.sparse import in_place
 from tests import engines, h100
 
 optax = pytest.importorskip("optax")
@@ -61,6 +62,35 @@ def assert_close(got, expected):
 )
 def test_exact_optimizers_equal_the_dense_steps(optimizer):
     assert_close(trained(step, optimizer), trained(dense_step, optimizer))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "is_split"),
+    [
+        (optax.adamw(0.1), True),
+        (optax.chain(optax.clip_by_global_norm(0.1), optax.adagrad(0.3)), True),
+        (optax.chain(optax.add_noise(0.1, 0.5, 0), optax.sgd(0.1, 0.9)), True),
+        (optax.lamb(0.1), False),
+    ],
+    ids=["adamw", "clipped", "noisy", "lamb"],
+)
+def test_many_rows_are_changed_by_blocks(monkeypatch, optimizer, is_split):
+    expected = trained(step, optimizer)
+    monkeypatch.setattr(in_place, "FRESH_TABLE_BYTES", 0)
+    monkeypatch.setattr(in_place, "BLOCK_BYTES", 7 * 16)
+    one = jax.make_jaxpr(functools.partial(step, optimizer, loss))
+    assert ("f32[7,4]" in str(one((PARAMS, optimizer.init(PARAMS)), BATCHES[0]))) == is_split
+    got = trained(step, optimizer)
+    assert_close((got[0][0], got[1]), (expected[0][0], expected[1]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_blocks_keep_temporary_memory_near_the_gradient_s(cpu, dtype):
+    optimizer, picks = optax.adam(0.1), np.zeros((8192, 8), np.int32)
+    params = {"table": jax.ShapeDtypeStruct((HUGE, 128), dtype), "w": np.ones(128, "f")}
+    one = jax.jit(functools.partial(step, optimizer, loss), donate_argnums=0)
+    compiled = one.lower((params, jax.eval_shape(optimizer.init, params)), picks).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * picks.size * 128 * 4
 
 
 def test_adam_is_lazy():

@@ -54,9 +54,9 @@ def explain(
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
     was fused, the merged loops and the bytes moved. It then lists JAX's own gathers and scatters,
-    with the reason that each was left alone, and which gradients are sparse. Nothing is run.
-    The arguments may hold
-    `jax.ShapeDtypeStruct`s. `platform` is the current one by default, and `"cuda"` needs no GPU.
+    with the reason that each was left alone, and which gradients are sparse. Nothing is run. The
+    arguments may hold `jax.ShapeDtypeStruct`s. `platform` is the current one by default, and
+    `"cuda"` needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
     calls: list[_Call] = []

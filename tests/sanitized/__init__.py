@@ -43,14 +43,16 @@ def recording(path):
         results = emit(call)
         # The replay makes its own choice of kernel, configuration and workspace.
         attributes = {k: v for k, v in call.all_attributes.items() if not k.startswith("config_")}
-        attributes["results"] = next(iter(call.results))
+        kept = dict(zip(call.results, results, strict=True))
+        kept.pop("workspace", None)
+        attributes["results"] = " ".join(kept)
         roles, arguments = zip(*call.arguments, strict=True)
         header = _sized(call.target.encode()) + _sized(
             toolchain.attribute_text(attributes).encode()
         )
-        header += _numbers(roles.index("base") if "base" in roles else -1, len(roles))
+        header += _numbers(roles.index("base") if "base" in roles else -1, len(roles), len(kept))
         jax.debug.callback(
-            functools.partial(write, header), *map(_as_bytes, (*arguments, results[0]))
+            functools.partial(write, header), *map(_as_bytes, (*arguments, *kept.values()))
         )
         return results
 

@@ -6,66 +6,25 @@
 //   replay CALLS CORRUPTIONS MINIATURE_CONFIG
 #include <algorithm>
 #include <cstdio>
-#include <fstream>
 #include <random>
 #include <stdexcept>
 #include <thread>
 
-#include "ffi/decode.h"
 #include "kernels/cpu/backend.h"
-#include "tests/attribute_text.h"
+#include "tests/sanitized/records.h"
 
 namespace {
 
 using namespace jaxgather;
-using Bytes = std::vector<char>;
-
-// As tests/sanitized/__init__.py writes it.
-struct Record {
-  Op op;
-  AttributeMaps attributes;
-  int64_t base;  // the argument that the result replaces, or -1
-  std::vector<Bytes> arguments;
-  Bytes result;
-};
-
-int64_t read_number(std::istream& in) {
-  int64_t number = 0;
-  in.read(reinterpret_cast<char*>(&number), sizeof(number));
-  return number;
-}
-
-template <class Sequence>
-Sequence read_sized(std::istream& in) {
-  Sequence bytes(read_number(in), 0);
-  in.read(bytes.data(), bytes.size());
-  return bytes;
-}
-
-Record read_record(std::istream& in) {
-  const Op op = target_named(read_sized<std::string>(in)).op;
-  Record record{op, AttributeMaps(read_sized<std::string>(in)), read_number(in), {}, {}};
-  for (int64_t n = read_number(in); n; --n) record.arguments.push_back(read_sized<Bytes>(in));
-  record.result = read_sized<Bytes>(in);
-  return record;
-}
-
-Buffer buffer_of(Bytes& bytes) { return {bytes.data(), static_cast<int64_t>(bytes.size())}; }
-
-Buffers buffers_of(Record& record) {
-  Buffers buffers{{}, {buffer_of(record.result)}};
-  for (Bytes& bytes : record.arguments) buffers.arguments.push_back(buffer_of(bytes));
-  return buffers;
-}
 
 struct Outcome {
-  Bytes result;
+  std::vector<Bytes> results;
   int64_t heap_bytes;
 };
 
 Outcome run(Record record, int64_t workspace_bytes, int threads) {
-  std::fill(record.result.begin(), record.result.end(), 0x7b);
-  if (record.base >= 0) record.result = record.arguments[record.base];
+  for (Bytes& result : record.results) std::fill(result.begin(), result.end(), 0x7b);
+  if (record.base >= 0) record.results[0] = record.arguments[record.base];
   Buffers buffers = buffers_of(record);
   if (record.base >= 0) buffers.arguments[record.base] = buffers.results[0];
   Bytes workspace(workspace_bytes);
@@ -82,7 +41,7 @@ Outcome run(Record record, int64_t workspace_bytes, int threads) {
       cpu::run(record.op, call, request,
                {threads, [&](auto task) { started.emplace_back(std::move(task)); }});
   for (std::thread& thread : started) thread.join();
-  return {record.result, heap_bytes};
+  return {record.results, heap_bytes};
 }
 
 struct Variant {
@@ -163,7 +122,7 @@ int main(int, char** argv) {
     const Record record = read_record(in);
     require(refuses_overlaps(record), "may overlap its result with an argument");
     const auto is_right = [&](const Outcome& outcome) {
-      return outcome.result == record.result || has_falling_offsets(record);
+      return outcome.results == record.results || has_falling_offsets(record);
     };
     std::vector<Variant> variants = variants_of(record, usual);
     for (const Variant& variant : variants) {

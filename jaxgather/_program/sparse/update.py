@@ -6,13 +6,10 @@ from typing import Any, Protocol, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.tree_util import keystr
 
-from jaxgather import _compat
-from jaxgather._core import specs
+from jaxgather._program.sparse.in_place import Group, with_rows_changed
 from jaxgather._program.sparse.rows import SparseRows
-from jaxgather._program.sparse.slots import add_rows, take_rows
 
 Params = TypeVar("Params")
 State = TypeVar("State")
@@ -48,25 +45,31 @@ def sparse_update(
     gradients = _gradients_for(params, grads)
     rows = [g.indices if isinstance(g, SparseRows) else None for g in gradients]
     held, state_structure = jax.tree.flatten(state)
-    rows_held = [None if n is None else rows[n] for n in _owners(optimizer, state, params, rows)]
-
+    arrays, count = [*tables, *held], len(tables)
+    sparse = [None if own is None else n for n, own in enumerate(rows)]
+    owners = [*sparse, *_owners(optimizer, state, params, rows)]
     values = [g.values if isinstance(g, SparseRows) else g for g in gradients]
-    before = list(map(_read, tables, rows))
-    updates, changed = optimizer.update(
-        jax.tree.unflatten(structure, values),
-        jax.tree.unflatten(state_structure, map(_read, held, rows_held)),
-        jax.tree.unflatten(structure, before),
-    )
-    after = [
-        jnp.asarray(old + update).astype(jnp.result_type(old))
-        for old, update in zip(before, jax.tree.leaves(updates), strict=True)
+    new_structures = []
+
+    def stepped(before: Sequence[jax.Array]) -> list[jax.Array]:
+        updates, changed = optimizer.update(
+            jax.tree.unflatten(structure, values),
+            jax.tree.unflatten(state_structure, before[count:]),
+            jax.tree.unflatten(structure, before[:count]),
+        )
+        pairs = zip(before[:count], jax.tree.leaves(updates), strict=True)
+        after = [jnp.asarray(old + update).astype(jnp.result_type(old)) for old, update in pairs]
+        new_structures.append(jax.tree.structure(changed))
+        return [*after, *jax.tree.leaves(changed)]
+
+    groups = [
+        Group(own, [k for k, owner in enumerate(owners) if owner == n])
+        for n, own in enumerate(rows)
+        if own is not None
     ]
-    changes, new_structure = jax.tree.flatten(changed)
-    new_state = [_written(*each) for each in zip(held, rows_held, changes, strict=True)]
-    return (
-        jax.tree.unflatten(structure, map(_written, tables, rows, after)),
-        jax.tree.unflatten(new_structure, new_state),
-    )
+    new = with_rows_changed(stepped, arrays, groups)
+    new_params = jax.tree.unflatten(structure, new[:count])
+    return new_params, jax.tree.unflatten(new_structures[0], new[count:])
 
 
 def _gradients_for(params: object, grads: object) -> list[jax.Array | SparseRows]:
@@ -137,28 +140,3 @@ def _owners(
                 "gradients"
             )
     return owners
-
-
-def _read(array: jax.Array, rows: jax.Array | None) -> jax.Array:
-    """An unused place reads zeros, so that it adds nothing to a norm."""
-    return array if rows is None else take_rows(jnp.asarray(array), rows, "fill")
-
-
-def _written(array: jax.Array, rows: jax.Array | None, values: jax.Array) -> jax.Array:
-    if rows is None:
-        return values
-    array = jnp.asarray(array)
-    values, sharding = values.astype(array.dtype), specs.sharding_to_match(jax.typeof(array))
-
-    def assigned() -> jax.Array:
-        return array.at[rows].set(
-            values, mode="drop", wrap_negative_indices=False, out_sharding=sharding
-        )
-
-    def cleared_and_added() -> jax.Array:
-        cleared = add_rows(array, rows, -_read(array, rows))
-        return add_rows(cleared, rows, values)
-
-    if _compat.WIDENS_BFLOAT16 and array.dtype == jnp.bfloat16:
-        return lax.platform_dependent(cpu=cleared_and_added, default=assigned)
-    return assigned()

@@ -40,14 +40,19 @@ def main() -> None:
 
     import jax
 
-    from benchmarks import measure, programs, report, workloads
+    from benchmarks import measure, programs, report, sharded, workloads
 
+    # More CPU devices would change how XLA runs every other group, so this one runs only by name.
+    is_sharded = "sharded" in given.only
+    if is_sharded:
+        jax.config.update("jax_num_cpu_devices", sharded.DEVICES)
     on_cpu = jax.default_backend() == "cpu"
     scale = given.scale or (1 if on_cpu else 16)
     seconds = given.seconds or (0.4 if on_cpu else 0.06)
     device = _processor() if on_cpu else jax.devices()[0].device_kind
     title = f"{device}, JAX {jax.__version__}, scale {scale}{', warm' * given.warm}"
     groups = programs.groups(scale) | workloads.groups(scale)
+    groups["sharded"] = sharded.workloads(scale) if is_sharded else []
     chosen = [
         (group, work)
         for group, works in groups.items()

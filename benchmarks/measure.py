@@ -184,6 +184,7 @@ def measure(
         args = (values(result.shape, result.dtype), *inputs)
     compiled = {f"jax{k}": _compiled(work, fn, args) for k, fn in enumerate(work.plain)}
     compiled["ours"] = _compiled(work, work.ours, args)
+    compiled |= {name: _compiled(work, fn, args) for name, fn in work.rivals.items()}
     native = 'custom_call_target="jaxgather' in compiled["ours"].as_text()
     if not native and not work.is_program:
         compiled["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)

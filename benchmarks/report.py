@@ -13,7 +13,13 @@ Row = dict[str, Any]
 Results = dict[str, list[Row]]
 
 MAIN_GROUPS = ("forward", "gradient", "forms", "sum", "model")
-PEERS = {"jax": "JAX", "torch": "PyTorch", "copy": "copy", "deterministic": "repeatable XLA"}
+PEERS = {
+    "jax": "JAX",
+    "torch": "PyTorch",
+    "shard_map": "shard_map",
+    "copy": "copy",
+    "deterministic": "repeatable XLA",
+}
 VARIANTS = {"ffi": '"ffi"', "tuned": "autotune"}  # of ours
 
 

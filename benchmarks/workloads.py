@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -34,6 +34,8 @@ class Workload:
     pytorch_setup: Callable[..., Callable[[], Any]] | None = dataclasses.field(
         default=None, kw_only=True
     )
+    # Other forms of ours that are timed too, by name.
+    rivals: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict, kw_only=True)
     gradient_by: tuple[int, ...] = ()  # time the gradient by these inputs, not the value
     is_program: bool = False  # it is timed as it is, and its temporary memory is reported
     carries: bool = False  # its first argument is donated, and its result is the next call's

@@ -36,7 +36,7 @@ tests() {
   local workers=$(($(nproc) < 14 ? $(nproc) : 14))
   # These include tests/test_overlap.py, whose wrong results only a real GPU can show.
   # Sharding is tested on CPU devices, and the toolchain's tests need no GPU.
-  timeout 280 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore tests/test_sharding.py
+  timeout 280 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore-glob "*sharding.py"
 }
 
 sanitizer() {

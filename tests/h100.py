@@ -9,19 +9,19 @@ from jax.experimental import topologies
 
 
 @functools.cache
-def _sharding():
+def devices(count):
+    pytest.importorskip("jax_cuda13_plugin")
     description = Path(__file__).with_name("h100.txtpb").read_text()
-    (device,) = topologies.get_topology_desc(
-        platform="cuda", target_config=description, topology="1x1x1"
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology=f"1x1x{count}"
     ).devices
-    return jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
+
+
+# CUB asks a real device how much scratch memory its sort needs.
+OPTIONS = {"xla_gpu_enable_cub_radix_sort": False}
 
 
 def compile_for(fn, *args, flags=None, **jit_options):
-    pytest.importorskip("jax_cuda13_plugin")
-    there = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=_sharding()), args
-    )
-    # CUB asks a real device how much scratch memory its sort needs.
-    options = {"xla_gpu_enable_cub_radix_sort": False, **(flags or {})}
-    return jax.jit(fn, **jit_options).lower(*there).compile(options)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices(1), "x"), jax.P())
+    there = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+    return jax.jit(fn, **jit_options).lower(*there).compile(OPTIONS | (flags or {}))

@@ -1,7 +1,7 @@
 """Each piece of `_compat` still does what we take it to do, on the installed JAX.
 
 Those that make sense only in a whole feature are tested there: callbacks in test_errors.py, exports
-in test_export.py, offloading in test_xla_path.py, meshes in test_sharding.py, JAX's
+in test_export.py, offloading in test_xla_path.py, meshes in test_*sharding.py, JAX's
 constructs in test_accelerate.py, and several processes in test_autotune.py.
 """
 

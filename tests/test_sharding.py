@@ -145,24 +145,20 @@ def test_the_planner_rewrites_inside_shard_map():
         compiled_and_right(with_gradient(fn), args, with_gradient(bags)(*map(np.asarray, args)))
 
 
-@pytest.mark.parametrize(
-    ("layout", "kind"),
-    [*((layout, AxisType.Explicit) for layout in LAYOUTS), ("rows", AxisType.Auto)],
-)
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
-def test_no_collective_is_added(name, layout, kind):
+def test_no_collective_is_added(name, layout):
     ours, plain = CALLS[name]
-    expected, mesh = with_gradient(plain)(TABLE, PICKS), mesh_of(kind)
+    expected, mesh = with_gradient(plain)(TABLE, PICKS), mesh_of(AxisType.Explicit)
     with jax.set_mesh(mesh):
         args = put(mesh, (TABLE, PICKS), LAYOUTS[layout])
         compiled = compiled_and_right(with_gradient(ours), args, expected)
-        if kind == AxisType.Explicit:
-            spec = jax.typeof(ours(*args)).sharding.spec
-            plain = jax.sharding.auto_axes(plain, out_sharding=spec)
+        spec = jax.typeof(ours(*args)).sharding.spec
+        plain = jax.sharding.auto_axes(plain, out_sharding=spec)
         theirs = jax.jit(with_gradient(plain)).lower(*args).compile()
     native = bool(engines.native_calls(compiled.as_text()))
-    assert native == (kind == AxisType.Explicit) or (layout != "data" and not native)
+    assert native or layout != "data"
     if not layout.endswith("and indices"):
         assert not collectives(compiled) - collectives(theirs)
     elif native:
@@ -237,21 +233,6 @@ def test_explicit_axes_need_no_mesh_context():
     assert result.sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 3)
 
 
-def test_a_mesh_with_both_kinds_of_axis_goes_to_xla():
-    mesh = mesh_of(AxisType.Explicit, AxisType.Auto)
-    ours, plain = CALLS["take"]
-    args, expected = (
-        put(mesh, (TABLE, PICKS), LAYOUTS["columns"]),
-        with_gradient(plain)(TABLE, PICKS),
-    )
-    with jax.set_mesh(mesh):
-        assert not engines.native_calls(
-            compiled_and_right(with_gradient(ours), args, expected).as_text()
-        )
-        with pytest.raises(NotImplementedError, match=r"sharded automatically.*shard_map"):
-            ours(*args, implementation="ffi")
-
-
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize(
     "name", ["take", "gather", "index", "gather_windows", "gather_sum", "scatter_add"]
@@ -298,14 +279,16 @@ def test_raise_fails_on_every_device(kind):
 
 WORKER = """
 import numpy as np, jaxgather as jg
-mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.KIND,))
 table, picks = np.arange(32.0).reshape(8, 4), np.int32([7, 0, 0, 5])
 def put(a):
     return jax.make_array_from_callback(a.shape, jax.NamedSharding(mesh, jax.P("x")), a.__getitem__)
 def loss(x, i):
     return jg.take(x, i, 0, implementation="ffi").sum()
 with jax.set_mesh(mesh):
-    total, gradient = jax.jit(jax.value_and_grad(loss))(put(table), put(picks))
+    both = jax.jit(jax.value_and_grad(loss), out_shardings=(jax.P(), jax.P("x")))
+    total, gradient = both(put(table), put(picks))
+    assert "jaxgather_scatter_add_v2" in both.lower(put(table), put(picks)).compile().as_text()
 assert total == table[picks].sum()
 (shard,) = gradient.addressable_shards
 assert (np.asarray(shard.data)[:, 0] == np.bincount(picks)[shard.index[0]]).all()
@@ -313,8 +296,9 @@ assert (np.asarray(shard.data)[:, 0] == np.bincount(picks)[shard.index[0]]).all(
 
 
 @pytest.mark.slow
-def test_two_processes():
-    processes.run_two(WORKER)
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+def test_two_processes(kind):
+    processes.run_two(WORKER.replace("KIND", kind))
 
 
 @pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="this JAX lacks the flag")

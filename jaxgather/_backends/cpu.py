@@ -5,6 +5,9 @@ import os
 import warnings
 from typing import Protocol, cast
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxgather._backends import loading
 from jaxgather._backends.base import Offer
 from jaxgather._backends.cpu_costs import CpuCosts
@@ -28,6 +31,7 @@ class CpuBackend(NativeBackend):
 
     costs = CpuCosts()
     runs_on_host = True
+    widened_in_collectives = (np.dtype(jnp.bfloat16),)
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
         offer = super().offer(job, inputs)

@@ -56,6 +56,8 @@ class NativeBackend(Backend):
     xla_is_repeatable: ClassVar[bool] = True
     # Whether XLA's scatter on this platform can be given hints that may be false.
     false_hints_are_harmless: ClassVar[bool] = True
+    # The types that XLA's all-reduce on this platform sends as float32.
+    widened_in_collectives: ClassVar[tuple[np.dtype, ...]] = ()
 
     def for_these_devices(self) -> Self:
         """This back end, or one with a problem if it cannot run on JAX's devices."""

@@ -17,7 +17,9 @@ class Target:
 
     platform: str
     is_exported: bool = False
-    is_auto_sharded: bool = False
+    is_auto_sharded: bool = False  # XLA's partitioner will split the job
+    why_unsplit: str = ""  # why that partitioner cannot be given a native job
+    device_groups: tuple[tuple[int, ...], ...] = ((0,),)  # as `Equation.device_groups`
     false_hints_are_harmless: bool = True  # to XLA, on every platform that the program is for
     is_offloaded: bool = False  # the job or an input has been moved from the device to the host
     needs_resharding: bool = False  # running per shard would take a collective that XLA can avoid
@@ -28,13 +30,15 @@ class Choice:
     backend: Backend
     candidate: Candidate
     why_xla: str = ""  # empty for a native kernel
+    is_provisional: bool = False  # it is made again for a shard, when the program is compiled
+
+    @classmethod
+    def of_xla(cls, reason: str) -> "Choice":
+        return cls(XLA, Candidate(XLA.kernel), reason)
 
 
 def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
-    def xla(reason: str) -> Choice:
-        return Choice(XLA, XLA.offer(job, inputs).candidates[0], reason)
-
-    wanted = job.access.implementation
+    xla, wanted = Choice.of_xla, job.access.implementation
     if job.access.is_empty:
         return xla("there is nothing to move")
     if wanted == "xla":
@@ -79,9 +83,9 @@ def _offer(backend: NativeBackend, job: Job, inputs: Inputs[Typed], target: Targ
     offer = backend.offer(job, inputs)
     if offer.candidates and target.is_offloaded and not backend.runs_on_host:
         return Offer(obstacle="it is offloaded to the host, where XLA cannot run a GPU's kernels")
-    if offer.candidates and target.is_auto_sharded:
+    if offer.candidates and target.is_auto_sharded and target.why_unsplit:
         return Offer(
-            obstacle="the program is sharded automatically, and XLA would all-gather a custom "
-            "call's inputs; use shard_map or Explicit mesh axes"
+            obstacle=f"the program is sharded automatically, and {target.why_unsplit}; use "
+            "shard_map or Explicit mesh axes"
         )
     return offer

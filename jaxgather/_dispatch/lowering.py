@@ -1,7 +1,6 @@
 """The lowering rules of our primitives: each looks around, asks for the choice and emits it."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
@@ -17,17 +16,12 @@ from jaxgather._backends.platforms import native_backend
 from jaxgather._compat import Equation, ShapedArray
 from jaxgather._core import compact, primitives, specs
 from jaxgather._core.access import Output
-from jaxgather._core.inputs import Inputs, Role, Typed, with_roles
+from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
-from jaxgather._dispatch import local
-from jaxgather._dispatch.choice import Choice, Target, choose
-from jaxgather._sharding import per_shard
-from jaxgather._sharding.split import split_of
-
-# `explain` listens here.
-observer: contextvars.ContextVar[Callable[[Job, Inputs[Typed], Choice], None] | None]
-observer = contextvars.ContextVar("observer", default=None)
+from jaxgather._dispatch import local, reuse, running
+from jaxgather._dispatch.choice import Target
+from jaxgather._sharding import automatic, explicit
 
 
 def register() -> None:
@@ -37,52 +31,26 @@ def register() -> None:
     _compat.set_lowering_rule(compact.PRIMITIVE, _lower_compact)
 
 
-def _chosen(target: Target, job: Job, inputs: Inputs[jax.Array]) -> Choice:
-    choice = choose(job, inputs, target)
-    if notify := observer.get():
-        notify(job, inputs, choice)
-    return choice
-
-
-def _run(target: Target, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
-    choice = _chosen(target, job, inputs)
-    if choice.why_xla and job.access.implementation is None and not target.false_hints_are_harmless:
-        job = job.with_access(job.access.without_hints())
-    return choice.backend.run(job, inputs, choice.candidate)
-
-
-def _run_on_mesh(
-    target: Target, job: Job, inputs: Inputs[jax.Array], result: NamedSharding
-) -> jax.Array:
-    run = functools.partial(_run, target)
-    if _compat.jax_partitions():
-        return per_shard.run_without_partitioner(job, inputs, result, run)
-    avals = inputs.map(jax.typeof)
-    how = split_of(job, avals, result)
-    resharded = job.access.implementation != "ffi" and how.needs_resharding(avals, result)
-    if job.access.is_static and not job.access.is_empty and not resharded:
-        return per_shard.run_split(how, inputs, result, run)
-    target = dataclasses.replace(target, needs_resharding=resharded)
-
-    def run_whole(*flat: jax.Array) -> jax.Array:
-        return _run(target, job, with_roles(inputs.roles, flat))
-
-    return jax.sharding.auto_axes(run_whole, out_sharding=result)(*inputs.flat)
-
-
 def _target_of(equation: Equation) -> Target:
     mesh = specs.explicit_mesh([equation.result.sharding])
-    explicit = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
+    typed = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
+    is_auto_sharded = equation.device_count > typed
     in_host_memory = any(aval.memory_space == jax.memory.Space.Host for aval in equation.inputs)
     return Target(
         equation.platforms[0],
         is_exported=equation.is_exported,
-        is_auto_sharded=equation.device_count > explicit,
+        is_auto_sharded=is_auto_sharded,
+        why_unsplit=_why_unsplit(equation) if is_auto_sharded else "",
+        device_groups=tuple(map(tuple, equation.device_groups.tolist())),
         false_hints_are_harmless=all(
             native_backend(platform).false_hints_are_harmless for platform in equation.platforms
         ),
         is_offloaded=in_host_memory or _compat.is_offloaded(),
     )
+
+
+def _why_unsplit(equation: Equation) -> str:
+    return "an export cannot hold a split call" if equation.is_exported else automatic.obstacle()
 
 
 def _lower(
@@ -100,12 +68,13 @@ def _lower(
         inputs = with_roles(values.roles, flat)
         there = dataclasses.replace(target, platform=platform)
         if mesh is None:
-            return _run(there, job, inputs)
+            return running.run(there, job, inputs)
         with jax.sharding.use_abstract_mesh(mesh):
-            return _run_on_mesh(there, job, inputs, sharding)
+            return running.run_on_mesh(there, job, inputs, sharding)
 
     with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
-        return _emit(equation, job, run_on, values, avals)
+        results = _emit(equation, job, run_on, values, avals)
+    return reuse.with_repeats_merged(results, values.flat) if target.is_auto_sharded else results
 
 
 def _lower_compact(
@@ -118,7 +87,7 @@ def _lower_compact(
 
     def run_on(platform: str, *flat: jax.Array) -> Sequence[jax.Array]:
         inputs = with_roles(roles, flat)
-        choice = _chosen(dataclasses.replace(target, platform=platform), job, inputs)
+        choice = running.chosen(dataclasses.replace(target, platform=platform), job, inputs)
         return choice.backend.run_compact(job, inputs, choice.candidate)
 
     return _emit(equation, job, run_on, values, avals)
@@ -152,4 +121,4 @@ def _partition(
 ) -> jax.Array:
     job, inputs = primitives.unpack(output, args, params)
     sharding = NamedSharding(jax.sharding.get_abstract_mesh(), result.sharding.spec)
-    return per_shard.run_without_partitioner(job, inputs, sharding, primitives.bind)
+    return explicit.run_split(job, inputs, sharding, primitives.bind)

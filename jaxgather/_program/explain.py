@@ -15,7 +15,7 @@ from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
-from jaxgather._dispatch import lowering
+from jaxgather._dispatch import running
 from jaxgather._dispatch.choice import Choice
 from jaxgather._program import wording
 from jaxgather._program.constructs import open_jaxpr
@@ -41,6 +41,7 @@ class _Call(NamedTuple):
     source: str
     details: tuple[str, ...] = ()
     bytes_moved: int = 0
+    is_provisional: bool = False
 
 
 def _describes_array(leaf: object) -> bool:
@@ -61,11 +62,13 @@ def explain(
     platform = None if platform is None else as_platform(platform)
     calls: list[_Call] = []
     traced = _traced_anew(fn, args, kwargs)
-    token = lowering.observer.set(lambda *seen: calls.append(_describe(*seen)))
+    token = running.observer.set(lambda *seen: calls.append(_describe(*seen)))
     try:
-        traced.lower(lowering_platforms=None if platform is None else (platform,))
+        lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
     finally:
-        lowering.observer.reset(token)
+        running.observer.reset(token)
+    if any(call.is_provisional for call in calls) and platform is None:
+        _settle(calls, lowered)
 
     counts = collections.Counter(calls)
     largest = set(sorted(counts, key=lambda call: -call.bytes_moved)[:MOST_IN_FULL])
@@ -84,6 +87,15 @@ def explain(
             _listed(f"{counted(len(leaves), 'gradient')} of value_and_sparse_grad", leaves)
         )
     return Report("\n\n".join(parts))
+
+
+def _settle(calls: list[_Call], lowered: jax.stages.Lowered) -> None:
+    """Under Auto axes the last choices are made while XLA compiles, and are added to `calls`."""
+    try:
+        lowered.compile()
+    except RuntimeError:  # an abstract mesh has no devices to compile for
+        return
+    calls[:] = [call for call in calls if not call.is_provisional]
 
 
 def _traced_anew(
@@ -115,6 +127,7 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
         title += f", {job.access.reduction}"
     kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
     verdict = f"XLA:    {choice.why_xla}" if choice.why_xla else f"native: {kernel}"
+    verdict += ", if the layout and the size of a shard allow" * choice.is_provisional
     details, read, written = [], 0, 0
     if job.notes.fused:
         details.append(f"fused:  {', '.join(job.notes.fused)}")
@@ -126,7 +139,7 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
             f"bytes:  {wording.size(read)} read, {wording.size(written)} written{scratch}"
         )
     source = wording.source(source_info_util.current())
-    return _Call(title, verdict, source, tuple(details), read + written)
+    return _Call(title, verdict, source, tuple(details), read + written, choice.is_provisional)
 
 
 def _left_alone(jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = "") -> Iterator[_Call]:

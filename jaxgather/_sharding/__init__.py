@@ -1,1 +1,1 @@
-"""Explicit mesh axes: a job as one job for each shard."""
+"""A job on several devices, as one job for each shard."""

@@ -1,5 +1,6 @@
-"""Runs a split job inside `shard_map`, and combines what the shards make."""
+"""Runs one shard's part of a split job, and combines what the shards make."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 
@@ -7,62 +8,44 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgather._backends import places, xla
+from jaxgather._backends import places
 from jaxgather._core import specs
 from jaxgather._core.access import Fill
-from jaxgather._core.dtypes import bit_width, sum_dtype
-from jaxgather._core.inputs import Inputs, with_roles
+from jaxgather._core.dtypes import bit_width
+from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED
 from jaxgather._core.specs import MeshAxes
-from jaxgather._sharding.split import Split, split_of
+from jaxgather._sharding.split import Split
 
 Run = Callable[[Job, Inputs[jax.Array]], jax.Array]
 
 
-def run_split(how: Split, inputs: Inputs[jax.Array], result: NamedSharding, run: Run) -> jax.Array:
-    job = how.job
-    wanted = [specs.as_partition_spec(how.spec(role, x.shape)) for role, x in inputs.items()]
-    placed = [
-        jax.reshard(a, NamedSharding(how.mesh, s)) for a, s in zip(inputs.flat, wanted, strict=True)
-    ]
-    per_shard = jax.shard_map(
-        lambda *shards: _run_shard(how, with_roles(inputs.roles, shards), run),
-        mesh=how.mesh,
-        in_specs=tuple(wanted),
-        out_specs=specs.as_partition_spec(how.spec(job.output, job.shape)),
-        axis_names=set(how.mesh.explicit_axes),
-        check_vma=False,
-    )
-    return jax.reshard(per_shard(*placed), result)
+class Shard(abc.ABC):
+    """A device's place in the mesh."""
+
+    @abc.abstractmethod
+    def index(self, names: MeshAxes) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def sum_over(self, values: jax.Array, names: MeshAxes) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def exchanged_dtype(self, job: Job) -> np.dtype:
+        """The type in which the shards' sums are added."""
 
 
-def run_without_partitioner(
-    job: Job, inputs: Inputs[jax.Array], result: NamedSharding, run: Run
-) -> jax.Array:
-    """Splits any job, whatever the collectives cost. `jax_partitioning` leaves no other way."""
-    if job.access.is_empty:
-        whole = inputs.map(lambda array: jax.reshard(array, PartitionSpec()))
-        return jax.reshard(xla.run_empty(job, whole), result)
-    return run_split(split_of(job, inputs.map(jax.typeof), result), inputs, result, run)
-
-
-def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
+def run_shard(how: Split, inputs: Inputs[jax.Array], run: Run, shard: Shard) -> jax.Array:
     job, access = how.job, how.job.access
-    axes = [
-        a._replace(extent=a.extent // how.shards(n))
-        for a, n in zip(access.axes, how.work, strict=True)
-    ]
-    table = how.spec("table", access.table_shape)
-    shape = tuple(
-        n // how.shards(names) for n, names in zip(access.table_shape, table, strict=True)
-    )
-    local = access.with_axes(axes, access.indexed, shape)
+    extents = how.tile((axis.extent for axis in access.axes), how.work)
+    axes = [axis._replace(extent=n) for axis, n in zip(access.axes, extents, strict=True)]
+    shape = how.tile(access.table_shape, how.spec("table", access.table_shape))
+    local, reduced = access.with_axes(axes, access.indexed, shape), how.reduced_axes
+    job, inputs = _without_padding(how, inputs, shard)
 
     if inputs.offsets is not None and (names := how.work[access.bag_axes.start]):
-        first_slot = lax.axis_index(names) * local.bag_size
+        first_slot = shard.index(names) * local.bag_size
         inputs = inputs.replace(offsets=jnp.maximum(inputs.offsets, 0) - first_slot)
 
     inside = None
@@ -71,7 +54,11 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
         # that another shard's rows are out of range here, and are dropped or read as zeros.
         coordinates, inside = places.places_of(job, inputs.indices)
         for a, names in how.indexed.items():
-            coordinates[a] -= lax.axis_index(names) * shape[a]
+            if access.table_shape[a] % how.shards(names):  # the padding is outside too
+                coordinates[a] = jnp.where(
+                    coordinates[a] < access.table_shape[a], coordinates[a], -1
+                )
+            coordinates[a] -= shard.index(names) * shape[a]
         windows = access.dimension_numbers.offset_dims
         starts = tuple(lax.squeeze(c, windows)[..., None] for c in coordinates.values())
         inputs = inputs.replace(indices=starts)
@@ -80,27 +67,51 @@ def _run_shard(how: Split, inputs: Inputs[jax.Array], run: Run) -> jax.Array:
             job = job.with_notes(producers=producers.replace(indices=(STORED,) * len(starts)))
         local = dataclasses.replace(local, mode="fill", wrap_negative_indices=False, fill=Fill())
 
-    kept = specs.used_by(how.spec(job.output, job.shape))
-    reduced = tuple(sorted((specs.used_by(how.work) | how.summed_axes) - kept))
     if not reduced:
         return run(job.with_access(local), inputs)
     if job.only_copies:
-        found = _merge_bits(run(job.with_access(local), inputs), reduced)
-        return places.with_fills(job, found, inside, inputs.mask)
-    wide = sum_dtype(job.dtype)
-    total = lax.psum(
-        run(job.with_access(local).with_dtype(wide), inputs.replace(base=None)), reduced
-    )
+        found = run(job.with_access(local), inputs)
+        # An unread slot is zeros on every shard, so one of them supplies the fill values.
+        filled = places.with_fills(job, found, inside, inputs.mask)
+        return _merge_bits(lax.select(shard.index(reduced) == 0, filled, found), reduced, shard)
+    wide = shard.exchanged_dtype(job)
+    part = run(job.with_access(local).with_dtype(wide), inputs.replace(base=None))
+    total = shard.sum_over(part, reduced)
     return (total if inputs.base is None else inputs.base.astype(wide) + total).astype(job.dtype)
 
 
-def _merge_bits(values: jax.Array, names: MeshAxes) -> jax.Array:
+def _without_padding(
+    how: Split, inputs: Inputs[jax.Array], shard: Shard
+) -> tuple[Job, Inputs[jax.Array]]:
+    """Where the mesh does not divide an axis that is summed over, keeps its padding out."""
+    job, mask, access = how.job, inputs.mask, how.job.access
+    for position, (axis, names) in enumerate(zip(access.axes, how.work, strict=True)):
+        if axis.extent % how.shards(names) == 0 or names[0] not in how.reduced_axes:
+            continue
+        (length,) = how.tile([axis.extent], [names])
+        is_real = lax.iota(np.int32, length) < axis.extent - shard.index(names) * length
+        if axis.batch is not None:
+            others = [b for b in range(len(access.batch_shape)) if b != axis.batch]
+            mask = places.both(mask, lax.expand_dims(is_real, others))
+            continue
+        # Only dot products sum along a row. Both of their factors may hold NaN there.
+        for role in ("table", "dense"):
+            array, own = inputs[role], specs.walked(job, role)[position]
+            keep = lax.expand_dims(is_real, [d for d in range(array.ndim) if d != own])
+            inputs = inputs.replace(**{role: places.select(keep, array, np.zeros((), array.dtype))})
+    if mask is not inputs.mask and job.notes.producers:
+        job = job.with_notes(producers=job.notes.producers.replace(mask=STORED))
+    return job, inputs.replace(mask=mask)
+
+
+def _merge_bits(values: jax.Array, names: MeshAxes, shard: Shard) -> jax.Array:
     """Each element from the one shard that has it. A sum of floats would turn -0.0 into 0.0."""
     if jnp.issubdtype(values.dtype, jnp.complexfloating):
-        return lax.complex(*_merge_bits(jnp.stack([values.real, values.imag]), names))
+        parts = _merge_bits(jnp.stack([values.real, values.imag], -1), names, shard)
+        return lax.complex(parts[..., 0], parts[..., 1])
     if values.dtype == np.bool_:
-        return _merge_bits(values.astype(np.uint8), names) != 0
+        return _merge_bits(values.astype(np.uint8), names, shard) != 0
     width = bit_width(values.dtype)
     bits = lax.bitcast_convert_type(values, jnp.dtype(f"uint{width}"))
-    merged = lax.psum(bits.astype(f"uint{max(width, 8)}"), names).astype(bits.dtype)
+    merged = shard.sum_over(bits.astype(f"uint{max(width, 8)}"), names).astype(bits.dtype)
     return lax.bitcast_convert_type(merged, values.dtype)

@@ -19,14 +19,11 @@ them in. In the very last, the picks are all-gathered, because the table has tak
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from jax.sharding import AbstractMesh, NamedSharding
-
-from jaxgather._compat import ShapedArray
 from jaxgather._core import specs
 from jaxgather._core.access import Shape
-from jaxgather._core.inputs import Inputs, Role
+from jaxgather._core.inputs import Inputs, Role, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.specs import MeshAxes, Spec
 
@@ -34,7 +31,7 @@ from jaxgather._core.specs import MeshAxes, Spec
 @dataclasses.dataclass(frozen=True)
 class Split:
     job: Job
-    mesh: AbstractMesh
+    mesh: Mapping[str, int]  # the size of each axis
     work: Spec  # of the gathered array
     indexed: dict[int, MeshAxes]  # the table's indexed axes that are split, and over what
 
@@ -53,10 +50,32 @@ class Split:
         """The mesh axes that split an indexed axis, over which a lookup must be summed."""
         return specs.used_by(self.indexed.values())
 
-    def shards(self, names: MeshAxes) -> int:
-        return math.prod(self.mesh.shape[name] for name in names)
+    @property
+    def reduced_axes(self) -> MeshAxes:
+        """The mesh axes over which the shards' results are combined."""
+        kept = specs.used_by(self.spec(self.job.output, self.job.shape))
+        return tuple(sorted((specs.used_by(self.work) | self.summed_axes) - kept))
 
-    def needs_resharding(self, avals: Inputs[ShapedArray], result: NamedSharding) -> bool:
+    def scattered_as(self, wanted: Spec) -> tuple[int, MeshAxes] | None:
+        """An axis of the result that is `wanted` split further by just the reduced axes."""
+        job = self.job
+        for d, (have, want) in enumerate(
+            zip(self.spec(job.output, job.shape), wanted, strict=True)
+        ):
+            more = want[len(have) :]
+            is_further = want[: len(have)] == have and tuple(sorted(more)) == self.reduced_axes
+            if more and is_further and job.shape[d] % self.shards(want) == 0:
+                return d, more
+        return None
+
+    def shards(self, names: Iterable[str]) -> int:
+        return math.prod(self.mesh[name] for name in names)
+
+    def tile(self, shape: Iterable[int], spec: Spec) -> Shape:
+        """One shard's part of an array. If the mesh does not divide it, the last are padded."""
+        return tuple(-(-n // self.shards(names)) for n, names in zip(shape, spec, strict=True))
+
+    def needs_resharding(self, inputs: Inputs[Typed], given: Inputs[Spec], wanted: Spec) -> bool:
         """Whether an input or the result must cross devices, beyond what `indexed` always costs."""
 
         def is_local(have: Spec, want: Spec) -> bool:
@@ -66,17 +85,14 @@ class Split:
             return all(k == w[: len(k)] or h == w for h, k, w in zip(have, kept, want, strict=True))
 
         job = self.job
-        moves = [
-            (specs.spec_of(aval.sharding, aval.ndim), self.spec(role, aval.shape))
-            for role, aval in avals.items()
-        ]
-        moves.append((self.spec(job.output, job.shape), specs.spec_of(result, len(job.shape))))
+        needed = (self.spec(role, array.shape) for role, array in inputs.items())
+        moves = [*zip(given.flat, needed, strict=True), (self.spec(job.output, job.shape), wanted)]
         return not all(is_local(*move) for move in moves)
 
 
-def split_of(job: Job, avals: Inputs[ShapedArray], result: NamedSharding) -> Split:
-    access, given = job.access, specs.specs_of(avals)
-    wanted = specs.spec_of(result, len(job.shape))
+def split_of(job: Job, given: Inputs[Spec], wanted: Spec, mesh: Mapping[str, int]) -> Split:
+    """For inputs that are split as `given`, and a result that is to be split as `wanted`."""
+    access = job.access
     table = wanted if job.output == "table" else given["table"]
     # A window that is wider than one element along an indexed axis could span two shards.
     is_thin = {a: access.slice_sizes[a] == 1 for a in access.indexed}
@@ -92,4 +108,4 @@ def split_of(job: Job, avals: Inputs[ShapedArray], result: NamedSharding) -> Spl
     work = specs.completed([()] * len(access.axes), options([("table", table)]))
     others = options([*given.items(), (job.output, wanted)])
     work = specs.completed(work, others, taken=specs.used_by(indexed.values()))
-    return Split(job, result.mesh.abstract_mesh, work, indexed)
+    return Split(job, mesh, work, indexed)

@@ -48,11 +48,12 @@ endfunction()
 add_extension(_cpu ffi/cpu_module.cc kernels/cpu/backend.cc kernels/cpu/memory.cc
               kernels/cpu/parallel.cc kernels/cpu/workspace.cc)
 
-file(GLOB level_sources CONFIGURE_DEPENDS kernels/cpu/*/*.cc)
+file(GLOB every_kernel CONFIGURE_DEPENDS kernels/cpu/*/*.cc)
 
-# The kernels for one instruction set, whose compiler flags follow the name.
-function(add_cpu_level name)
-  add_library(${name} OBJECT kernels/cpu/level.cc kernels/cpu/rows.cc ${level_sources})
+# These kernels for one instruction set, whose compiler flags come last.
+function(add_cpu_level name kernels)
+  add_library(${name} OBJECT kernels/cpu/level.cc kernels/cpu/rare_types.cc kernels/cpu/rows.cc
+                             ${kernels})
   target_compile_definitions(${name} PRIVATE JG_LEVEL=${name})
   # -O3 triples the build time and the code for no gain; these are what the kernels need of it.
   target_compile_options(${name} PRIVATE -O2 -ftree-vectorize -fno-trapping-math ${ARGN}
@@ -79,10 +80,13 @@ function(add_cpu_level name)
   target_sources(_cpu PRIVATE ${sealed})
 endfunction()
 
-add_cpu_level(baseline)
+add_cpu_level(baseline "${every_kernel}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
-  add_cpu_level(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_cpu_level(avx2 "${every_kernel}" -mavx2 -mfma -mf16c)
+  # 512-bit code gains only in bag sums. In other kernels it is no faster, and on Skylake slower.
+  add_cpu_level(avx512 kernels/cpu/reduce/sum.cc
+                -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  target_compile_definitions(avx512 PRIVATE JG_ONLY_BAG_SUMS)
 endif()
 
 string(TOUPPER "${JAXGATHER_CUDA}" cuda_wanted)

@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Which kernel is chosen depends on these, and the tests name the kernels.
+os.environ["JAXGATHER_CACHE_KIB"] = "512,32768"
 
 import hypothesis
 import jax

@@ -1,4 +1,4 @@
-"""Runs code in two `jax.distributed` processes that meet on the loopback address."""
+"""Runs code in a new process, or in two that meet on the loopback address."""
 
 import os
 import socket
@@ -36,3 +36,16 @@ def run_two(code):
         for worker in workers:
             worker.kill()
     return lines
+
+
+def python(*args, **environment):
+    """What it printed."""
+    done = subprocess.run(
+        [sys.executable, *args],
+        env=os.environ | environment,
+        cwd=toolchain.ROOT / "tests",
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

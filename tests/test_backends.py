@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxgather as jg
+from jaxgather._backends.cuda_sorting import Sorting
 from tests import engines, toolchain
 
 ELEMENTS = lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -47,6 +48,8 @@ def test_explain_and_the_call_name_the_kernel_that_was_asked_for(kernel):
 def test_the_variants_use_real_kernels_and_settings(name):
     """A back end ignores a name that it does not know, which would leave a variant untested."""
     tuning = (toolchain.ROOT / "kernels" / name / "tuning.h").read_text()
+    for sorting in Sorting:
+        tuning += tuning.replace('",', f'{sorting.value}",')
     for config, kernels in engines.VARIANTS[name].values():
         assert [word for word in (*config, *kernels) if f'"{word}"' not in tuning] == []
 

@@ -2,10 +2,7 @@
 
 import cProfile
 import functools
-import os
 import pstats
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +12,8 @@ from jax import lax
 
 import jaxgather as jg
 from jaxgather._backends import platforms
-from tests import engines, toolchain
+from tests import engines
+from tests.processes import python
 
 TABLE = jax.ShapeDtypeStruct((4000, 512), np.float32)
 FEW, MANY = (jax.ShapeDtypeStruct((n,), np.int32) for n in (400, 9000))
@@ -102,6 +100,20 @@ def test_the_default_by_size_and_kind(platform, fn, indices, expected):
     assert expected in jg.explain(fn, TABLE, indices, platform=platform)
 
 
+@pytest.mark.parametrize(
+    ("fn", "table", "indices", "expected"),
+    [
+        (lambda x, i: jg.take(x, i, 0, mode="clip"), like(999, 128), like(3000), "in the cache"),
+        (lambda x, i: jg.take(x, i, 0, mode="clip"), like(99999, 128), like(3000), "native"),
+        (lambda x, i: jg.take(x, i, 0), like(999, 128), like(3000), "native"),
+        (jg.gather_sum, like(9999, 64, dtype=np.int8), like(3000, 8), "XLA adds int8 faster"),
+        (jg.gather_sum, like(9999, 64, dtype=np.int8), like(3000, 40), "native"),
+    ],
+)
+def test_where_the_cpu_kernels_lose(fn, table, indices, expected):
+    assert expected in jg.explain(fn, table, indices, platform="cpu")
+
+
 def test_the_choice_does_not_depend_on_unrelated_code(cpu):
     def alone(x, i):
         return jax.jit(rows)(x, i)
@@ -164,18 +176,6 @@ def test_the_narrow_gradients_of_one_table_are_rounded_once(cpu, how, count):
         "grad outside": jax.grad(jg.accelerate(lambda t: loss(t, jnp.take))),
     }[how]
     assert jax.jit(gradient)(jnp.ones((count, 4), jnp.bfloat16))[0, 0] == 264
-
-
-def python(*args, **environment):
-    done = subprocess.run(
-        [sys.executable, *args],
-        env=os.environ | environment,
-        cwd=toolchain.ROOT / "tests",
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_importing_starts_no_backend():

@@ -123,7 +123,7 @@ def case(name):
 
 
 @pytest.mark.parametrize(
-    "spec", [*(f"cpu/default/{level}" for level in engines.CPU.levels()), *engines.CUDA]
+    "spec", [*(f"cpu/default/{level}" for level in engines.FULL_LEVELS), *engines.CUDA]
 )
 @pytest.mark.parametrize("name", PLANS)
 def test_the_usual_kernels_and_all_others_agree_with_numpy(name, spec):
@@ -132,6 +132,7 @@ def test_the_usual_kernels_and_all_others_agree_with_numpy(name, spec):
     others = [(COPIES, BUCKETS), (STRIPS, SECTIONS), (STRIP_SUMS, BAGS), (SEGMENTS,)]
     if not spec.startswith("cpu"):
         others = [(DIRECT, SORTED), (STAGED, LINES), (ALIGNED, SHIFTED, BAGS), (SEGMENTS,)]
+        others += [engines.VARIANTS["cuda"][variant][1] for variant in ("deep", "shared")]
     seen = set()
     for preferred in [(), *others]:
         with engines.using(spec, preferred) as engine:
@@ -176,3 +177,64 @@ def test_bag_sums_of_every_number_of_registers(level, dtype, weight_dtype):
             rows = np.pad(table.astype(float), ((0, 2), (0, 0)))[picks]
             expected = np.einsum("bk,bkd->bd", weights.astype(float), rows)
             np.testing.assert_array_equal(result, expected.astype(result.dtype))
+
+
+@pytest.mark.parametrize("level", engines.FULL_LEVELS)
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int16"])
+def test_the_remainder_of_any_index(level, dtype):
+    """The kernel multiplies by a reciprocal, which errs first beside a multiple of the size."""
+    info, rng = np.iinfo(dtype), np.random.default_rng(0)
+    with engines.using(f"cpu/default/{level}") as engine:
+        for size in (1, 3, 49, 1024, 99_991, 2**24 + 1):
+            drawn = np.append(rng.integers(info.min, info.max, 2000), [info.min, info.max, 0])
+            near = (drawn // size * size)[:, None] + [-1, 0, 1]
+            picks = np.append(drawn, near.clip(info.min, info.max))
+            wrapped = functools.partial(jg.take, mode="wrap", implementation="ffi")
+            result = engine.run(wrapped, np.arange(size, dtype=np.int32), picks.astype(dtype))
+            np.testing.assert_array_equal(result, picks % size)
+
+
+@pytest.mark.parametrize("variant", ["default", "segments"])
+@pytest.mark.parametrize(("dtype", "width"), [(F32, 1), (F32, 4), (F32, 24), (BF16, 3), (F16, 100)])
+@pytest.mark.parametrize("dropped", [0, 0.2])
+def test_short_segments_in_order(variant, dtype, width, dropped):
+    """They are added in memory, between cuts or in a buffer, and there are gaps among them."""
+    rng, count = np.random.default_rng(0), 60_000
+    ids = np.sort(rng.integers(0, 25_000, count, np.int32))
+    ids = np.where(rng.random(count) < dropped, -1, ids + 3000 * (ids > 9000))
+    rows = small_numbers(rng, (count, width), jnp.dtype(dtype))
+    expected = np.zeros((29_001, width))
+    np.add.at(expected, ids, rows.astype(float))
+
+    def sums(rows, ids):
+        options = {"num_segments": 29_000, "implementation": "ffi"}
+        return (
+            jg.segment_sum(rows, ids, indices_are_sorted=True, **options),
+            jg.gather_reduce(rows, jnp.arange(count), segment_ids=ids, **options),
+        )
+
+    with engines.using(f"cpu/{variant}") as engine:
+        assert re.findall("native: (.*)", jg.explain(sums, rows, ids)) == [SEGMENTS] * 2
+        for result in engine.run(sums, rows, ids):
+            np.testing.assert_array_equal(result, expected[:-1].astype(rows.dtype))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F8, "int8", "uint16", "float64"])
+def test_dot_products_of_every_short_width(cpu, x64, dtype):
+    rng = np.random.default_rng(0)
+    widths = [*range(1, 10), 16, 17, 300, 2049]
+    tables = [abs(small_numbers(rng, (40, n), jnp.dtype(dtype))) for n in widths]
+    i, j = rng.integers(0, 42, (2, 1100), np.int32)
+
+    def dots(tables, i, j):
+        return [jg.gather_dot(t, i, t[::-1], j, implementation="ffi") for t in tables]
+
+    for table, result in zip(tables, cpu.run(dots, tables, i, j), strict=True):
+        a, b = (np.pad(t.astype(int), ((0, 2), (0, 0))) for t in (table, table[::-1]))
+        np.testing.assert_array_equal(result, (a[i] * b[j]).sum(1).astype(table.dtype))
+
+
+def test_a_narrow_table_is_not_widened_for_a_dot_product(cpu):
+    table, picks = jax.ShapeDtypeStruct((10**6, 64), np.int8), np.zeros(5000, np.int32)
+    compiled = cpu.compile(lambda t, i: jg.gather_dot(t, i, t, i), table, picks)
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**6

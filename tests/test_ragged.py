@@ -214,6 +214,37 @@ def test_graphs_that_span_tasks_tiles_and_chunks(native, kind, dtype, width):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("nodes", "edges", "width"),
+    [(200_000, 90_000, 1), (50_000, 900_000, 3), (300_000, 2 * LONG, 1)],
+)
+def test_unsorted_tiny_rows_into_a_result_beyond_the_l2_cache(cpu, nodes, edges, width):
+    """The first has no shares, the second several, and the third a workspace of over 32 MiB."""
+    senders, receivers = graph(nodes, edges, "unsorted")
+    h = np.float32(RNG.integers(-9, 9, (nodes, width)))
+    expected = np.stack([np.bincount(receivers, column, nodes) for column in h[senders].T], 1)
+
+    def both(h, senders, receivers):
+        options = {"num_segments": nodes, "implementation": "ffi"}
+        ragged = jg.gather_reduce(h, senders, segment_ids=receivers, **options)
+        return ragged, jg.segment_sum(
+            jg.take(h, senders, 0, implementation="ffi"), receivers, **options
+        )
+
+    for got in cpu.run(both, h, senders, receivers):
+        assert_array_equal(got, expected)
+
+
+@pytest.mark.kernels
+def test_a_tile_with_more_shares_than_a_task_has_bytes():
+    ids = RNG.integers(0, 4, 5000, np.int32)
+    with engines.using("cpu/segments") as engine:
+        call = functools.partial(jg.gather_reduce, num_segments=4, implementation="ffi")
+        got = engine.run(lambda x, i: call(x, i, segment_ids=i), np.ones(4, np.float32), ids)
+    assert_array_equal(got, np.bincount(ids))
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("kind", ["hub", "unsorted", "unsorted hub"])
 @pytest.mark.parametrize("width", [8, 160])
 def test_the_bits_do_not_depend_on_the_threads(cpu, kind, width):

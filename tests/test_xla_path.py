@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import jaxgather as jg
 from jaxgather._backends import platforms
+from tests import reference
 
 EIGHT = np.arange(8, dtype=np.float32)
 WINDOWS = lax.ScatterDimensionNumbers((1,), (), (0,))
@@ -138,3 +139,27 @@ def test_work_that_a_gpu_offloads_to_the_host_is_left_to_xla(offloaded):
         report = jg.explain(fn, *args, platform="cuda")
         assert "XLA:    it is offloaded" in report
         assert "native" not in report
+
+
+@pytest.mark.parametrize("mode", ["pad", "edge", "wrap"])
+@pytest.mark.parametrize("window", [(3, 2, 2), (9, 1, 2)])
+def test_many_windows_of_a_small_table_are_read_from_a_padded_copy(mode, window):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(5, 6, 2)).astype(np.float32)
+    starts = rng.integers(-25, 25, (300, 2), np.int32)
+    starts[:2] = [[2**31 - 1, 0], [-(2**31), 2**31 - 2]]
+    call = functools.partial(
+        jg.gather_windows, window_shape=window, mode=mode, implementation="xla"
+    )
+    padded = f"{5 + 2 * window[0]}x{6 + 2 * window[1]}x2xf32"
+    assert padded in jax.jit(call).lower(table, starts).as_text()
+    assert padded not in jax.jit(call).lower(table, starts[:3]).as_text()
+    sources = reference.windows(table.shape, starts, window, range(2), mode)
+    assert_array_equal(jax.jit(call)(table, starts), reference.read(table, sources, 0, 0))
+
+
+def test_a_window_that_wraps_many_times_makes_a_small_program():
+    call = functools.partial(
+        jg.gather_windows, window_shape=(9999,), mode="wrap", implementation="xla"
+    )
+    assert len(jax.jit(call).lower(EIGHT, np.zeros((9, 1), np.int32)).as_text()) < 10_000

@@ -79,8 +79,6 @@ def _gather_dot(
 
     # `b` is the job's dense array, which sets the type of the sums. `a` may have any.
     wide = sum_dtype(dtype)
-    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
-        wide = np.dtype(np.int32)
     if sum_dtype(b.dtype) != wide and sum_dtype(a.dtype) == wide:
         a, a_indices, b, b_indices = b, b_indices, a, a_indices
     is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
@@ -103,6 +101,8 @@ def _gather_dot(
         for table, indices in ((a, a_indices), (b, b_indices))
     )
     inputs = inputs.replace(segment_ids=segments.ids_from_indices(of_b, in_b.indices[0][..., 0]))
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
+        wide = np.dtype(np.int32)  # the kernels write no less, and the upper bits are cut off below
     job = Job("weights", np.finfo(wide).dtype if is_complex else wide, access)
 
     def real_part(dense: jax.Array) -> jax.Array:

@@ -3,17 +3,20 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Protocol, cast
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgather._backends import loading
+from jaxgather._backends import caches, loading
 from jaxgather._backends.base import Offer
 from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._backends.native import SEGMENT_SUMS, Extension, NativeBackend
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+
+CACHES = caches.of_this_machine()
 
 
 class CpuExtension(Extension, Protocol):
@@ -28,8 +31,9 @@ class CpuExtension(Extension, Protocol):
 @dataclasses.dataclass(frozen=True, eq=False)
 class CpuBackend(NativeBackend):
     extension: CpuExtension | None = None
+    config: Mapping[str, int] = dataclasses.field(default_factory=lambda: CACHES.settings)
 
-    costs = CpuCosts()
+    costs = CpuCosts(CACHES)
     runs_on_host = True
     widened_in_collectives = (np.dtype(jnp.bfloat16),)
 
@@ -41,7 +45,7 @@ class CpuBackend(NativeBackend):
                 dataclasses.replace(c, workspace_bytes=0) if c.kernel == SEGMENT_SUMS else c
                 for c in candidates
             ]
-        if job.output == "table" and job.may_sum_long:
+        if job.output == "table" and (job.may_sum_long or job.is_said_sorted):
             candidates.sort(key=lambda c: c.kernel != SEGMENT_SUMS)
         return offer._replace(candidates=tuple(candidates))
 
@@ -49,7 +53,10 @@ class CpuBackend(NativeBackend):
         if self.extension is None:
             return []
         offered = ", ".join(self.extension.levels())
-        return [f"instruction set {self.extension.level()} (of {offered})"]
+        return [
+            f"instruction set {self.extension.level()} (of {offered})",
+            f"caches of {CACHES.l2 >> 10} and {CACHES.l3 >> 10} KiB",
+        ]
 
 
 def load() -> CpuBackend:

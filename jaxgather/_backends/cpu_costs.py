@@ -4,9 +4,13 @@ The figures are rounded down from sweeps over row length, table size and count, 
 the newest JAX.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgather import _compat
+from jaxgather._backends.caches import Caches
 from jaxgather._backends.costs import Costs, Gain, Rows
 from jaxgather._backends.plan import Plan
 from jaxgather._core.dtypes import sum_dtype
@@ -15,18 +19,20 @@ from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
 
 L1_TABLE_BYTES = 2**15
-L2_TABLE_BYTES = 2**20  # random access to such a table hardly waits for memory
-L3_TABLE_BYTES = 2**23
 FRESH_TABLE_BYTES = 2**25  # glibc maps a buffer of this size anew, and each of its pages faults
 
 # XLA finds the row again for each vector that it copies, until rows are this long. It then copies
 # about as fast as we do.
 LONG_ROW_BYTES = 256
+VECTOR_ROW = 96  # elements; XLA copies such a row in a tight loop of vectors, if it has no fill
 TINY_ROW_BYTES = 16  # XLA handles shorter rows element by element
 SHORT_ROW_BYTES = 128
+NARROW_WINDOW = 8  # elements; XLA unrolls the rows of such a window
 FEW_COLUMNS = 16  # XLA keeps this many shared indices in registers
 SHORT_DOT = 8  # elements; a shorter row does not repay the set-up of a bag of its own
 LONG_SEGMENT = 128  # slots; from here, adding in registers beats XLA even on scalars
+# We add integers of 8 and 16 bits in memory, and XLA does a small bag of them in registers.
+SHORT_INTEGER_ROW, SMALL_INTEGER_BAG = 24, 2000  # elements
 BAG_COST = 144  # of starting and finishing one bag's sum
 # For each slot of a ragged job. Each head takes a pass of its own.
 PASS_COST = 16
@@ -34,7 +40,10 @@ SORT_COST = 40
 XLA_SORT_COST = 500
 
 
+@dataclasses.dataclass(frozen=True)
 class CpuCosts(Costs):
+    caches: Caches
+
     call_bytes = 24 << 10
     stores_for = Reader.MEMORY | Reader.MATRIX_PRODUCT | Reader.REDUCTION
     fuses_around_sums = False
@@ -43,16 +52,18 @@ class CpuCosts(Costs):
     def gain(self, job: Job, inputs: Inputs[Typed], plan: Plan) -> Gain:
         rows, dtype = Rows.of(job, inputs, plan), job.dtype_of("table", inputs)
         if job.only_copies:
-            return _gather_gain(job, inputs, plan, rows)
+            return _gather_gain(job, inputs, plan, rows, self.caches)
         if job.capacity:
             return Gain(rows.bytes + XLA_SORT_COST * rows.count)
         if job.access.reduction != "sum" or inputs.offsets is not None:
             return Gain(rows.bytes + 64 * rows.count)  # XLA takes several scatters
         is_integer = jnp.issubdtype(dtype, jnp.integer)
         is_quantised = is_integer and dtype.itemsize == 1 and sum_dtype(job.dtype) == jnp.float32
-        if not is_quantised and (
-            dtype.itemsize == 1 or (is_integer and (dtype.itemsize == 2 or job.output != "table"))
-        ):
+        is_narrow_integer = is_integer and dtype.itemsize < 4 and not is_quantised
+        if job.output == "weights" and job.access.segments:
+            return _ragged_dots_gain(plan, rows, is_integer)
+        is_small = plan.run < SHORT_INTEGER_ROW or plan.run * plan.bag < SMALL_INTEGER_BAG
+        if is_narrow_integer and (job.access.segments or job.output == "table" or is_small):
             return Gain(why_none=f"XLA adds {dtype} faster")
         if job.access.segments:
             return _ragged_gain(job, plan, rows)
@@ -60,10 +71,15 @@ class CpuCosts(Costs):
         if job.must_sum_in_blocks or (job.may_sum_long and is_quick):
             return Gain(rows.bytes + 8 * rows.count)
         if job.output == "table":
-            return _scatter_gain(job, inputs, plan, rows)
+            return _scatter_gain(job, inputs, plan, rows, self.caches)
         if plan.run == 1 or (job.output == "weights" and plan.bag == 1 and plan.run < SHORT_DOT):
             return Gain(why_none="XLA sums such short rows faster")
         return Gain(rows.bytes) if job.output == "weights" else _bags_gain(plan, rows)
+
+
+def _is_float8(dtype: np.dtype) -> bool:
+    """XLA converts each of these, even to copy it."""
+    return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
 
 
 def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
@@ -72,29 +88,42 @@ def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such small bags")
 
 
+def _ragged_dots_gain(plan: Plan, rows: Rows, is_integer: bool) -> Gain:
+    """XLA multiplies a few integers, or one float, in the loop that gathers them."""
+    if plan.run < (SHORT_DOT if is_integer else 2):
+        return Gain(why_none="XLA is faster on such short rows")
+    return Gain(max(2 * rows.bytes - PASS_COST * rows.count, rows.bytes + 8 * rows.count))
+
+
 def _ragged_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
     """XLA stores a row for each slot, and then adds each to a place in memory."""
     access, segments = job.access, job.access.segments
     assert segments is not None
-    sort = 0 if job.is_said_sorted or job.output == "weights" or segments.count == 1 else SORT_COST
-    passes = 1 if plan.heads == plan.run or job.output == "weights" else plan.heads
+    sort = 0 if job.is_said_sorted or segments.count == 1 else SORT_COST
+    passes = 1 if plan.heads == plan.run else plan.heads
     saved = 2 * rows.bytes - (sort + passes * PASS_COST) * rows.count
     if job.may_sum_long and access.is_accurate:
         saved = max(saved, rows.bytes)
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such short rows")
 
 
-def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:
+def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches: Caches) -> Gain:
     access, innermost = job.access, plan.loops[-1]
     if access.padded and any(loop.window_of is not None for loop in plan.loops):
-        return Gain(2 * rows.bytes)  # XLA works out the place of every element
-    if access.mode == "wrap" and rows.bytes_each < SHORT_ROW_BYTES:
-        return Gain(why_none="XLA takes the remainder of many indices at once")
+        return Gain(2 * rows.bytes)  # XLA pads the table, or works out the place of every element
+    has_wide_indices = any(array.dtype.itemsize == 8 for array in inputs.indices)
+    if access.mode == "wrap" and has_wide_indices and rows.bytes_each < SHORT_ROW_BYTES:
+        return Gain(why_none="XLA takes the remainder of 64-bit indices faster")
     by_bytes = all(array.dtype.itemsize == 1 for array in inputs.indices)
     if by_bytes and rows.bytes_each < SHORT_ROW_BYTES and rows.table_bytes <= L1_TABLE_BYTES:
         return Gain(why_none="XLA looks bytes up in a small table faster")
+    is_plain_copy = access.mode in ("clip", "promise_in_bounds") and inputs.mask is None
+    is_cached = rows.table_bytes + rows.bytes <= caches.l3 // 8
+    if is_plain_copy and is_cached and plan.run >= VECTOR_ROW and not _is_float8(job.dtype):
+        return Gain(why_none="XLA copies long rows as fast while they are in the cache")
     is_window = innermost.table and not any(innermost.indices)
-    if is_window and rows.bytes_each < TINY_ROW_BYTES and rows.table_bytes <= L2_TABLE_BYTES:
+    is_narrow = plan.run <= NARROW_WINDOW and not _is_float8(job.dtype)
+    if is_window and is_narrow and rows.table_bytes <= 2 * caches.l2:
         return Gain(why_none="XLA copies narrow windows of a small table faster")
     shares_indices = any(loop.table and not any(loop.indices) for loop in plan.loops[:-1])
     if shares_indices and plan.run == 1 and not is_window and innermost.extent <= FEW_COLUMNS:
@@ -102,7 +131,7 @@ def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gai
     return Gain(rows.count * (2.5 + min(rows.bytes_each, LONG_ROW_BYTES) / 8) + rows.bytes / 40)
 
 
-def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Gain:
+def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches: Caches) -> Gain:
     access = job.access
     is_early = job.notes.may_round_early
     if job.rounds_sums or (is_early and job.dtype == jnp.bfloat16 and _compat.WIDENS_BFLOAT16):
@@ -117,7 +146,7 @@ def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows) -> Ga
     is_list_of_rows = len(inputs.indices) == 1 and not any(loop.table for loop in plan.loops)
     if not is_list_of_rows or access.padded:
         return Gain(8 * rows.count + rows.bytes / 8 + clearing)  # XLA stores every coordinate
-    if rows.table_bytes > L3_TABLE_BYTES:
+    if rows.table_bytes > caches.l3 // 4:
         return Gain(2 * rows.count + rows.bytes / 32 + clearing)
     if plan.run == 1 or TINY_ROW_BYTES <= rows.bytes_each < SHORT_ROW_BYTES:
         return Gain(why_none="XLA adds such short rows faster while the table is in the cache")

@@ -65,13 +65,17 @@ def start_of(access: Access, index: jax.Array, size: jax.Array) -> jax.Array:
     return lax.select(index < 0, index + size, index) if access.wrap_negative_indices else index
 
 
+def columns_of(indices: Sequence[jax.Array]) -> list[jax.Array]:
+    """An array for each component of the index vector."""
+    return [lax.index_in_dim(a, c, -1, False) for a in indices for c in range(a.shape[-1])]
+
+
 def places_of(job: Job, indices: Sequence[jax.Array], clamp: bool = True) -> Places:
     """Without `clamp`, clipping is left to the caller."""
     access, axes, bounds = job.access, job.access.axes, job.access.bounds(job.output)
     dtype = np.int64 if needs_int64(access) else np.int32
-    columns = [lax.index_in_dim(a, c, -1, False) for a in indices for c in range(a.shape[-1])]
     coordinates, inside = {}, None
-    for a, column in zip(access.indexed, columns, strict=True):
+    for a, column in zip(access.indexed, columns_of(indices), strict=True):
         size = jnp.asarray(access.table_shape[a], dtype)
         last = jnp.asarray(access.last_start(a), dtype)
         place = start_of(access, over_windows(access, column), size)

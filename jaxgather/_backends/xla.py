@@ -1,6 +1,8 @@
 """The XLA back end: a job as `lax` operations, with the meaning that the native kernels give it."""
 
+import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,10 +16,12 @@ from jaxgather._backends.lax_forms import add, may_merge_wrongly, read
 from jaxgather._backends.places import (
     Places,
     both,
+    columns_of,
     needs_int64,
     over_windows,
     places_of,
     select,
+    start_of,
     with_fills,
 )
 from jaxgather._core.compact import into_compact_table
@@ -43,6 +47,8 @@ class XlaBackend(Backend):
             return xla_segments.run(job, inputs)
         if job.access.padded or (job.only_copies and inputs.mask is not None):
             job = job.with_access(job.access.without_hints())  # they speak of other coordinates
+        if _reads_padded_copy(job):
+            return _from_padded_copy(job, inputs)
         places = places_of(job, inputs.indices, clamp=job.output == "table")  # `read` clips
         if job.only_copies:
             rows = read(job.access, inputs["table"], places)
@@ -114,6 +120,36 @@ def _run_ordinary(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     return lax.scatter_add(
         base, inputs.indices[0], inputs["dense"], lax.ScatterDimensionNumbers(*numbers), **options
     )
+
+
+def _reads_padded_copy(job: Job) -> bool:
+    """Padding spares working out the place of every element. The copy must be the smaller part."""
+    access = job.access
+    has_windows = any(access.slice_sizes[a] != 1 for a in access.indexed)
+    if not (job.only_copies and access.padded and has_windows and access.is_static):
+        return False
+    sizes = list(zip(access.table_shape, access.slice_sizes, strict=True))
+    if access.mode == "wrap" and any(w > 2 * n for n, w in sizes):
+        return False  # `jnp.pad` would write out each repeat of the table in the program
+    padded = math.prod(n + 2 * w * (a in access.indexed) for a, (n, w) in enumerate(sizes))
+    return 2 * padded <= access.gathered_size and not needs_int64(access)
+
+
+def _from_padded_copy(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    """A window that starts beyond the padding holds the same as one at its end, which `read` clips
+    it to.
+    """
+    access, table, starts = job.access, inputs["table"], {}
+    widths = [(w, w) if a in access.indexed else (0, 0) for a, w in enumerate(access.slice_sizes)]
+    if access.mode == "pad":
+        table = lax.pad(table, access.fill.values(job.dtype)[0], [(*w, 0) for w in widths])
+    else:
+        table = jnp.pad(table, widths, access.mode)
+    for a, column in zip(access.indexed, columns_of(inputs.indices), strict=True):
+        size = jnp.asarray(access.table_shape[a], np.int32)
+        starts[a] = start_of(access, over_windows(access, column), size) + np.int32(widths[a][0])
+    inside = dataclasses.replace(access, table_shape=table.shape, mode="clip")
+    return with_fills(job, read(inside, table, Places(starts, None)), None, inputs.mask)
 
 
 def _contract(job: Job, inputs: Inputs[jax.Array], places: Places) -> jax.Array:

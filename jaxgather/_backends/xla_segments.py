@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jaxgather._backends.places import Places, both, over_windows, places_of, se
 from jaxgather._core.access import Access
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+
+FEW_COLUMNS = 4
 
 
 def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
@@ -43,7 +46,9 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     in_blocks, keep = job.must_sum_in_blocks, both(mask, both(in_table.inside, inside))
     if job.output == "weights":
         rows = access.dimension_numbers.offset_dims
-        result = lax.reduce_sum(jnp.real(select(keep, terms, np.zeros((), wide))), rows)
+        sums = _row_sums(jnp.real(terms), rows)
+        keep = None if keep is None else lax.squeeze(keep, rows)
+        result = select(keep, sums, np.zeros((), sums.dtype))
     elif job.output == "table":
         result = add(access, inputs.base, in_table, terms, both(mask, inside), in_blocks=in_blocks)
     elif access.reduction != "sum":
@@ -54,6 +59,16 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
         keep = both(mask, in_table.inside)
         result = add(dense_side, None, in_dense, terms, keep, in_blocks=in_blocks)
     return result.astype(job.dtype)
+
+
+def _row_sums(terms: jax.Array, row_axes: Sequence[int]) -> jax.Array:
+    """XLA:CPU would store floats for a library's reduction, which a few columns do not repay."""
+    length = math.prod(terms.shape[a] for a in row_axes)
+    is_short = isinstance(length, int) and length <= FEW_COLUMNS
+    if not is_short or jnp.issubdtype(terms.dtype, jnp.integer):
+        return lax.reduce_sum(terms, row_axes)
+    terms = terms.reshape(*terms.shape[: terms.ndim - len(row_axes)], length)
+    return sum(jnp.unstack(terms, axis=-1), jnp.zeros((), terms.dtype))
 
 
 def _reduced(access: Access, name: str, values: jax.Array) -> jax.Array:

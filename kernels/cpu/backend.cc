@@ -33,6 +33,14 @@ std::atomic<const Level*>& level_in_use() {
   return level;
 }
 
+KernelFunction* function_for(Kernel kernel, const Plan& plan) {
+  const Level* level = level_in_use().load();
+#ifdef JG_HAS_AVX512
+  if (level == &jaxgather_level_avx512 && !avx512_pays(kernel, plan)) level = &jaxgather_level_avx2;
+#endif
+  return level->kernels[static_cast<int>(kernel)];
+}
+
 bool can_run(Kernel kernel, Op op, const Plan& plan) {
   if (plan.segments && kernel != Kernel::kSegmentSums && kernel != Kernel::kSegmentDots)
     return false;
@@ -81,7 +89,7 @@ int64_t run(Op op, const Call& call, const KernelRequest& request, const Pool& p
       kernel_named<Kernel>(kKernelNames, name, [&](Kernel k) { return can_run(k, op, plan); });
   if (call.base) std::memcpy(call.table, call.base, plan.table_size * plan.item_bytes);
   Workspace workspace(call.workspace, call.workspace_bytes);
-  level_in_use().load()->kernels[static_cast<int>(kernel)](call, {op, config, pool, workspace});
+  function_for(kernel, plan)(call, {op, config, pool, workspace});
   return workspace.heap_bytes();
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <iterator>
+#include <vector>
 
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/workspace.h"
@@ -22,7 +23,7 @@ using KernelFunction = void(const Call&, const Context&);
 
 struct Level {
   const char* name;
-  KernelFunction* kernels[std::size(kKernelNames)];  // by Kernel
+  KernelFunction* kernels[std::size(kKernelNames)];  // by Kernel; AVX-512 has only some
 };
 
 extern "C" const Level jaxgather_level_baseline, jaxgather_level_avx2, jaxgather_level_avx512;
@@ -31,7 +32,15 @@ extern "C" const Level jaxgather_level_baseline, jaxgather_level_avx2, jaxgather
 namespace JG_LEVEL {
 KernelFunction copy_rows, copy_strips, sum_sections, sum_buckets, sum_strips, sum_bags, dot_rows,
     sum_segments, dot_segments;
-}
+
+// The rows before `row` add only to elements before `element`, and the others only from there on.
+struct Cut {
+  int64_t row, element;
+};
+
+// A scatter whose rows are in order, with a task from each cut to the next.
+void sum_between_cuts(const Call& call, const Context& context, const std::vector<Cut>& cuts);
+}  // namespace JG_LEVEL
 #endif
 
 }  // namespace jaxgather::cpu

@@ -15,6 +15,8 @@ class Lookahead {
   Lookahead() = default;
   JG_INLINE Lookahead(std::uintptr_t begin, int64_t bytes, const RowBlock& block)
       : next_(begin), due_(begin), step_(bytes ? bytes * kGroupRows / block.count + 1 : 0) {}
+  JG_INLINE Lookahead(RowBlock::Upcoming indices, const RowBlock& block)
+      : Lookahead(indices.begin, indices.bytes, block) {}
 
   JG_INLINE void advance() {
     for (due_ += step_; next_ < due_; next_ += kCacheLine)

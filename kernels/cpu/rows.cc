@@ -5,6 +5,18 @@
 #include "kernels/cpu/vectors.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
+namespace {
+
+// `index` modulo `size`, for numbers of 32 bits. Vector units cannot divide integers, and in
+// doubles each step but the estimate of the quotient is exact.
+JG_INLINE int32_t wrapped(double index, int32_t size, double inverse) {
+  constexpr double kNoFraction = 0x1.8p52;  // a sum with this is rounded to a whole number
+  const double quotient = index * inverse + kNoFraction - kNoFraction;
+  const auto rest = static_cast<int32_t>(index - quotient * size);
+  return rest < 0 ? rest + size : rest;
+}
+
+}  // namespace
 
 // The slots of a block, as the components are applied to them one by one.
 template <class Int>
@@ -18,6 +30,7 @@ struct Rows::Slots {
   bool clean = true;
   const Int* places = nullptr;  // a term not yet added to the offsets
   Int stride = 0;
+  bool stacks_overhang = false;
 
   Int* states() {
     if (clean) std::fill_n(arrays.states, count, 0);
@@ -55,11 +68,12 @@ Rows::Rows(const Call& call, const Config& config)
   lap_rows_ = plan_.extent[cut_] * inner;
 
   const int64_t frame_reach = reach(plan_, cut_ + 1) + (cut_steps_ - 1) * plan_.table.of[cut_];
-  fits_int32_ = frame_reach <= config.int32_reach;
+  fits_int32_ = frame_reach - kOverhangs <= config.int32_reach;
   for (int c = 0; c < plan_.component_count; ++c) {
     fits_int32_ &=
         fits_int32(plan_, plan_.components[c]) && plan_.components[c].stride <= INT32_MAX;
   }
+  stack_ = find_stack(rank);
   fits_int32_ ? make_table_pattern<int32_t>(rank) : make_table_pattern<int64_t>(rank);
 
   int slot_rank = rank;
@@ -70,18 +84,33 @@ Rows::Rows(const Call& call, const Config& config)
     if (folded_[c]) continue;
     const Component& component = plan_.components[c];
     indices_[c] = walk_of(component.steps, slot_rank);
-    if (component.window_loop < cut_ || c == span_.component) continue;
+    if (component.window_loop < cut_ || c == span_.component || c == stack_) continue;
     Strides along{};
     along.of[component.window_loop] = 1;
     shifts_[c] = walk_of(along, slot_rank);
   }
 }
 
+int Rows::find_stack(int rank) const {
+  const int loop = rank - 1;
+  if (loop <= cut_ || plan_.extent[loop] == 1 || plan_.mask.of[loop]) return -1;
+  int found = -1;
+  for (int c = 0; c < plan_.component_count; ++c) {
+    const Component& component = plan_.components[c];
+    if (component.steps.of[loop]) return -1;
+    if (component.window_loop != loop) continue;
+    if (found >= 0 || plan_.extent[loop] > component.last + 1) return -1;
+    found = c;
+  }
+  return found;
+}
+
 bool Rows::selects(int loop) const {
   bool moves = plan_.mask.of[loop] != 0;
   for (int c = 0; c < plan_.component_count; ++c) {
     if (folded_[c]) continue;
-    moves |= plan_.components[c].steps.of[loop] != 0 || plan_.components[c].window_loop == loop;
+    moves |= plan_.components[c].steps.of[loop] != 0 ||
+             (plan_.components[c].window_loop == loop && c != stack_);
   }
   return moves;
 }
@@ -102,7 +131,9 @@ std::vector<Int> Rows::pattern_of(const Strides& strides, int rank) const {
 template <class Int>
 void Rows::make_table_pattern(int rank) {
   if (cut_ == rank - 1 && !plan_.table.of[cut_]) return;
-  std::vector<Int> table = pattern_of<Int>(plan_.table, rank);
+  Strides strides = plan_.table;
+  if (stack_ >= 0) strides.of[rank - 1] += plan_.components[stack_].stride;
+  std::vector<Int> table = pattern_of<Int>(strides, rank);
   for (int c = 0; c < plan_.component_count; ++c) {
     const Component& component = plan_.components[c];
     const int64_t* steps = component.steps.of;
@@ -140,13 +171,21 @@ void Rows::load_coordinates(int c, const Slots<Int>& slots, int count) const {
       indices_[c].for_each(slots.first, count,
                            [&](int t, int64_t at) { values[t] = axis.start(indices[at]); });
     };
+    if constexpr (sizeof(Int) == 4 && sizeof(*indices) <= 4) {
+      if (axis.bounds == Bounds::kWrap) {
+        const double inverse = 1.0 / axis.size;
+        return indices_[c].for_each(slots.first, count, [&](int t, int64_t at) {
+          values[t] = wrapped(indices[at], axis.size, inverse);
+        });
+      }
+    }
     if (axis.bounds == Bounds::kWrap) return load();
     // Only kWrap changes a start index, so let the compiler drop that branch.
     axis.bounds = Bounds::kClip;
     load();
   });
   const int loop = component.window_loop;
-  if (loop < 0 || c == span_.component) return;
+  if (loop < 0 || c == span_.component || c == stack_) return;
   const int64_t shift = loop <= cut_ ? slots.position.in[loop] : 0;
   shifts_[c].for_each(slots.first, count,
                       [&](int t, int64_t at) { values[t] += static_cast<Int>(shift + at); });
@@ -157,12 +196,13 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   const Component& component = plan_.components[c];
   const AxisBounds<Int> axis(plan_, component);
   const bool is_span = c == span_.component;
-  const int64_t last = is_span ? component.size - span_.cells : component.last;
+  int64_t last = is_span ? component.size - span_.cells : component.last;
+  if (c == stack_) last -= plan_.extent[component.window_loop] - 1;
   const int n = slots.count;
   Int* values = slots.arrays.coordinates;
   if (slots.places == values) slots.add_places();
 
-  if (indices_[c].is_constant() && shifts_[c].is_constant() && !is_span) {
+  if (indices_[c].is_constant() && shifts_[c].is_constant() && !is_span && c != stack_) {
     load_coordinates(c, slots, 1);
     const Int place = axis.place(values[0]);
     if (place != kOutside) slots.origin += place * component.stride;
@@ -186,6 +226,14 @@ void Rows::apply_component(int c, Slots<Int>& slots) const {
   slots.places = values;
   load_coordinates(c, slots, n);
   if (all_within(values, n, last)) return;
+  if (c == stack_) {
+    slots.stacks_overhang = true;
+    for (int t = 0; t < n; ++t) {
+      const Int start = slots.arrays.stack_starts[t] = values[t];
+      values[t] = start >= 0 && start <= static_cast<Int>(last) ? start : 0;
+    }
+    return;
+  }
   if (is_span) {
     Int* states = slots.states();
     for (int t = 0; t < n; ++t) {
@@ -267,27 +315,34 @@ RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_relative,
     });
   }
 
-  if (const int c = plan_.component_count - 1; c >= 0 && !folded_[c]) {
-    const int bytes = size_of(plan_.components[c].type);
+  for (int c = plan_.component_count - 1, found = 0; c >= 0 && found < 2; --c) {
+    const Component& component = plan_.components[c];
+    const int bytes = size_of(component.type);
     const int64_t step = lesser<int64_t>(indices_[c].step, kWidestFetchedIndexStep);
-    const int64_t next =
-        position.offset(plan_.components[c].steps) + (first_slot + slot_count) * step;
-    block.upcoming = reinterpret_cast<std::uintptr_t>(plan_.components[c].data) + next * bytes;
-    block.upcoming_bytes = slot_count * step * bytes;
+    const bool shares_array = found && step > 1;  // most likely, with the component before
+    if (folded_[c] || !step || shares_array) continue;
+    const int64_t next = position.offset(component.steps) + (first_slot + slot_count) * step;
+    block.upcoming[found++] = {reinterpret_cast<std::uintptr_t>(component.data) + next * bytes,
+                               slot_count * step * bytes};
   }
 
   const bool is_one_term = slots.places && !slots.offsets && repeat_ == 1;
   const Int* relative = is_one_term ? slots.places : spread(slots, pattern) + skip % repeat_;
   const int64_t origin = position.offset(plan_.table) + slots.origin;
   const int64_t scale = is_one_term ? slots.stride : 1;
-  block.clean = slots.clean;
+  block.clean = slots.clean && !(slots.stacks_overhang && plan_.bounds == Bounds::kDrop);
+  block.may_overhang = !slots.clean && span_.component >= 0;
   if constexpr (sizeof(Int) == 4) {
-    if (allow_relative && (slots.clean || span_.component < 0)) {
+    // Any row may be read whole from relative offset 0, and so must fit the table.
+    const bool row_fits =
+        span_.component < 0 || span_.cells <= plan_.components[span_.component].size;
+    if (allow_relative && row_fits && (slots.clean || span_.component < 0 || scale == 1)) {
+      Int* marked = arrays.of_row + skip % repeat_;
       if (!slots.clean) {
-        Int* marked = arrays.of_row + skip % repeat_;
         mark_unread(slots, skip % repeat_, n, relative, marked);
         relative = marked;
       }
+      if (slots.stacks_overhang) correct_stacks(slots, skip % repeat_, n, marked);
       block.offsets = nullptr;
       block.relative = relative, block.origin = origin, block.scale = scale;
       return block;
@@ -299,6 +354,7 @@ RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_relative,
     scratch.offsets[t] = origin + uint64_t{Unsigned(relative[t])} * Unsigned(scale);
   }
   if (!slots.clean) mark_unread(slots, skip % repeat_, n, scratch.offsets, scratch.offsets);
+  if (slots.stacks_overhang) correct_stacks(slots, skip % repeat_, n, scratch.offsets);
   return block;
 }
 
@@ -332,8 +388,7 @@ const Int* Rows::spread(Slots<Int>& slots, const Int* pattern) const {
   return rows;
 }
 
-// Puts the slots' states into the offsets of `n` rows, from row `skip` of the first slot. `to` is
-// `from`, unless each slot is one row.
+// Puts the slots' states into the offsets of `n` rows, from row `skip` of the first slot.
 template <class Int, class Offset>
 void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from,
                        Offset* to) const {
@@ -345,11 +400,34 @@ void Rows::mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* f
     }
     return;
   }
+  if (to != from) std::copy_n(from, n, to);
   for (int s = 0; s < slots.count; ++s) {
     if (!states[s]) continue;
     for (int t = greater(s * repeat_ - skip, 0); t < lesser((s + 1) * repeat_ - skip, n); ++t) {
       to[t] = states[s] == kOverhangs ? kOverhangs - from[t] : states[s];
       if (states[s] == kOverhangs) slots.scratch.starts[t] = slots.scratch.slot_starts[s];
+    }
+  }
+}
+
+// A stack that overhangs was located as if it started at 0. This moves each of its rows to its
+// place.
+template <class Int, class Offset>
+void Rows::correct_stacks(const Slots<Int>& slots, int skip, int n, Offset* offsets) const {
+  const Component& component = plan_.components[stack_];
+  const AxisBounds<Int> axis(plan_, component);
+  const Int height = plan_.extent[component.window_loop], last = axis.last - (height - 1);
+  for (int s = 0; s < slots.count; ++s) {
+    const Int start = slots.arrays.stack_starts[s];
+    if (start >= 0 && start <= last) continue;
+    Int step = 0;
+    for (int t = s * repeat_ - skip; t < lesser((s + 1) * repeat_ - skip, n); ++t) {
+      if (t >= 0 && offsets[t] != kMasked && offsets[t] != kOutside) {
+        const Int place = axis.place(start + step);
+        const Offset move = (place - step) * component.stride;
+        offsets[t] = place == kOutside ? kOutside : offsets[t] + (offsets[t] < 0 ? -move : move);
+      }
+      if (++step == height) step = 0;
     }
   }
 }

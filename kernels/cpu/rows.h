@@ -28,17 +28,23 @@ struct RowBlock {
   int count;
   bool clean;               // no offset is negative
   const int64_t* offsets;   // or null, and then they are `origin + relative[t] * scale`
-  const int32_t* relative;  // kOutside and kMasked stand for themselves here too
+  const int32_t* relative;  // kOutside and kMasked stand for themselves here too; an
+                            // overhanging row has `kOverhangs` less its relative origin
   int64_t origin, scale;
   const int64_t* starts;  // along the span, for overhanging rows
   const void* weights;    // one for each row, in the sum type; or null
-  // Where the next block's indices are likely to be, for a kernel to fetch as it works.
-  std::uintptr_t upcoming = 0;
-  int upcoming_bytes = 0;
+  // Where the next block's indices are likely to be in the last two index arrays, for a kernel to
+  // fetch as it works.
+  struct Upcoming {
+    std::uintptr_t begin = 0;
+    int64_t bytes = 0;
+  } upcoming[2] = {};
+  bool may_overhang = false;
 
   JG_INLINE int64_t offset(int64_t t) const {
     if (offsets) return offsets[t];
     const int64_t own = relative[t], unread = own >> 63;  // a branch would be hard to predict
+    if (__builtin_expect(own <= kOverhangs, 0)) return own - origin;
     return (own & unread) | ((origin + own * scale) & ~unread);
   }
 
@@ -80,7 +86,7 @@ class Rows {
   template <class F>
   void for_each_piece(const RowBlock& block, int t, F f) const {
     const AxisBounds<int64_t> axis(plan_, plan_.components[span_.component]);
-    const int64_t origin = kOverhangs - block.offsets[t], run = plan_.run;
+    const int64_t origin = kOverhangs - block.offset(t), run = plan_.run;
     for (int64_t cell = 0, cells; cell < span_.cells; cell += cells) {
       const int64_t coordinate = block.starts[t] + cell, place = axis.place(coordinate);
       cells = span_.cells - cell;
@@ -93,6 +99,17 @@ class Rows {
         f(cell * run, origin + place * run, cells * run);
       }
     }
+  }
+
+  // The one piece of an overhanging row that is in the table, if the rest is dropped.
+  struct Piece {
+    int64_t at, offset, count;
+  };
+  JG_INLINE Piece piece_inside(const RowBlock& block, int t) const {
+    const int64_t start = block.starts[t], first = greater<int64_t>(start, 0), run = plan_.run;
+    const int64_t end = lesser(start + span_.cells, plan_.components[span_.component].size);
+    if (first >= end) return {0, 0, 0};
+    return {(first - start) * run, kOverhangs - block.offset(t) + first * run, (end - first) * run};
   }
 
  private:
@@ -132,6 +149,7 @@ class Rows {
   struct SlotArrays {
     alignas(64) Int coordinates[kBlockRows], of_slot[kBlockRows], of_row[kBlockRows + kSlack];
     alignas(64) Int states[kBlockRows];  // of slots: 0, kOutside, kMasked or kOverhangs
+    Int stack_starts[kBlockRows];        // of slots, if any stack overhangs
   };
 
   struct BlockScratch {
@@ -150,6 +168,7 @@ class Rows {
   template <class Int>
   struct Slots;
 
+  int find_stack(int rank) const;
   // Whether a step of this loop moves to another slot.
   bool selects(int loop) const;
   template <class Int>
@@ -168,11 +187,16 @@ class Rows {
   const Int* spread(Slots<Int>& slots, const Int* pattern) const;
   template <class Int, class Offset>
   void mark_unread(const Slots<Int>& slots, int skip, int n, const Offset* from, Offset* to) const;
+  template <class Int, class Offset>
+  void correct_stacks(const Slots<Int>& slots, int skip, int n, Offset* offsets) const;
 
   const Call& call_;
   const Plan& plan_;
   bool fits_int32_;  // a frame's offsets and all coordinates fit 32 bits
   Span span_;
+  // The component whose padded window makes the innermost loop, or -1. Those rows are a *stack*.
+  // Most stacks lie inside the table, so each is located as one slot, and the others are corrected.
+  int stack_ = -1;
   int cut_;            // the cut loop, which is the outermost of a frame
   int64_t cut_steps_;  // how many of its steps a frame has
   int frame_rows_;

@@ -1,5 +1,5 @@
 // Every threshold of the CPU kernels: which kernel a plan gets, and how that kernel cuts its work.
-// Nothing here looks at the thread count, so neither does the order in which a scatter adds.
+// The order in which a sum adds never depends on the thread count.
 #pragma once
 
 #include <algorithm>
@@ -42,7 +42,8 @@ constexpr int kBlockRows = 512;
 // A bucket's records count the elements of a tile in 16 bits.
 constexpr int64_t kLargestTileBytes = 128 << 10;
 
-// What a call can change. The defaults were measured on a core with 512 KiB of L2 cache.
+// What a call can change. Lowering sets the four sizes that follow from the machine's caches, and
+// their defaults here suit 512 KiB of L2 cache and 32 MiB of L3.
 struct Config {
   int64_t task_bytes = 128 << 10;     // less work than this is not worth waking a thread for
   int64_t tile_bytes = 128 << 10;     // this many sums stay in the L2 cache while updates pass by
@@ -57,6 +58,7 @@ struct Config {
   int64_t strip_width = 0;            // columns, or 0 to derive it from the cache
   int64_t hub_rows = 1 << 16;  // a float32 sum of this many in turn can be off by a thousandth
   int64_t digit_bits = 11;  // of one pass of a sort; a cache line for each digit fits the L2 cache
+  int64_t bucketing_cost = 28;  // of sorting a short row by tile and adding it; see `scanning_cost`
   int64_t undeclared_bytes = 1 << 20;  // this little scratch is cheaper to take from the heap
 };
 
@@ -70,20 +72,30 @@ constexpr int64_t kHuge = int64_t{1} << 40;
 inline constexpr ConfigField<Config> kConfigFields[] = {
     {"task_bytes", &Config::task_bytes, 16, kHuge, kByBlock},
     {"tile_bytes", &Config::tile_bytes, 16, kLargestTileBytes, kTiled},
-    {"cached_bytes", &Config::cached_bytes, 0, kHuge, kBySection | set_of(Kernel::kRowCopies)},
-    {"l3_cache_bytes", &Config::l3_cache_bytes, 0, kHuge, kBySection},
+    {"cached_bytes", &Config::cached_bytes, 0, kHuge,
+     kBySection | set_of(Kernel::kRowCopies, Kernel::kSegmentDots)},
+    {"l3_cache_bytes", &Config::l3_cache_bytes, 0, kHuge,
+     kBySection | set_of(Kernel::kRowCopies, Kernel::kSegmentDots)},
     {"stream_bytes", &Config::stream_bytes, 0, kHuge, kTiled | set_of(Kernel::kRowCopies)},
     {"share_bytes", &Config::share_bytes, 16, kHuge, kTiled},
     {"block_rows", &Config::block_rows, 1, kBlockRows, kByBlock},
     {"int32_reach", &Config::int32_reach, 0, INT32_MAX, kByBlock},
     {"range_grain", &Config::range_grain, 1, kCacheLine, kBySection},
+    {"bucketing_cost", &Config::bucketing_cost, 0, kHuge, kBySection},
     {"strip_width", &Config::strip_width, 0, 1 << 20, kByStrip},
-    {"short_row_bytes", &Config::short_row_bytes, 0, kHuge, set_of(Kernel::kSegmentSums)},
+    {"short_row_bytes", &Config::short_row_bytes, 0, kHuge, kBySection},
     {"hub_rows", &Config::hub_rows, 1, kHuge, set_of(Kernel::kSegmentSums)},
     {"digit_bits", &Config::digit_bits, 1, 16, set_of(Kernel::kSegmentSums)},
     // Only lowering reads this.
     {"undeclared_bytes", &Config::undeclared_bytes, 0, kHuge, 0},
 };
+
+// Only bag sums gain from 512-bit vectors, and only if a row fills two.
+inline bool avx512_pays(Kernel kernel, const Plan& plan) {
+  return kernel == Kernel::kBagSums && plan.run * size_of(plan.sum_type) >= 2 * kCacheLine;
+}
+
+constexpr int64_t kFreshBytes = 32 << 20;  // glibc maps a buffer of this size anew each time
 
 // --- Threads ---
 
@@ -98,7 +110,6 @@ constexpr int kWorkspaceThreads = 64;    // scratch is declared for this many; m
 // --- Prefetching. A core keeps a few dozen cache lines on their way at once. ---
 
 constexpr int kTinyRowBytes = 16;  // the core overlaps the misses of such rows by itself
-constexpr int kTinyRowReach = 16;  // in a table of up to this many times `cached_bytes`
 constexpr int kFetchedRowBytes = 4 * kCacheLine;  // the hardware follows a row after this many
 // A bucket's rows are long and start at random addresses, so more of each is fetched.
 constexpr int kFetchedRecordBytes = 8 * kCacheLine;
@@ -115,6 +126,11 @@ inline int rows_ahead(int lines, int64_t row_bytes) {
   return greater<int64_t>(lines / ceil_div(row_bytes, kCacheLine), 2);
 }
 
+inline bool fetching_pays(int64_t table_bytes, int64_t row_bytes, const Config& config) {
+  return table_bytes >
+         (row_bytes <= kTinyRowBytes ? config.l3_cache_bytes / 4 : config.cached_bytes);
+}
+
 // A bag's sum makes several passes over a long row, and each fetches only its own part.
 inline int summed_rows_ahead(int64_t row_bytes) {
   return std::clamp<int64_t>(kCopiedLinesAhead * kCacheLine / row_bytes, 8, kMostSummedRowsAhead);
@@ -122,8 +138,32 @@ inline int summed_rows_ahead(int64_t row_bytes) {
 
 // --- Gathers ---
 
-// Streaming a part of a cache line is slow, so only rows this long may start or end in one.
+// A copy needs no scratch and no merging, so a thread repays its waking sooner.
+inline int64_t copy_task_bytes(const Config& config) { return config.task_bytes / 2; }
+
+// Whether streaming and prefetching pay differs between processors with the same caches, and with
+// what the caches hold. So a call of this many tasks tries both ways on a few; see race.h.
+constexpr int kLeastRacedTasks = 32;
+constexpr double kLeastRaceGain = 1.08;  // over the usual way; less may be noise
+// A result under `stream_bytes` could stay in the cache for its reader, and streaming forfeits
+// that.
+constexpr double kLeastCachedStreamGain = 1.25;
+inline bool streaming_may_pay(int64_t result_bytes, const Config& config) {
+  return result_bytes >= lesser(config.stream_bytes, 4 * config.cached_bytes);
+}
+
+// A copy is *paced* by fetching its source and its result line by line, this far ahead. The
+// hardware's own prefetcher starts anew at each row and page, and on Skylake leaves a third of the
+// speed unused.
+constexpr int kPacedBytes = 2048;
+inline bool pacing_pays(int64_t result_bytes, const Config& config) {
+  return result_bytes > config.cached_bytes;
+}
+
+// Streaming a part of a cache line is slow, so only rows this long may start or end in one. Shorter
+// ones are collected in a buffer that stays in the cache, and streamed from there.
 constexpr int kLongRowBytes = 1024;
+constexpr int kCollectedBytes = 32 << 10;
 
 // A row of up to this size nearly always lies in one cache line, and gets one prefetch.
 constexpr int kOneLineRowBytes = 8;
@@ -197,14 +237,16 @@ inline int64_t shares_per_section(const Plan& plan, const Config& config,
   // A larger section is cut into ranges instead, which need no copies: each thread scans all the
   // rows, and adds only its own.
   const bool has_tiny_rows = row_bytes_of(plan) <= kTinyRowBytes;
-  const int64_t largest = has_tiny_rows ? config.l3_cache_bytes : config.cached_bytes;
+  const int64_t largest = has_tiny_rows ? config.l3_cache_bytes / 8 : config.cached_bytes;
   if (sections.size * sum_bytes > largest) return 1;
   const int64_t density = updates / plan.bag / sections.size;
   // A copy of a tiny section costs little, and more shares keep its long sums accurate.
-  const int64_t repays =
-      lesser(config.share_bytes, greater(sections.size * sum_bytes * 256, config.task_bytes));
+  const int64_t repays = lesser(config.share_bytes / 2,
+                                greater(sections.size * sum_bytes * 32, 4 * config.task_bytes));
+  const int64_t cost =
+      greater(updates * sum_bytes, updates * sum_bytes / row_bytes_of(plan) * kLeastSummedRowCost);
   const int64_t most = std::min({greater(lesser<int64_t>(density, 2), density / 4),
-                                 kMostShares / sections.count, updates * sum_bytes / repays});
+                                 kMostShares / sections.count, cost / repays});
   int64_t shares = 1;
   while (2 * shares <= most) shares *= 2;
   return shares;
@@ -215,9 +257,36 @@ inline bool stays_cached(int64_t section_bytes, const Config& config) {
   return section_bytes <= config.cached_bytes / 2;
 }
 
-// For cached rows of up to this many elements, testing whether one is in a range costs as much as
-// adding it, so their section stays one range. One prefetch also covers such a row.
+// Rows of up to this many elements are *quick* if they need no prefetch, and otherwise need only
+// one. Testing whether a quick row is in a range costs as much as adding it. So a section of them
+// is cut only if it is beyond the L2 cache, and then into no fewer ranges than this.
 constexpr int kTinyRowLength = 4;
+constexpr int kLeastQuickRanges = 4;
+
+// Short rows are sampled, to split them among threads by work; see scatter/crowding.h. The sample
+// is a few rows from each of the equal *parts* of all the rows.
+constexpr int kSampledParts = 64;
+constexpr int kSampledRows = 32;   // of each part
+constexpr int kTilesPerPart = 4;   // so that evenly spread rows make no tile hot
+constexpr int kShortRowCost = 32;  // bytes; clearing these takes as long as adding a short row
+
+// The time for each row if every one of `ranges` looks through them all, and the busiest adds the
+// fraction `busiest`. Looking at a row costs 1. Quick rows in the L2 cache cost least to add.
+inline double scanning_cost(int64_t ranges, double busiest, bool are_quick_and_cached) {
+  return (ranges > 1) + busiest * (are_quick_and_cached ? 3 : 8);
+}
+
+// The records of a crowded tile that make one share. Short ones take longer than their bytes say.
+inline int64_t records_per_share(int64_t records, const Config& config) {
+  return greater(ceil_div(config.share_bytes, 2 * kShortRowCost), ceil_div(records, kMostShares));
+}
+
+// The elements of a hot tile whose shares one task adds up. With many shares that is a small part
+// of the tile, or a lone hot tile would be left to one thread.
+inline int64_t merged_at_once(int64_t shares, int sum_bytes, const Config& config) {
+  const int64_t bytes = ceil_div(kLeastTasks * config.task_bytes, shares);
+  return lesser(ceil_div(bytes, kCacheLine) * kCacheLine, config.tile_bytes) / sum_bytes;
+}
 
 // Tiny sections are summed several to a tile, up to this size, which repays a tile's set-up.
 inline int64_t grouped_section_bytes(const Config& config) { return config.tile_bytes / 8; }
@@ -255,6 +324,10 @@ inline int64_t bag_rows_per_task(const Plan& plan, const Config& config) {
 
 // A bag this long is split among tasks and summed in blocks, like a segment.
 constexpr int kLongBag = 1024;
+
+// Short rows are converted many at a time, in a buffer of this many sums in the L1 cache.
+constexpr int kCollectedSums = 2048;
+constexpr int kLongestCollectedRow = 16, kLongestCollectedRareRow = kCollectedSums;  // elements
 
 // Each task keeps two rows of sums, so their number is bounded.
 constexpr int kMostSegmentTasks = 256;

@@ -79,21 +79,34 @@ JG_INLINE void prefetch_row(const void* row, int64_t bytes) {
 }
 
 // Writes `source(at)`, a vector, over at least one vector's worth of bytes, on aligned addresses.
-template <class Source>
-JG_INLINE void write_vectors(char* to, int64_t bytes, Source source) {
-  store(to, source(0));
+// It calls `beside(at)` at least once for each cache line's worth.
+template <class Source, class Beside>
+JG_INLINE void write_vectors(char* to, int64_t bytes, Source source, Beside beside) {
+  beside(0), store(to, source(0));
   int64_t at = kVectorBytes - reinterpret_cast<std::uintptr_t>(to) % kVectorBytes;
   for (; at + 2 * kVectorBytes <= bytes; at += 2 * kVectorBytes) {
+    beside(at + kVectorBytes);
     const Bytes first = source(at), second = source(at + kVectorBytes);
     store(to + at, first);
     store(to + at + kVectorBytes, second);
     asm("");  // keeps this from becoming a call of memcpy, whose `rep movsb` is slower
   }
-  if (at + kVectorBytes <= bytes) store(to + at, source(at));
-  store(to + bytes - kVectorBytes, source(bytes - kVectorBytes));
+  if (at + kVectorBytes <= bytes) beside(at + kVectorBytes), store(to + at, source(at));
+  beside(bytes - 1), store(to + bytes - kVectorBytes, source(bytes - kVectorBytes));
 }
 
-// The same past the caches. `to` and `bytes` are whole cache lines.
+template <class Source>
+JG_INLINE void write_vectors(char* to, int64_t bytes, Source source) {
+  write_vectors(to, bytes, source, [](int64_t) {});
+}
+
+// The address need not be valid memory.
+JG_INLINE void prefetch_beyond(const void* address, int64_t bytes) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(address) + bytes));
+}
+
+// As `write_vectors`, but past the caches. `to` and `bytes` are whole cache lines.
 template <class Source>
 JG_INLINE void stream_lines(char* to, int64_t bytes, Source source) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
@@ -104,6 +117,16 @@ JG_INLINE void stream_lines(char* to, int64_t bytes, Source source) {
 JG_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
   if (bytes < kVectorBytes) return (void)std::memcpy(to, from, bytes);
   write_vectors(to, bytes, [=](int64_t at) { return load<Bytes>(from + at); });
+}
+
+// A *paced* copy: for each cache line that it moves, it fetches one of `next`, from `skip` bytes
+// on, and a later one of the destination.
+JG_INLINE void copy_paced(char* to, const char* from, int64_t bytes, const char* next,
+                          int64_t skip) {
+  write_vectors(
+      to, bytes, [=](int64_t at) JG_INLINED { return load<Bytes>(from + at); },
+      [=](int64_t at)
+          JG_INLINED { prefetch_beyond(next, skip + at), prefetch_beyond(to, kPacedBytes + at); });
 }
 
 // The whole cache lines within [to, to + bytes), as offsets from `to`.
@@ -126,7 +149,9 @@ JG_INLINE void stream_bytes(char* to, const char* from, int64_t bytes) {
 inline void zero_bytes(char* to, int64_t bytes, bool streaming) {
   const auto zeros = [](int64_t) { return Bytes{}; };
   if (bytes < kVectorBytes) return (void)std::memset(to, 0, bytes);
-  if (!streaming) return write_vectors(to, bytes, zeros);
+  if (!streaming)
+    return write_vectors(to, bytes, zeros,
+                         [=](int64_t at) { prefetch_beyond(to, kPacedBytes + at); });
   const WholeLines lines(to, bytes);
   std::memset(to, 0, lines.begin);
   stream_lines(to + lines.begin, lines.end - lines.begin, zeros);
@@ -174,6 +199,39 @@ inline int find_within(const int32_t* values, int count, int64_t low, int64_t en
   return total;
 }
 
+// For AnyType: each looks at the type once, and then runs over `count` elements in vectors.
+template <class Sum>
+struct RareTypes {
+  static void widen(Type type, const void* from, Sum* to, int64_t count);
+  static void add(Type type, const void* from, Sum weight, Sum* sums, int64_t count);
+  static void round(const Sum* from, Type type, void* to, int64_t count);
+};
+
+#ifdef __AVX2__
+// Integers of 8 or 16 bits, as int32.
+template <int kCount, class Stored>
+JG_INLINE Vector<int32_t, kCount> load_extended(const Stored* from) {
+  using Ints = Vector<int32_t, kCount>;
+  constexpr bool kSigned = std::is_signed_v<Stored>;
+  constexpr int kBytes = kCount * sizeof(Stored);
+  const __m128i bits = kBytes == 16  ? load<__m128i>(from)
+                       : kBytes == 8 ? _mm_cvtsi64_si128(load<int64_t>(from))
+                                     : _mm_cvtsi32_si128(load<int32_t>(from));
+  if constexpr (kCount == 16) {
+    return (Ints)(kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bits)
+                          : _mm512_maskz_cvtepu8_epi32(0xffff, bits));
+  } else if constexpr (kCount == 8 && sizeof(Stored) == 1) {
+    return (Ints)(kSigned ? _mm256_cvtepi8_epi32(bits) : _mm256_cvtepu8_epi32(bits));
+  } else if constexpr (kCount == 8) {
+    return (Ints)(kSigned ? _mm256_cvtepi16_epi32(bits) : _mm256_cvtepu16_epi32(bits));
+  } else if constexpr (sizeof(Stored) == 1) {
+    return (Ints)(kSigned ? _mm_cvtepi8_epi32(bits) : _mm_cvtepu8_epi32(bits));
+  } else {
+    return (Ints)(kSigned ? _mm_cvtepi16_epi32(bits) : _mm_cvtepu16_epi32(bits));
+  }
+}
+#endif
+
 // Elements [i, i + kCount) of `numbers`, in their sum type.
 template <int kCount, class Stored, class Sum>
 JG_INLINE Vector<Sum, kCount> load_sums(Numbers<Stored, Sum> numbers, int64_t i) {
@@ -200,25 +258,17 @@ JG_INLINE Vector<Sum, kCount> load_sums(Numbers<Stored, Sum> numbers, int64_t i)
                  : (__m512)((Vector<uint32_t, 16>)_mm512_maskz_cvtepu16_epi32(0xffff, bits) << 16);
     }
   }
-  if constexpr (sizeof(Stored) == 1 && Numbers<Stored, Sum>::kTyped && kCount >= 4) {
-    const Stored* from = numbers.typed() + i;
-    const __m128i bytes = kCount == 16  ? load<__m128i>(from)
-                          : kCount == 8 ? _mm_cvtsi64_si128(load<int64_t>(from))
-                                        : _mm_cvtsi32_si128(load<int32_t>(from));
-    constexpr bool kSigned = std::is_signed_v<Stored>;
-    if constexpr (kCount == 4) {
-      return _mm_cvtepi32_ps(kSigned ? _mm_cvtepi8_epi32(bytes) : _mm_cvtepu8_epi32(bytes));
-    } else if constexpr (kCount == 8) {
-      return _mm256_cvtepi32_ps(kSigned ? _mm256_cvtepi8_epi32(bytes)
-                                        : _mm256_cvtepu8_epi32(bytes));
-    } else {
-      return _mm512_maskz_cvtepi32_ps(0xffff, kSigned ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
-                                                      : _mm512_maskz_cvtepu8_epi32(0xffff, bytes));
-    }
+  if constexpr (std::is_integral_v<Stored> && sizeof(Stored) <= 2 && kCount >= 4 &&
+                kCount * sizeof(Stored) <= 16) {
+    return __builtin_convertvector(load_extended<kCount>(numbers.typed() + i), Sums);
   }
 #endif
   Sums sums{};
-  for (int lane = 0; lane < kCount; ++lane) sums[lane] = numbers[i + lane];
+  if constexpr (!Numbers<Stored, Sum>::kTyped) {
+    RareTypes<Sum>::widen(numbers.type, numbers.address(i), reinterpret_cast<Sum*>(&sums), kCount);
+  } else {
+    for (int lane = 0; lane < kCount; ++lane) sums[lane] = numbers[i + lane];
+  }
   return sums;
 }
 
@@ -249,6 +299,7 @@ JG_INLINE auto round_to_bfloat16(Floats value) {
 
 template <class Stored, class Sum>
 void widen(Numbers<Stored, Sum> from, int64_t first, Sum* __restrict to, int64_t count) {
+  if (!from.kTyped) return RareTypes<Sum>::widen(from.type, from.address(first), to, count);
   int64_t i = 0;
   for (; i + kLanes<Sum> <= count; i += kLanes<Sum>) store(to + i, load_sums(from, first + i));
   for (; i < count; ++i) to[i] = from[first + i];
@@ -256,6 +307,7 @@ void widen(Numbers<Stored, Sum> from, int64_t first, Sum* __restrict to, int64_t
 
 template <class Stored, class Sum>
 void round_into(const Sum* __restrict from, Numbers<Stored, Sum> to, int64_t first, int64_t count) {
+  if (!to.kTyped) return RareTypes<Sum>::round(from, to.type, to.from(first).data, count);
   int64_t i = 0;
 #ifdef __AVX2__
   for (; std::is_same_v<Stored, BFloat16> && i + 16 <= count; i += 16) {

@@ -10,14 +10,15 @@ namespace jaxgather::cpu {
 void* Workspace::take_bytes(int64_t bytes) {
   const std::lock_guard<std::mutex> lock(mutex_);
   void* taken = next_ ? std::align(kCacheLine, bytes, next_, left_) : nullptr;
-  if (taken) {
-    next_ = static_cast<char*>(taken) + bytes, left_ -= bytes;
-  } else {
+  if (taken) next_ = static_cast<char*>(taken) + bytes, left_ -= bytes;
+  if (!taken) heap_bytes_ += bytes;
+  const bool recycles = bytes < recyclable_;
+  if (recycles) recyclable_ -= bytes;
+  if (!taken || recycles) {
     size_t room = bytes + kCacheLine;
     taken = from_heap_.emplace_back(std::malloc(room), &std::free).get();
     if (!taken) throw std::bad_alloc();
     std::align(kCacheLine, bytes, taken, room);
-    heap_bytes_ += bytes;
   }
   advise_huge_pages(taken, bytes);
   return taken;
@@ -70,7 +71,8 @@ int64_t bucket_bytes(const Plan& plan, const Config& config) {
   const int64_t records = rows * most_records_per_row(plan, tiles.size);
   const int64_t parts = std::clamp<int64_t>(rows * kLeastTasks / tiles.count, 1, kMostSortParts);
   const int64_t updates = records * tiles.record_length / plan.bag * sum_bytes;
-  const int64_t shares = lesser(updates / config.share_bytes, tiles.count * kMostShares);
+  const int64_t crowded = lesser<int64_t>(records / records_per_share(0, config), kMostShares);
+  const int64_t shares = lesser(updates / config.share_bytes + crowded, tiles.count * kMostShares);
   const int64_t tile_bytes = padded_share(lesser(tiles.size, plan.table_size)) * sum_bytes;
   return padded(parts * tiles.counters * sizeof(int64_t)) +
          padded((tiles.count + 1) * sizeof(int64_t)) +

@@ -12,9 +12,13 @@ namespace jaxgather::cpu {
 
 // Hands out the workspace buffer of one call. What does not fit there comes from the heap: scratch
 // too small to declare, and all that of a `_v1` call, which has no such buffer.
+//
+// A very large buffer is fresh pages at every call, and most indices need little of it. So its
+// first small parts stay untouched, and memory that the heap recycles stands in for them.
 class Workspace {
  public:
-  Workspace(void* data, int64_t bytes) : next_(data), left_(bytes) {}
+  Workspace(void* data, int64_t bytes)
+      : next_(data), left_(bytes), recyclable_(bytes >= kFreshBytes ? kFreshBytes : 0) {}
 
   // Uninitialised memory that starts on a cache line and lasts for the call. Any thread may ask.
   template <class T>
@@ -22,6 +26,7 @@ class Workspace {
     return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
+  // The bytes that the buffer had no room for. Those that stand in for a part of it do not count.
   int64_t heap_bytes() const { return heap_bytes_; }
 
  private:
@@ -30,6 +35,7 @@ class Workspace {
   std::mutex mutex_;
   void* next_;
   size_t left_;
+  int64_t recyclable_;  // the bytes that may still come from the heap though the buffer has room
   std::vector<std::unique_ptr<void, decltype(&std::free)>> from_heap_;
   int64_t heap_bytes_ = 0;
 };
@@ -125,6 +131,14 @@ struct SegmentTiles {
     pay = plan.reduction == Reduction::kSum && !plan.capacity && plan.rows >= rows &&
           row_bytes <= 4 * config.short_row_bytes && count <= int64_t{1} << config.digit_bits &&
           (count == 1 || Digits(rows, config).passes > 1);
+  }
+
+  // All `elements` of the result as one tile. Its shares take less memory than the sort would.
+  SegmentTiles as_one(int64_t elements, int64_t sum_bytes) const {
+    SegmentTiles one = *this;
+    one.shift = 31, one.size = elements, one.count = 1;
+    one.share_terms = greater(share_terms, elements * sum_bytes / 2);
+    return one;
   }
 };
 

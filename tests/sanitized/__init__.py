@@ -61,13 +61,17 @@ def recording(path):
         jax.effects_barrier()
 
 
-def _build(sanitizer):
+def _flags(sanitizer):
     flags = ["-O1", "-g1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-pthread"]
     if sanitizer != "thread":
         # The build would take four times as long with these checks, and with ASan's inline.
         flags += ["-fno-sanitize=null,object-size,pointer-overflow,vptr"]
         flags += ["-fno-sanitize-address-use-after-scope"]
         flags += ["--param=asan-instrumentation-with-call-threshold=0"]
+    return flags
+
+
+def _kernels(flags):
     # The baseline's slot gets the widest vectors that most machines have, to build just one level.
     level = [
         *flags,
@@ -76,12 +80,20 @@ def _build(sanitizer):
     ]
     by_level = [
         *toolchain.sources("kernels/cpu/*/*.cc"),
+        "kernels/cpu/rare_types.cc",
         "kernels/cpu/rows.cc",
         "kernels/cpu/level.cc",
     ]
     others = [path for path in toolchain.sources("kernels/cpu/*.cc") if path not in by_level]
-    sources = [(path, level) for path in by_level]
-    sources += [(path, flags) for path in (*others, "ffi/decode.cc", "tests/sanitized/replay.cc")]
+    return [
+        *((path, level) for path in by_level),
+        *((path, flags) for path in (*others, "ffi/decode.cc")),
+    ]
+
+
+def _build(sanitizer):
+    flags = _flags(sanitizer)
+    sources = [*_kernels(flags), ("tests/sanitized/replay.cc", flags)]
     return toolchain.build(f"replay-{sanitizer[:6]}", sources, flags)
 
 
@@ -94,3 +106,14 @@ def replay(path, sanitizer, corruptions):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:6000]
     return [int(word) for word in done.stdout.split() if word.isdigit()]
+
+
+def work_of_busiest_thread(path, thread_counts):
+    """For each call, a number of memory accesses for each count. No call may have a base."""
+    sources = [unit for unit in _kernels(_flags("thread")) if "parallel" not in unit[0]]
+    sources.append(("tests/sanitized/busiest.cc", ["-O1"]))
+    flags = ["-pthread", "-Wl,--wrap=memset,--wrap=memcpy,--wrap=memmove"]
+    command = [toolchain.build("busiest", sources, flags), path, *map(str, thread_counts)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:6000]
+    return [list(map(int, line.split())) for line in done.stdout.splitlines()]

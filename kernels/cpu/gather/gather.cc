@@ -2,62 +2,12 @@
 #include "kernels/cpu/gather/sweep.h"
 #include "kernels/cpu/level.h"
 #include "kernels/cpu/memory.h"
+#include "kernels/cpu/moves.h"
+#include "kernels/cpu/race.h"
 #include "kernels/cpu/strips.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
 namespace {
-
-// Ways to move one row.
-template <int kBytes>
-struct Exactly {
-  static constexpr bool kShort = kBytes <= kTinyRowBytes;
-  JG_INLINE static constexpr int64_t bytes() { return kBytes; }
-  JG_INLINE void operator()(char* to, const char* from) const {
-    constexpr int kStep = lesser(kBytes, kVectorBytes);
-    for (int at = 0; at < kBytes; at += kStep) store(to + at, load<Vector<char, kStep>>(from + at));
-  }
-};
-
-struct AnyLength {
-  static constexpr bool kShort = false;
-  int64_t length;
-  JG_INLINE int64_t bytes() const { return length; }
-};
-
-// A little over kHead bytes, as two moves that overlap.
-template <int kHead, int kTail>
-struct Overlapping : AnyLength {
-  static constexpr bool kShort = kHead + kTail <= kTinyRowBytes;
-  JG_INLINE void operator()(char* to, const char* from) const {
-    Exactly<kHead>()(to, from);
-    Exactly<kTail>()(to + length - kTail, from + length - kTail);
-  }
-};
-
-struct Long : AnyLength {
-  JG_INLINE void operator()(char* to, const char* from) const { copy_bytes(to, from, length); }
-};
-
-struct Streamed : AnyLength {
-  JG_INLINE void operator()(char* to, const char* from) const { stream_bytes(to, from, length); }
-};
-
-template <int kBytes = 1, class F>
-void with_move(int64_t bytes, bool streaming, F f) {
-  if constexpr (kBytes > kCacheLine) {
-    streaming ? f(Streamed{{bytes}}) : f(Long{{bytes}});
-  } else if (bytes == kBytes && !streaming) {
-    f(Exactly<kBytes>());
-  } else if (bytes < 2 * kBytes && !streaming) {
-    // A wide move across two cache lines is slow, so the second is half as wide if that is enough.
-    if constexpr (kBytes >= 32) {
-      if (2 * bytes <= 3 * kBytes) return f(Overlapping<kBytes, kBytes / 2>{{bytes}});
-    }
-    if constexpr (kBytes > 1) f(Overlapping<kBytes, kBytes>{{bytes}});
-  } else {
-    with_move<2 * kBytes>(bytes, streaming, f);
-  }
-}
 
 // A fill value, repeated far enough to be the source of a short row.
 class FillRow {
@@ -81,7 +31,12 @@ class FillRow {
 };
 
 static_assert((kMasked & 1) == 0 && (kOutside & 1) == 1, "the low bit selects a row's fill value");
-static_assert(kOutside == kMasked + 1 && kOutside == -1, "unread rows are found as [kMasked, 0)");
+
+struct Way {
+  bool streams;  // the result is written past the caches
+  bool fetches;  // the starts of rows are prefetched
+  bool paces;    // see `kPacedBytes`; ignored if `streams` is set
+};
 
 class RowCopier {
  public:
@@ -95,60 +50,103 @@ class RowCopier {
         config_(config),
         sweep_(call, config, rows_),
         outside_(plan_.outside_fill, plan_.bounds == Bounds::kDrop ? row_bytes_ : 0),
-        masked_(plan_.masked_fill, plan_.has_mask ? row_bytes_ : 0) {
-    const bool whole_lines =
-        (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0;
-    streaming_ = rows_.count * row_bytes_ >= config_.stream_bytes &&
-                 (whole_lines || row_bytes_ >= lesser<int64_t>(config_.task_bytes, kLongRowBytes));
-
-    const int64_t near_bytes =
-        (row_bytes_ <= kTinyRowBytes ? kTinyRowReach : 1) * config_.cached_bytes;
-    scattered_ = !sweep_ && plan_.table_size << item_shift_ > near_bytes;
-    ahead_ = rows_ahead(kCopiedLinesAhead, row_bytes_);
-  }
+        masked_(plan_.masked_fill, plan_.has_mask ? row_bytes_ : 0) {}
 
   void run(const Pool& pool) const {
+    const int64_t task_bytes = copy_task_bytes(config_);
+    if (row_bytes_ > kLeastTasks * task_bytes) return run_long_rows(pool);
     const int64_t cost = greater<int64_t>(row_bytes_, kLeastRowCost);
-    if (row_bytes_ > kLeastTasks * config_.task_bytes) return run_long_rows(pool);
-    const int64_t per_task = rows_.whole_frames(ceil_div(config_.task_bytes, cost));
+    const int64_t per_task = rows_.whole_frames(ceil_div(task_bytes, cost));
     const int64_t tasks = rows_.count / per_task;
-    if (tasks < kLeastTasks) return copy_range(0, rows_.count);
-    parallel_for(pool, tasks, [&](int64_t task, int) {
-      copy_range(task * per_task, task + 1 == tasks ? rows_.count : (task + 1) * per_task);
+    if (tasks < kLeastTasks) return copy_range(0, rows_.count, usual_way());
+    for_each_task(pool, tasks, [&](int64_t task, Race<Way>& race) {
+      const int64_t first = task * per_task,
+                    last = task + 1 == tasks ? rows_.count : first + per_task;
+      race.run(last - first, [&](Way way) { copy_range(first, last, way); });
     });
   }
 
  private:
-  void copy_range(int64_t first, int64_t last) const {
-    with_move(row_bytes_, streaming_, [&](auto move) {
-      rows_.for_each_block<true>(first, last, [&](const RowBlock& block) {
-        block.clean ? copy_clean(block, move) : copy_mixed(block, move);
-      });
+  Way usual_way() const {
+    return {streams_rows_ && rows_.count * row_bytes_ >= config_.stream_bytes,
+            !sweep_ && fetching_pays(table_bytes_, row_bytes_, config_),
+            pacing_pays(rows_.count * row_bytes_, config_)};
+  }
+
+  template <class F>
+  void for_each_task(const Pool& pool, int64_t tasks, F f) const {
+    const Way usual = usual_way();
+    Race<Way> race(usual);
+    if (tasks >= kLeastRacedTasks) {
+      const int64_t bytes = rows_.count * row_bytes_;
+      const double gain = bytes < config_.stream_bytes ? kLeastCachedStreamGain : kLeastRaceGain;
+      const bool tries_streaming = streaming_may_pay(bytes, config_);
+      const bool tries_fetching =
+          !sweep_ && row_bytes_ < kLongRowBytes && table_bytes_ > config_.cached_bytes / 2;
+      const auto [streams, fetches, paces] = usual;
+      if (tries_streaming) race.enter({!streams, fetches, paces}, gain);
+      if (tries_fetching) race.enter({streams, !fetches, paces}, kLeastRaceGain);
+      if (tries_streaming && tries_fetching)
+        race.enter({!streams, !fetches, paces}, gain * kLeastRaceGain);
+      if (paces && !streams) race.enter({streams, fetches, false}, kLeastRaceGain);
+    }
+    parallel_for(pool, tasks, [&](int64_t task, int) { f(task, race); });
+  }
+
+  void copy_range(int64_t first, int64_t last, Way way) const {
+    alignas(kCacheLine) char collected[kCollectedBytes];
+    const bool collects = way.streams && !streams_rows_;
+    const bool block_fits = row_bytes_ * kBlockRows <= kCollectedBytes;
+    const int64_t step = collects && !block_fits ? kCollectedBytes / row_bytes_ : last - first;
+    if (way.streams) way.paces = false;
+    if (collects) way.streams = false;
+    with_move(row_bytes_, way.streams, [&](auto move) {
+      for (int64_t at = first; at < last; at += step) {
+        rows_.for_each_block<true>(at, lesser(at + step, last), [&](const RowBlock& block) {
+          char *result = dense_ + block.first * row_bytes_, *to = collects ? collected : result;
+          block.clean ? copy_clean(block, to, move, way) : copy_mixed(block, to, move, way);
+          if (collects) stream_bytes(result, collected, block.count * row_bytes_);
+        });
+      }
     });
-    if (streaming_) finish_streaming();
+    if (way.streams || collects) finish_streaming();
+  }
+
+  // Row `t` of the `count` that go to `to`.
+  template <class Source, class Move>
+  JG_INLINE void copy_row(char* to, Source source, int64_t t, int64_t count, Move move,
+                          Way way) const {
+    to += t * move.bytes();
+    if constexpr (std::is_same_v<Move, Long>) {
+      if (way.paces) return paced_(to, source, t, count);
+    } else if (way.paces) {
+      prefetch_beyond(to, kPacedBytes);
+      if (Move::kMost > kCacheLine) prefetch_beyond(to, kPacedBytes + kCacheLine);
+    }
+    move(to, source(t));
   }
 
   template <class Move>
-  JG_INLINE void fetch(const char* from, Move move) const {
-    if (move.bytes() <= kOneLineRowBytes) return __builtin_prefetch(from);
-    prefetch_row(from, move.bytes());
-  }
-
-  template <class Move>
-  void copy_clean(const RowBlock& block, Move move) const {
+  void copy_clean(const RowBlock& block, char* __restrict to, Move move, Way way) const {
     const int n = block.count;
     const int64_t item = plan_.item_bytes;
-    char* __restrict to = dense_ + block.first * move.bytes();
     const auto copy = [&](auto source) JG_INLINED {
-      const auto row = [&](int64_t t) JG_INLINED { move(to + t * move.bytes(), source(t)); };
-      if constexpr (Move::kShort) {
-        if (!scattered_) {
-          return for_each_row(n, row, Lookahead(block.upcoming, block.upcoming_bytes, block),
-                              sweep_.beside(block));
-        }
+      const auto fetch = [&](int64_t t) JG_INLINED { fetch_row(source(t), move); };
+      if constexpr (Move::kMost <= kTinyRowBytes) {
+        const auto row = [&](int64_t t) JG_INLINED { move(to + t * move.bytes(), source(t)); };
+        const Lookahead last(block.upcoming[0], block), other(block.upcoming[1], block);
+        const Lookahead result(reinterpret_cast<std::uintptr_t>(to) + kPacedBytes,
+                               way.paces ? n * move.bytes() : 0, block);
+        if (!way.fetches) return for_each_row(n, row, last, other, result, sweep_.beside(block));
+        const int lead = lesser(ahead_, n);
+        for (int t = 0; t < lead; ++t) fetch(t);
+        for_each_row(
+            n - lead, [&](int64_t t) JG_INLINED { fetch(t + lead), row(t); }, last, other, result);
+        for (int t = n - lead; t < n; ++t) row(t);
+      } else {
+        for_each_fetched(n, way.fetches ? ahead_ : 0, fetch,
+                         [&](int64_t t) JG_INLINED { copy_row(to, source, t, n, move, way); });
       }
-      for_each_fetched(
-          n, scattered_ ? ahead_ : 0, [&](int64_t t) JG_INLINED { fetch(source(t), move); }, row);
     };
     const char* origin = table_ + block.origin * item;
     const int32_t* relative = block.relative;
@@ -165,53 +163,81 @@ class RowCopier {
   // Copies every row, an unread one from offset 0, and then fills the unread ones. For short rows
   // that is quicker than a branch that cannot be predicted.
   template <class Move>
-  void copy_then_fill(const RowBlock& block, Move move) const {
+  void copy_then_fill(const RowBlock& block, char* to, Move move, Way way) const {
     int32_t rows[kBlockRows];
     RowBlock all = block;
     for (int t = 0; t < all.count; ++t) rows[t] = greater(block.relative[t], 0);
     all.relative = rows;
-    copy_clean(all, move);
-    char* to = dense_ + block.first * move.bytes();
+    copy_clean(all, to, move, way);
     const char* fills[] = {masked_.data(), outside_.data()};
     const int32_t* relative = block.relative;
-    const int unread = find_within(relative, block.count, kMasked, 0, rows);
-    for (int i = 0; i < unread; ++i)
-      move(to + rows[i] * move.bytes(), fills[relative[rows[i]] & 1]);
+    if constexpr (std::is_same_v<Move, Exactly<4>>) {  // as wide as an offset, so this vectorises
+      if (!block.may_overhang) {
+        const auto masked = load<uint32_t>(fills[0]), outside = load<uint32_t>(fills[1]);
+        for (int t = 0, n = block.count; t < n; ++t) {
+          const uint32_t read = load<uint32_t>(to + 4 * t),
+                         fill = relative[t] & 1 ? outside : masked;
+          store(to + 4 * t, relative[t] < 0 ? fill : read);
+        }
+        return;
+      }
+    }
+    const int unread = find_within(relative, block.count, INT32_MIN, 0, rows);
+    for (int i = 0; i < unread; ++i) {
+      const int t = rows[i];
+      if (relative[t] <= kOverhangs) {
+        copy_unusual(block, t, to + t * move.bytes(), move, way);
+      } else {
+        move(to + t * move.bytes(), fills[relative[t] & 1]);
+      }
+    }
   }
 
   template <class Move>
-  void copy_mixed(const RowBlock& block, Move move) const {
-    if (block.relative && move.bytes() <= kLongestBranchFreeRow && !streaming_)
-      return copy_then_fill(block, move);
-    char* to = dense_ + block.first * move.bytes();
+  void copy_mixed(const RowBlock& block, char* to, Move move, Way way) const {
+    if (block.relative && move.bytes() <= kLongestBranchFreeRow && !way.streams)
+      return copy_then_fill(block, to, move, way);
     const char* fills[] = {masked_.data(), outside_.data()};
-    const auto source = [&](int64_t offset) JG_INLINED {
+    const auto source = [&](int64_t t) JG_INLINED {
+      const int64_t offset = block.offset(t);
       return offset >= 0 ? table_ + (offset << item_shift_) : fills[offset & 1];
     };
     for_each_fetched(
-        block.count, scattered_ ? ahead_ : 0,
-        [&](int64_t t) JG_INLINED { fetch(source(block.offset(t)), move); },
+        block.count, way.fetches ? ahead_ : 0,
+        [&](int64_t t) JG_INLINED { fetch_row(source(t), move); },
         [&](int64_t t) JG_INLINED {
           const int64_t offset = block.offset(t);
           if (offset <= kOverhangs || (move.bytes() > FillRow::kBytes && offset < 0)) {
-            return copy_part(block, t, 0, move.bytes());
+            return copy_unusual(block, t, to + t * move.bytes(), move, way);
           }
-          move(to + t * move.bytes(), source(offset));
+          copy_row(to, source, t, block.count, move, way);
         });
   }
 
+  // A row that overhangs, or is too long for a `FillRow`. Filling all of a short one first is
+  // quicker than finding each of its pieces.
+  template <class Move>
+  JG_INLINE void copy_unusual(const RowBlock& block, int t, char* row, Move move, Way way) const {
+    if (plan_.bounds != Bounds::kDrop || way.streams || move.bytes() > FillRow::kBytes)
+      return copy_part(block, t, row, 0, move.bytes(), way);
+    move(row, outside_.data());
+    const auto [at, offset, count] = rows_.piece_inside(block, t);
+    copy_bytes(row + (at << item_shift_), table_ + (offset << item_shift_), count << item_shift_);
+  }
+
   // Bytes [begin, end) of any row.
-  __attribute__((noinline)) void copy_part(const RowBlock& block, int t, int64_t begin,
-                                           int64_t end) const {
-    char* row = dense_ + (block.first + t) * row_bytes_;
+  __attribute__((noinline)) void copy_part(const RowBlock& block, int t, char* row, int64_t begin,
+                                           int64_t end, Way way) const {
     const auto piece = [&](int64_t at, int64_t offset, int64_t count) {
       const int64_t from = greater(at << item_shift_, begin);
       const int64_t bytes = lesser((at + count) << item_shift_, end) - from;
       if (bytes <= 0) return;
       if (offset < 0) return (offset == kMasked ? masked_ : outside_).write(row + from, bytes);
       const char* source = table_ + ((offset - at) * plan_.item_bytes + from);
-      if (streaming_ && bytes >= kLeastStreamedBytes)
+      if (way.streams && bytes >= kLeastStreamedBytes)
         return stream_bytes(row + from, source, bytes);
+      if (way.paces && bytes >= kPacedBytes)
+        return copy_paced(row + from, source, bytes, source, kPacedBytes);
       copy_bytes(row + from, source, bytes);
     };
     if (block.offset(t) <= kOverhangs) return rows_.for_each_piece(block, t, piece);
@@ -221,14 +247,17 @@ class RowCopier {
   // Rows so long that each makes several tasks.
   void run_long_rows(const Pool& pool) const {
     // Parts are whole cache lines, so that none cuts an element or its fill value.
-    const int64_t part = ceil_div(2 * config_.task_bytes, kCacheLine) * kCacheLine;
+    const int64_t part = ceil_div(config_.task_bytes, kCacheLine) * kCacheLine;
     const int64_t parts = ceil_div(row_bytes_, part);
-    parallel_for(pool, rows_.count * parts, [&](int64_t task, int) {
+    for_each_task(pool, rows_.count * parts, [&](int64_t task, Race<Way>& race) {
       const int64_t row = task / parts, begin = task % parts * part;
-      rows_.for_each_block(row, row + 1, [&](const RowBlock& block) {
-        copy_part(block, 0, begin, lesser(begin + part, row_bytes_));
+      const int64_t end = lesser(begin + part, row_bytes_);
+      race.run(end - begin, [&](Way way) {
+        rows_.for_each_block(row, row + 1, [&](const RowBlock& block) {
+          copy_part(block, 0, dense_ + row * row_bytes_, begin, end, way);
+        });
+        finish_streaming();
       });
-      finish_streaming();
     });
   }
 
@@ -241,9 +270,13 @@ class RowCopier {
   const Config& config_;
   const Sweep sweep_;
   const FillRow outside_, masked_;
-  bool streaming_;  // the result is written past the caches
-  bool scattered_;  // rows are likely to miss the cache, and so are prefetched
-  int ahead_;       // rows
+  const Paced paced_{{row_bytes_}};
+  const int64_t table_bytes_ = plan_.table_size << item_shift_;
+  const int ahead_ = rows_ahead(kCopiedLinesAhead, row_bytes_);
+  // Whether rows can be streamed one by one, and need not be collected first.
+  const bool streams_rows_ =
+      (reinterpret_cast<std::uintptr_t>(dense_) | row_bytes_) % kCacheLine == 0 ||
+      row_bytes_ >= lesser<int64_t>(config_.task_bytes, kLongRowBytes);
 };
 
 template <int kBytes>

@@ -75,7 +75,7 @@ struct BFloat16Accumulator {
 template <class Table>
 class BagSums {
   using Sum = typename Table::Sum;
-  static constexpr int kRegisters = Table::kTyped ? 12 : 2;
+  static constexpr int kRegisters = 12;
   static_assert(kRegisters <= 12, "AVX2 has 16, and the loops over them are unrolled 12 times");
   static_assert(2 * kRegisters * kLanes<Sum> <= kMostOvershoot, "the scratch has room for this");
 
@@ -92,16 +92,17 @@ class BagSums {
 
   void run(const Context& context) const {
     const Rows rows(call_, context.config);
-    for_each_task<Sum>(
-        plan_, context, bag_scratch(plan_.run), [&](int64_t first, int64_t last, Sum* scratch) {
-          rows.for_each_block(first, last, [&](const RowBlock& block) {
-            const Terms<Sum> terms(block);
-            for (int t = 0; t < ahead_; ++t)
-              prefetch_row(table_.address(terms.offsets[t]), row_bytes_);
-            prefetch(reinterpret_cast<const void*>(block.upcoming), block.upcoming_bytes);
-            (this->*add_block_)(block, terms, scratch);
-          });
-        });
+    for_each_task<Sum>(plan_, context, bag_scratch(plan_.run),
+                       [&](int64_t first, int64_t last, Sum* scratch) {
+                         rows.for_each_block(first, last, [&](const RowBlock& block) {
+                           const Terms<Sum> terms(block);
+                           for (int t = 0; t < ahead_; ++t)
+                             prefetch_row(table_.address(terms.offsets[t]), row_bytes_);
+                           prefetch(reinterpret_cast<const void*>(block.upcoming[0].begin),
+                                    block.upcoming[0].bytes);
+                           (this->*add_block_)(block, terms, scratch);
+                         });
+                       });
   }
 
  private:
@@ -188,13 +189,81 @@ class BagSums {
   void (BagSums::*add_block_)(const RowBlock&, const Terms<Sum>&, Sum*) const;
 };
 
+// For a rare type, whole rows are added to a row of sums in memory, by `add(row, weight, sums)`.
+template <class Sum, class Add, class Finish>
+void sum_in_memory(const Call& call, const Context& context, Numbers<AnyType, Sum> table, Add add,
+                   Finish finish) {
+  const Plan& plan = call.plan;
+  const Rows rows(call, context.config);
+  const int64_t run = plan.run, row_bytes = run * plan.item_bytes;
+  const int ahead = summed_rows_ahead(row_bytes);
+  for_each_task<Sum>(plan, context, run, [&](int64_t first, int64_t last, Sum* sums) {
+    rows.for_each_block(first, last, [&](const RowBlock& block) {
+      const Terms<Sum> terms(block);
+      for_each_bag(plan, block, [&](int64_t bag, int begin, int end, bool begins, bool ends) {
+        if (begins) std::fill_n(sums, run, Sum{0});
+        for (int t = terms.before[begin]; t < terms.before[end]; ++t) {
+          prefetch_row(table.address(terms.offsets[t + ahead]), row_bytes);
+          add(table.address(terms.offsets[t]), terms.weights[t], sums);
+        }
+        if (ends) finish(sums, bag);
+      });
+    });
+  });
+}
+
+// Integers that are summed into their own type wrap around, and so need no wider sums.
+template <class Narrow, class Sum>
+void sum_wrapping(const Call& call, const Context& context, Numbers<AnyType, Sum> table) {
+  const int64_t run = call.plan.run;
+  const auto add = [=](const char* row, Sum weight, Sum* scratch) JG_INLINED {
+    char* sums = reinterpret_cast<char*>(scratch);
+    const auto add_each = [=](auto weighted) JG_INLINED {
+      for_each_vector<kLanes<Narrow>>(run, [=](int64_t at, auto width) JG_INLINED {
+        using Values = Vector<Narrow, width>;
+        at *= sizeof(Narrow);
+        store(sums + at, load<Values>(sums + at) + weighted(load<Values>(row + at)));
+      });
+    };
+    if (weight == 1) return add_each([](auto values) { return values; });
+    add_each([=](auto values) { return values * static_cast<Narrow>(weight); });
+  };
+  sum_in_memory(call, context, table, add, [&](const Sum* sums, int64_t bag) {
+    std::memcpy(static_cast<Narrow*>(call.dense) + bag * run, sums, run * sizeof(Narrow));
+  });
+}
+
+template <class Sum>
+void sum_rare_bags(const Call& call, const Context& context, Numbers<AnyType, Sum> table) {
+  const Plan& plan = call.plan;
+  if constexpr (std::is_same_v<Sum, uint32_t>) {
+    if (plan.dense_type == plan.table_type && plan.item_bytes == 1)
+      return sum_wrapping<uint8_t>(call, context, table);
+    if (plan.dense_type == plan.table_type && plan.item_bytes == 2)
+      return sum_wrapping<uint16_t>(call, context, table);
+  }
+  sum_in_memory(
+      call, context, table,
+      [&](const char* row, Sum weight, Sum* sums) {
+        RareTypes<Sum>::add(table.type, row, weight, sums, plan.run);
+      },
+      [&](const Sum* sums, int64_t bag) {
+        round_into(sums, plan.dense_type, call.dense, bag * plan.run, plan.run);
+      });
+}
+
 }  // namespace
 
 void sum_bags(const Call& call, const Context& context) {
   const Plan& plan = call.plan;
   advise_huge_pages(call.dense, plan.rows / plan.bag * plan.run * size_of(plan.dense_type));
-  with_table_numbers(plan.sum_type, plan.table_type, call.table,
-                     [&](auto table) { BagSums<decltype(table)>(call, table).run(context); });
+  with_table_numbers(plan.sum_type, plan.table_type, call.table, [&](auto table) {
+    if constexpr (decltype(table)::kTyped) {
+      BagSums<decltype(table)>(call, table).run(context);
+    } else {
+      sum_rare_bags(call, context, table);
+    }
+  });
 }
 
 }  // namespace jaxgather::cpu::JG_LEVEL

@@ -43,8 +43,13 @@ void sum_sections(const Call& call, const Context& context) {
   with_updates(call, [&](auto updates) { SectionScatter(call, context, updates).run(); });
 }
 
+void sum_between_cuts(const Call& call, const Context& context, const std::vector<Cut>& cuts) {
+  with_updates(call, [&](auto updates) { SectionScatter(call, context, updates).run(cuts); });
+}
+
 void sum_buckets(const Call& call, const Context& context) {
-  with_updates(call, [&](auto updates) { BucketScatter(call, context, updates).run(); });
+  const Rows rows(call, context.config);
+  with_updates(call, [&](auto updates) { BucketScatter(call, context, updates, rows).run(); });
 }
 
 void sum_strips(const Call& call, const Context& context) {

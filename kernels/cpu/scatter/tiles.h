@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/level.h"
+#include "kernels/cpu/race.h"
 #include "kernels/cpu/vectors.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
@@ -25,16 +26,27 @@ class TileSums {
   struct Work {
     int64_t tiles;
     int64_t largest;  // the size of the largest tile
+    bool uneven;      // whether others may be much smaller
     int64_t cost;     // as `scatter_cost` gives it
     std::function<Tile(int64_t)> tile;
     // Adds the tile's items to `sums`, which stand for the tile's elements.
     std::function<void(const Tile&, Sum* sums)> add;
     // For a sparse tile: visits each range (offset in the tile, count) that `add` changes.
     std::function<void(const Tile&, const std::function<void(int64_t, int64_t)>&)> touched = {};
+    int threads_each = 1;  // that work on one tile or share, if `add` is itself parallel
   };
 
   TileSums(const Call& call, const Context& context, Work work)
-      : call_(call), plan_(call.plan), context_(context), work_(std::move(work)) {}
+      : call_(call), plan_(call.plan), context_(context), work_(std::move(work)) {
+    if (is_large_ && work_.tiles >= kLeastRacedTasks) clearing_.enter(false, kLeastRaceGain);
+  }
+
+  // A share starts as -0.0, because adding +0.0 would change a -0.0 in the table.
+  static constexpr Sum kNothing = -Sum{0};
+
+  static void add_share(Sum* __restrict sums, const Sum* __restrict more, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
+  }
 
   void run() const {
     const Pool& pool = context_.pool;
@@ -44,11 +56,12 @@ class TileSums {
     };
     std::vector<Share> shares;
     std::vector<size_t> hot;  // the first share of each tile that has several
-    int64_t share_elements = 0;
+    int64_t share_elements = 0, most_shares = 1;
     for (int64_t t = 0; t < work_.tiles; ++t) {
       const Tile tile = work_.tile(t);
       if (tile.shares == 1) continue;
       hot.push_back(shares.size());
+      most_shares = greater(most_shares, tile.shares);
       const int64_t step = ceil_div(tile.last - tile.first, tile.shares);
       for (int64_t s = 0; s < tile.shares; ++s) {
         Tile own = tile;
@@ -64,16 +77,20 @@ class TileSums {
     const int64_t wanted =
         bytes < kLeastTasks * config_.task_bytes ? 1 : bytes / config_.task_bytes;
     const int64_t group = ceil_div(work_.tiles, wanted), groups = ceil_div(work_.tiles, group);
-    const int64_t step = config_.tile_bytes / sizeof(Sum), steps = ceil_div(work_.largest, step);
-    // Shares are merged a step at a time. If every tile has them, no thread holds more than that.
+    const int64_t step = merged_at_once(most_shares, sizeof(Sum), config_);
+    const int64_t steps = ceil_div(work_.largest, step);
     const bool all_are_hot = static_cast<int64_t>(hot.size()) == work_.tiles;
-    std::vector<Scratch> scratch(greater(pool.threads, 1),
-                                 {all_are_hot ? lesser(step, work_.largest) : work_.largest});
+    // Shares are merged a step at a time. If every tile has them, no thread holds more than that.
+    const int64_t room = all_are_hot    ? lesser(step, work_.largest)
+                         : work_.uneven ? 0
+                                        : work_.largest;
+    std::vector<Scratch> scratch(greater(pool.threads, 1), {room});
     const int64_t tasks = shares.size() + (all_are_hot ? 0 : groups);
     parallel_for(pool, tasks, [&](int64_t task, int worker) {
       if (task < static_cast<int64_t>(shares.size())) {
         Sum* sums = share_sums + shares[task].sums;
-        std::fill_n(sums, shares[task].tile.size, kNothing);
+        in_pieces(shares[task].tile.size,
+                  [&](int64_t at, int64_t count) { std::fill_n(sums + at, count, kNothing); });
         return work_.add(shares[task].tile, sums);
       }
       const int64_t first = (task - shares.size()) * group;
@@ -88,13 +105,10 @@ class TileSums {
       const Share* own = &shares[hot[task / steps]];
       const int64_t at = task % steps * step, count = lesser(step, own->tile.size - at);
       if (count <= 0) return;
-      Sum* __restrict sums = sums_for(own->tile.begin + at, scratch[worker]);
+      Sum* sums = sums_for(own->tile.begin + at, count, scratch[worker]);
       open(own->tile.begin + at, count, sums);
-      for (int64_t s = 0; s < own->tile.shares; ++s) {
-        const Sum* __restrict more = share_sums + own[s].sums + at;
-        for (int64_t i = 0; i < count; ++i)
-          sums[i] = is_nothing(more[i]) ? sums[i] : sums[i] + more[i];
-      }
+      for (int64_t s = 0; s < own->tile.shares; ++s)
+        add_share(sums, share_sums + own[s].sums + at, count);
       close(own->tile.begin + at, count, sums);
     });
   }
@@ -106,10 +120,7 @@ class TileSums {
     Sum* sums = nullptr;
   };
 
-  // A share starts as -0.0, because adding +0.0 would change a -0.0 in the table.
-  static constexpr Sum kNothing = -Sum{0};
-
-  // Such an element is skipped, since even adding -0.0 flushes a denormal to zero.
+  // A share's untouched element is skipped, since even adding -0.0 flushes a denormal to zero.
   JG_INLINE static bool is_nothing(Sum value) {
     using Bits = std::conditional_t<sizeof(Sum) == 4, uint32_t, uint64_t>;
     return bit_cast<Bits>(value) == bit_cast<Bits>(kNothing);
@@ -120,10 +131,25 @@ class TileSums {
     return static_cast<char*>(call_.table) + element * plan_.item_bytes;
   }
 
-  Sum* sums_for(int64_t begin, Scratch& scratch) const {
+  Sum* sums_for(int64_t begin, int64_t count, Scratch& scratch) const {
     if (in_place()) return static_cast<Sum*>(call_.table) + begin;
-    if (!scratch.sums) scratch.sums = context_.workspace.take<Sum>(scratch.size);
+    if (!scratch.sums || count > scratch.size) {
+      scratch.size = greater(scratch.size, count);
+      scratch.sums = context_.workspace.take<Sum>(scratch.size);
+    }
     return scratch.sums;
+  }
+
+  // Calls `f(at, count)` over `size` elements, on the threads of one tile.
+  template <class F>
+  void in_pieces(int64_t size, F f) const {
+    if (work_.threads_each == 1) return f(0, size);
+    const int64_t piece = padded_share(ceil_div(size, work_.threads_each));
+    parallel_for({work_.threads_each, context_.pool.schedule}, ceil_div(size, piece),
+                 [&](int64_t p, int) {
+                   f(p * piece, lesser(piece, size - p * piece));
+                   finish_streaming();
+                 });
   }
 
   // Makes `sums` what these elements of the table start as.
@@ -143,15 +169,19 @@ class TileSums {
   void sum_tile(const Tile& tile, Scratch& scratch) const {
     const bool untouched = tile.first == tile.last;
     if (!plan_.has_base && (untouched || tile.sparse)) {
-      const bool large = plan_.table_size * plan_.item_bytes >= config_.stream_bytes;
-      zero_bytes(address(tile.begin), tile.size * plan_.item_bytes, large);
+      clearing_.run(tile.size, [&](bool streams) {
+        zero_bytes(address(tile.begin), tile.size * plan_.item_bytes, streams);
+      });
     }
     if (untouched) return;
-    Sum* sums = sums_for(tile.begin, scratch);
+    Sum* sums = sums_for(tile.begin, tile.size, scratch);
     if (!tile.sparse) {
-      open(tile.begin, tile.size, sums);
+      in_pieces(tile.size,
+                [&](int64_t at, int64_t count) { open(tile.begin + at, count, sums + at); });
       work_.add(tile, sums);
-      return close(tile.begin, tile.size, sums);
+      if (in_place()) return;
+      return in_pieces(
+          tile.size, [&](int64_t at, int64_t count) { close(tile.begin + at, count, sums + at); });
     }
     if (in_place()) return work_.add(tile, sums);
     work_.touched(tile,
@@ -166,6 +196,8 @@ class TileSums {
   const Context& context_;
   const Config& config_ = context_.config;
   const Work work_;
+  const bool is_large_ = plan_.table_size * plan_.item_bytes >= config_.stream_bytes;
+  mutable Race<bool> clearing_{is_large_};  // whether the zeros of a sparse tile are streamed
 };
 
 }  // namespace jaxgather::cpu::JG_LEVEL

@@ -10,6 +10,8 @@ namespace jaxgather::cpu::JG_LEVEL {
 template <class Updates, class Sum>
 JG_INLINE void add_run(Sum* __restrict sums, Updates updates, int64_t source, int64_t count,
                        Sum weight) {
+  if (!Updates::kTyped)
+    return RareTypes<Sum>::add(updates.type, updates.address(source), weight, sums, count);
   for_each_vector<kLanes<Sum>>(count, [&](int64_t at, auto width) JG_INLINED {
     if constexpr (width == 1) {
       sums[at] += updates[source + at] * weight;

@@ -142,14 +142,16 @@ void combine(const Operands<Sum>& from, const SegmentGroup<Sum> group) {
       }
       column += columns;
     };
-    constexpr int kMost = Source::kTyped ? Accumulator<Sum, 1>::kMostVectors * kLanes<Sum> : 1;
+    constexpr int kMost =
+        Source::kTyped ? Accumulator<Sum, 1>::kMostVectors * kLanes<Sum> : kLanes<Sum>;
     for_each_vector<kMost>(width, pass);
   }
 }
 
-// Adds each of `count` terms to its own row of `sums`.
+// Adds each of the terms [begin, end) to its own row of `sums`, whose first row is `origin`.
 template <class Source, bool kEach, class Sum = typename Source::Sum>
-void add_each(const Operands<Sum>& from, int count, const int32_t* rows, Sum* sums) {
+void add_each(const Operands<Sum>& from, int begin, int end, const int32_t* rows, int32_t origin,
+              Sum* sums) {
   const int64_t run = from.run, parts = kEach ? 1 : from.parts, width = run / parts;
   const int64_t* ahead = from.offsets + from.ahead;
   for (int64_t part = 0, column = 0; part < parts; ++part) {
@@ -160,12 +162,12 @@ void add_each(const Operands<Sum>& from, int count, const int32_t* rows, Sum* su
       const Source source = Source{from.source, from.source_type}.from(column);
       const Sum* weights = from.weights + (kEach ? column : part);
       Sum* const first = sums + column;
-      for (int t = 0; t < count; ++t) {
+      for (int t = begin; t < end; ++t) {
         for (int i = 0; columns > 1 && i < columns; i += kPerLine)
           __builtin_prefetch(source.address(ahead[t] + i));
         const Source row = source.from(from.offsets[t]);
         const Sum* weight = weights + from.weight_offsets[t];
-        Sum* to = first + rows[t] * run;
+        Sum* to = first + (rows[t] - origin) * run;
         const Sum shared = load<Sum>(weight);
 #pragma GCC unroll 8
         for (int at = 0; at < columns; at += kWidth) {
@@ -176,7 +178,7 @@ void add_each(const Operands<Sum>& from, int count, const int32_t* rows, Sum* su
       }
       column += columns;
     };
-    for_each_vector<Source::kTyped ? 4 * kLanes<Sum> : 1>(width, pass);
+    for_each_vector<(Source::kTyped ? 4 : 1) * kLanes<Sum>>(width, pass);
   }
 }
 

@@ -5,8 +5,9 @@
 // keeps their running results, and these are merged in order at the end. A long segment is thus
 // summed in blocks, and no bit depends on the thread count.
 //
-// Short rows that are out of order would cost more to sort than to add. They are sorted only by
-// tile, and added in the cache. For a compact table they are always sorted, which finds its rows.
+// Short rows that are out of order would cost more to sort than to add. They are added in the
+// cache, after a sort by tile if the result is large. For a compact table they are always sorted,
+// which finds its rows.
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/scatter/tiles.h"
 #include "kernels/cpu/scatter/updates.h"
@@ -42,7 +43,7 @@ template <class Sum>
 class SegmentSums {
  public:
   using Combine = void(const Operands<Sum>&, SegmentGroup<Sum>);
-  using AddEach = void(const Operands<Sum>&, int, const int32_t*, Sum*);
+  using AddEach = void(const Operands<Sum>&, int, int, const int32_t*, int32_t, Sum*);
 
   SegmentSums(const Call& call, const Context& context, Combine* combine, AddEach* add_each)
       : call_(call), plan_(call.plan), context_(context), combine_(combine), add_each_(add_each) {}
@@ -62,13 +63,24 @@ class SegmentSums {
       return falls ? clear_together(0, result_rows_) : add_in_order(terms, task_size);
     }
     // Finding short segments of tiny rows costs more than adding each row where it belongs.
-    const bool are_tiny =
-        row_bytes_ <= 2 * kTinyRowBytes && plan_.rows < kShortSegment * result_rows_;
-    const bool needs_no_sort = !plan_.segments || (tiles.pay && tiles.count == 1);
-    const bool ignores_order = are_tiny && needs_no_sort && !terms.has_hub(tiles.share_terms);
-    if (ignores_order || !terms.are_in_order(task_size)) {
+    // A plain scatter has a leaner loop for that, which wins on longer segments too.
+    const int64_t longest = plan_.segments ? kShortSegment : 5 * kShortSegment / 2;
+    const bool adds_in_memory = row_bytes_ <= 2 * kTinyRowBytes &&
+                                plan_.rows < longest * result_rows_ &&
+                                (plan_.segments ? tiles.pay && tiles.count == 1 : is_direct_) &&
+                                !terms.has_hub(tiles.share_terms);
+    if (adds_in_memory && plan_.segments) return add_by_tile(terms, tiles);
+    if (terms.are_in_order(task_size)) {
+      if (adds_in_memory) return sum_between_cuts(call_, context_, terms.cuts(task_size));
+    } else {
       if (!plan_.segments && !terms.has_hub(most_rows_unsorted(plan_, config)))
         return (sections_beat_buckets(plan_, config) ? sum_sections : sum_buckets)(call_, context_);
+      // Tiny rows are added to a result in the L3 cache in less time than one pass of a sort takes.
+      const bool skips_sort = is_direct_ && row_bytes_ <= kTinyRowBytes && tiles.count > 1 &&
+                              result_rows_ * row_bytes_ <= config.l3_cache_bytes / 4 &&
+                              !terms.has_hub(config.hub_rows);
+      if (skips_sort)
+        return add_by_tile(terms, tiles.as_one(result_rows_ * plan_.run, sizeof(Sum)));
       if (tiles.pay) return add_by_tile(terms, tiles);
       terms.sort();
     }
@@ -139,6 +151,10 @@ class SegmentSums {
     const int segments = find_starts(block, starts);
 
     const auto destination = [&](int s) -> int64_t { return block.destinations[starts[s]]; };
+    // Offsets that fall could give destinations outside the rows that are being collected.
+    const bool are_short = may_add_each_ && block.count < kShortSegment * segments &&
+                           destination(segments - 1) - destination(0) < 2 * block.count &&
+                           !(plan_.has_offsets && any_falls(block.destinations, block.count));
     Running* open = edges.last.destination < 0 ? &edges.first : &edges.last;
     for (int s = 0; s < segments; ++s) {
       const bool continues = destination(s) == open->destination;
@@ -147,6 +163,10 @@ class SegmentSums {
         clear_gap(open->destination, destination(s));
         open = &edges.last;
         // All but the block's last segment are whole, and need no running result.
+        if (are_short && s + 1 < segments) {
+          add_short_segments(block, operands, starts[s], starts[segments - 1]);
+          s = segments - 1;
+        }
         for (int n; is_direct_ && s + 1 < segments; s += n) {
           n = lesser(segments - 1 - s, kGroupedSegments);
           for (int k = s; k < s + n; ++k) clear_gap(destination(k), destination(k + 1));
@@ -156,6 +176,23 @@ class SegmentSums {
       }
       open->destination = destination(s);
       combine_(operands, {1, starts + s, block.destinations, open->values, 0, continues});
+    }
+  }
+
+  // The whole segments of terms [begin, end), and the gaps after them. It adds each term in memory,
+  // which needs no branch at a segment's end, and rounds many rows at once.
+  void add_short_segments(const TermBlock& block, const Operands<Sum>& operands, int begin,
+                          int end) const {
+    alignas(kCacheLine) Sum collected[kCollectedSums];
+    const int32_t* to = block.destinations;
+    const int64_t run = plan_.run, step = kCollectedSums / run;
+    for (int64_t row = to[begin]; row < to[end]; row += step) {
+      const int64_t rows = lesser(step, to[end] - row);
+      const int next = std::lower_bound(to + begin, to + end, row + rows) - to;
+      Sum* sums = is_direct_ ? static_cast<Sum*>(row_at(row)) : collected;
+      std::fill_n(sums, rows * run, Sum{0});
+      add_each_(operands, std::exchange(begin, next), next, to, row, sums);
+      if (!is_direct_) round_into(sums, result_type_, result_, row * run, rows * run);
     }
   }
 
@@ -172,9 +209,7 @@ class SegmentSums {
       Operands<Sum> operands;
       terms.for_each_block(tile.first, tile.last, [&](const TermBlock& block) {
         prepare(block, terms.carry_weights(), operands);
-        int32_t rows[kBlockRows];
-        for (int t = 0; t < block.count; ++t) rows[t] = block.destinations[t] - first_row;
-        add_each_(operands, block.count, rows, sums);
+        add_each_(operands, 0, block.count, block.destinations, first_row, sums);
       });
     };
     Call into = call_;  // with the result as its table
@@ -182,7 +217,7 @@ class SegmentSums {
     into.plan.item_bytes = size_of(result_type_), into.plan.has_base = has_base_;
     if (!has_base_) advise_huge_pages(result_, result_rows_ * row_bytes_);
     const int64_t cost = plan_.rows * greater<int64_t>(row_bytes_, kLeastSummedRowCost);
-    TileSums<Sum>(into, context_, {tiles.count, tiles.size, cost, tile, add}).run();
+    TileSums<Sum>(into, context_, {tiles.count, tiles.size, false, cost, tile, add}).run();
   }
 
   void merge_edges(const std::vector<Edges>& edges) const {
@@ -252,6 +287,8 @@ class SegmentSums {
   const bool clears_gaps_ = plan_.capacity || (!has_base_ && !clears_first(plan_, result_rows_));
   // Whether the registers have the result's type.
   const bool is_direct_ = is_sum_ && size_of(result_type_) == sizeof(Sum);
+  const bool may_add_each_ =
+      is_sum_ && !has_base_ && plan_.run <= (is_direct_ ? 2 : 8) * kCacheLine / int{sizeof(Sum)};
   const Ranking<Sum> ranking_{plan_};
   const RowOffsets weight_at_{plan_, plan_.weight};
 };

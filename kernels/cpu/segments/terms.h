@@ -16,6 +16,12 @@ struct TermBlock {
   int32_t destinations[kBlockRows], sources[kBlockRows], rows[kBlockRows];
 };
 
+inline bool any_falls(const int32_t* values, int count) {
+  int falls = 0;
+  for (int t = 1; t < count; ++t) falls |= values[t] < values[t - 1];
+  return falls;
+}
+
 class OrderedTerms {
  public:
   OrderedTerms(const Call& call, const Context& context)
@@ -55,10 +61,30 @@ class OrderedTerms {
     return !falls;
   }
 
+  // For a scatter in order: cuts between segments, about `task_rows` apart, and at both ends.
+  std::vector<Cut> cuts(int64_t task_rows) const {
+    constexpr int kStep = 32;
+    std::vector<Cut> found{{0, 0}};
+    int32_t before = -1, destinations[kStep];
+    for (int64_t row = task_rows; row < plan_.rows;) {
+      const int count = lesser<int64_t>(kStep, plan_.rows - row);
+      find_destinations(row, count, destinations);
+      int t = 0;
+      for (; t < count && (before < 0 || destinations[t] <= before); ++t)
+        before = greater(before, destinations[t]);
+      row += t;
+      if (t == count) continue;
+      found.push_back({row, destinations[t] * plan_.run});
+      row += task_rows, before = -1;
+    }
+    found.push_back({plan_.rows, plan_.table_size});
+    return found;
+  }
+
   // Whether one destination has more than about `most` rows, by an evenly spaced sample.
   bool has_hub(int64_t most) const {
     if (plan_.rows <= most) return false;
-    constexpr int64_t kHits = 32;
+    constexpr int64_t kHits = 16;
     const int64_t step = most / kHits | 1;  // odd, since data often repeats at a power of two
     std::vector<int32_t> sample(ceil_div(plan_.rows, step));
     for (size_t i = 0; i < sample.size(); ++i) find_destinations(i * step, 1, &sample[i]);
@@ -205,8 +231,7 @@ class OrderedTerms {
 
   // Moves `greatest` along the values, of which negative ones do not count.
   static bool rise_from(int32_t& greatest, const int32_t* values, int count) {
-    int falls = values[0] < greater(greatest, 0);
-    for (int t = 1; t < count; ++t) falls |= values[t] < values[t - 1];
+    const bool falls = values[0] < greater(greatest, 0) || any_falls(values, count);
     if (!falls) return greatest = values[count - 1], true;
     for (int t = 0; t < count; ++t) {
       if (values[t] >= 0 && values[t] < greatest) return false;

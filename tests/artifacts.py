@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgather as jg
+from tests import engines
 
 FOLDER = Path(__file__).parent / "stored"
 
@@ -77,8 +78,33 @@ def sparse_program(table, picks, implementation):
     return gradient.indices, gradient.values
 
 
+def tuned_program(table, picks, implementation):
+    """A call for each of `TUNED_KERNELS`."""
+    options = {"implementation": implementation}
+    return (
+        jg.take(table, picks, 0, fill_value=5, **options),
+        jg.gather_sum(jnp.tile(table, 8), picks, **options),
+        jg.segment_sum(picks, picks[:, 1], 9, **options),
+        jg.take_along_axis(table, picks, 1, "clip", **options),
+    )
+
+
+# Only `autotune` picks these.
+TUNED_KERNELS = (
+    "direct loads, each index once",
+    "bag sums, each index once",
+    "atomic sums, merged in each warp",
+    "direct loads, eight in flight",
+)
+
 # By the start of the file's name.
-PROGRAMS = {"v1": program, "v2": program, "v2_ragged": ragged_program, "v2_sparse": sparse_program}
+PROGRAMS = {
+    "v1": program,
+    "v2": program,
+    "v2_ragged": ragged_program,
+    "v2_sparse": sparse_program,
+    "v2_tuned": tuned_program,
+}
 
 
 def path_of(platform, name):
@@ -95,4 +121,5 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for platform, name in itertools.product(("cpu", "cuda"), PROGRAMS):
         if not path_of(platform, name).exists():
-            path_of(platform, name).write_bytes(export(platform, name).serialize())
+            with engines.using("cuda", TUNED_KERNELS if name == "v2_tuned" else ()):
+                path_of(platform, name).write_bytes(export(platform, name).serialize())

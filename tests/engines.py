@@ -29,21 +29,23 @@ ON_GPU = os.path.exists("/dev/nvidiactl") and (
 CPU = platforms.NATIVE["cpu"].extension
 CUDA = ["cuda"] if ON_GPU else ["emulator"] if sys.platform == "linux" else []
 MAIN = ["xla", "cpu", *CUDA]
+FULL_LEVELS = [level for level in CPU.levels() if level != "avx512"]  # it has only the bag sums
 NATIVE = [
-    *(f"cpu/{variant}/{level}" for level in CPU.levels() for variant in ("default", "miniature")),
+    *(f"cpu/{variant}/{level}" for level in FULL_LEVELS for variant in ("default", "miniature")),
     "cpu/general",
     "cpu/segments",
     *(f"{name}/{variant}" for name in CUDA for variant in ("default", "miniature", "general")),
+    *(f"{name}/{variant}" for name in CUDA for variant in ("deep", "shared")),
 ]
 
 # The settings and the preferred kernels of each variant. "miniature" gives small inputs the
 # threads, tiles and kernels that are meant for large ones, and "general" gives every input the
-# kernels that can run any.
+# kernels that can run any. "deep" and "shared" prefer the CUDA kernels that are never the default.
 MINIATURE_CPU = {
     **{"task_bytes": 32, "tile_bytes": 64, "cached_bytes": 128, "l3_cache_bytes": 512},
     **{"stream_bytes": 256, "share_bytes": 64, "short_row_bytes": 12, "block_rows": 12},
     **{"int32_reach": 50, "range_grain": 1, "strip_width": 3, "undeclared_bytes": 0},
-    **{"digit_bits": 2, "hub_rows": 20},
+    **{"digit_bits": 2, "hub_rows": 20, "bucketing_cost": 8},
 }
 VARIANTS = {
     "cpu": {
@@ -67,6 +69,24 @@ VARIANTS = {
         "general": (
             {"offset_bits": 64, "pack_bytes": 0},
             ("direct loads", "sums over sorted rows"),
+        ),
+        "deep": (
+            {},
+            (
+                "direct loads, eight in flight",
+                "sums over sorted rows, sorted only if need be",
+                "sums by segment, sorted only if need be",
+            ),
+        ),
+        "shared": (
+            {},
+            (
+                "direct loads, each index once",
+                "bag sums, each index once",
+                "atomic sums, merged in each warp",
+                "sums over sorted rows, with 16-bit keys",
+                "sums by segment, with 16-bit keys",
+            ),
         ),
     },
 }

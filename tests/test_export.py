@@ -57,6 +57,11 @@ def test_the_stored_programs_hold_every_target():
     assert set(re.findall(r"@(jaxgather_\w+)", "".join(texts))) == set(engines.CPU.handlers())
 
 
+def test_a_stored_program_holds_the_kernels_that_only_autotune_picks():
+    kernels = re.findall('kernel = "(.*?)"', stored("cuda", "v2_tuned").mlir_module())
+    assert tuple(kernels) == artifacts.TUNED_KERNELS
+
+
 @pytest.mark.parametrize("name", artifacts.PROGRAMS)
 def test_the_stored_cpu_program_runs(cpu, name):
     assert_runs_the_program(stored("cpu", name), name)

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterable
 from typing import Protocol, Self, cast
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxgather._backends import cuda_segments, encoding, gpus, loading, ranking
+from jaxgather._backends import cuda_segments, cuda_sorting, encoding, gpus, loading, ranking
 from jaxgather._backends.base import Candidate, Offer
 from jaxgather._backends.cuda_costs import CudaCosts
 from jaxgather._backends.native import (
@@ -19,11 +20,13 @@ from jaxgather._backends.native import (
     NativeBackend,
     custom_call_for,
 )
+from jaxgather._backends.plan import make_plan
 from jaxgather._core.compact import into_compact_table
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 
 LONG_BAG = 1024  # one thread adds a whole bag in turn, so a longer one is split like a segment
+ATOMIC_SUMS = "atomic sums, merged in each warp"
 
 _SORT_LIMITS = (
     "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of under 2**30 "
@@ -74,7 +77,8 @@ class CudaBackend(NativeBackend):
         return [] if self.extension is None else [f"compiled for {self.extension.architectures}"]
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
-        job = into_compact_table(job) if job.capacity else job
+        is_compact = bool(job.capacity)
+        job = into_compact_table(job) if is_compact else job
         access, by_segment = job.access, Offer()
         if cuda_segments.can_flatten(job):
             flat = cuda_segments.flat_job(job), cuda_segments.flat_types(job, inputs)
@@ -83,20 +87,24 @@ class CudaBackend(NativeBackend):
         offers = [usual, by_segment]
         if by_segment.candidates and (access.bag_size >= LONG_BAG or job.is_said_sorted):
             offers.reverse()
-        candidates = tuple(candidate for offer in offers for candidate in offer.candidates)
+        found = [candidate for offer in offers for candidate in offer.candidates]
+        candidates = tuple(
+            found if is_compact else (form for c in found for form in _forms(job, inputs, c))
+        )
         # Direct loads serve every gather, so only a sum can be left without a kernel.
         obstacle = usual.obstacle or by_segment.obstacle or _SORT_LIMITS
         return Offer(candidates, "" if candidates else obstacle)
 
     def call(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
+        candidate, sorting = cuda_sorting.split(candidate)
         if job.access.segments or candidate.kernel == SEGMENT_SUMS:
-            arrays, ordering = cuda_segments.flattened(job, inputs)
+            arrays, ordering = cuda_segments.flattened(job, inputs, sorting)
             call = custom_call_for(cuda_segments.flat_job(job), arrays, candidate)
             result = self.emit(call._replace(arguments=[*call.arguments, *ordering]))[0]
             return cuda_segments.unflattened(job, in_own_buffer(result))
         call = custom_call_for(job, inputs, candidate)
         if candidate.sort_keys:
-            call = self._with_rows_sorted(call, candidate)
+            call = self._with_rows_sorted(call, candidate, sorting)
         return in_own_buffer(self.emit(call)[0])
 
     def run_compact(
@@ -108,7 +116,9 @@ class CudaBackend(NativeBackend):
         sums = self.emit(call._replace(arguments=[*call.arguments, keys]))[0]
         return distinct, in_own_buffer(sums)
 
-    def _with_rows_sorted(self, call: CustomCall, candidate: Candidate) -> CustomCall:
+    def _with_rows_sorted(
+        self, call: CustomCall, candidate: Candidate, sorting: cuda_sorting.Sorting
+    ) -> CustomCall:
         """One call gives each row of a scatter a key, and XLA sorts those."""
         selectors = [pair for pair in call.arguments if pair[0] in ("indices", "mask")]
         wanted = {
@@ -116,10 +126,23 @@ class CudaBackend(NativeBackend):
             "phases": jax.ShapeDtypeStruct((candidate.sort_phases,), np.uint32),
         }
         keys, phases = self.emit(CustomCall(encoding.SORT_KEYS, call.attributes, selectors, wanted))
-        positions = lax.iota(np.uint32, candidate.sort_keys)
-        keys, order = lax.sort((keys, positions), num_keys=1, is_stable=True)
+        keys, order = cuda_sorting.in_order(keys, sorting, is_hinted=False)
         added = [("keys", keys), ("phases", phases), ("order", order)]
         return call._replace(arguments=[*call.arguments, *added])
+
+
+def _forms(job: Job, inputs: Inputs[Typed], candidate: Candidate) -> Iterable[Candidate]:
+    """What is offered of one of the extension's candidates."""
+    access = job.access
+    if candidate.kernel == ATOMIC_SUMS:
+        must_repeat = access.implementation == "ffi" or access.is_accurate or job.may_sum_long
+        return [] if must_repeat and job.adds_floats else [candidate]
+    if candidate.sort_keys:
+        plan = make_plan(job, inputs)
+        return cuda_sorting.variants(candidate, -(-plan.table_size // plan.run))
+    if candidate.kernel == SEGMENT_SUMS and cuda_segments.needs_sorting(job, inputs):
+        return cuda_sorting.variants(candidate, cuda_segments.flat_job(job).shape[0])
+    return [candidate]
 
 
 def in_own_buffer(result: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxgather._backends import segments
+from jaxgather._backends.cuda_sorting import Sorting, in_order
 from jaxgather._backends.places import both, places_of, select, steps_along
 from jaxgather._core.access import flat_access
 from jaxgather._core.inputs import Inputs, Typed
@@ -100,8 +101,14 @@ def _dense_rows(job: Job, inputs: Inputs[jax.Array]) -> _RowNumbers:
     return _RowNumbers(bags * count + jnp.clip(ids, 0, count - 1), (ids >= 0) & (ids < count))
 
 
+def needs_sorting(job: Job, inputs: Inputs[Typed]) -> bool:
+    ragged = job.access.segments
+    has_ids = ragged is not None and ragged.count > 1 and inputs.offsets is None
+    return job.output == "table" or (job.output == "dense" and has_ids)
+
+
 def flattened(
-    job: Job, inputs: Inputs[jax.Array]
+    job: Job, inputs: Inputs[jax.Array], sorting: Sorting
 ) -> tuple[Inputs[jax.Array], list[tuple[str, jax.Array]]]:
     """The flat job's inputs, and the further arguments that put its slots in order."""
     access, flat = job.access, flat_job(job).access
@@ -133,24 +140,10 @@ def flattened(
     if job.output == "weights":
         return arrays, []
     keys = (cells if job.output == "table" else ids).astype(np.uint32)
-    ragged = access.segments
-    if job.output == "dense" and (not ragged or ragged.count == 1 or inputs.offsets is not None):
+    if not needs_sorting(job, inputs):
         return arrays, [("keys", keys)]
-    keys, order = _in_order(keys, job.is_said_sorted)
+    keys, order = in_order(keys, sorting, job.is_said_sorted)
     return arrays, [("keys", keys), ("order", order)]
-
-
-def _in_order(keys: jax.Array, is_hinted: bool) -> tuple[jax.Array, jax.Array]:
-    def as_they_are(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return keys, lax.iota(np.uint32, len(keys))
-
-    def sort(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-        keys, order = lax.sort(as_they_are(keys), num_keys=1, is_stable=True)
-        return keys, order
-
-    if not is_hinted:
-        return sort(keys)
-    return lax.cond((keys[1:] >= keys[:-1]).all(), as_they_are, sort, keys)
 
 
 def unflattened(job: Job, result: jax.Array) -> jax.Array:

@@ -30,10 +30,14 @@ bool can_run(Kernel kernel, Op op, const Plan& plan, const Config& config) {
     case Kernel::kStaged: return gathers && staged_tile(plan, config, kH100);
     case Kernel::kAlignedRuns: return has_runs && run_alignment(plan, 0) == 16;
     case Kernel::kShiftedRuns: return has_runs && run_alignment(plan, 0) < 16;
-    case Kernel::kDirect: return gathers;
+    case Kernel::kDirect:
+    case Kernel::kDeepDirect: return gathers;
+    case Kernel::kSharedDirect: return gathers && has_short_rows(plan);
     case Kernel::kLines: return scatters && has_lines(plan);
     case Kernel::kSorted: return scatters && SortedLayout(plan).fits(plan);
-    case Kernel::kBagSums: return op == Op::kReduce;
+    case Kernel::kAtomicSums: return scatters && has_atomic_type(plan);
+    case Kernel::kBagSums:
+    case Kernel::kSharedBagSums: return op == Op::kReduce;
     case Kernel::kRowDots: return op == Op::kDot;
     case Kernel::kSegmentSums: return false;
   }
@@ -55,7 +59,8 @@ void gather(Kernel kernel, const Call& call, const Config& config, Stream stream
   if (kernel == Kernel::kStaged || (kernel != Kernel::kDirect && table_is_misaligned)) {
     kernel = fastest_unstaged(plan, table);
   }
-  if (kernel == Kernel::kDirect || dense % 16) return gather_direct(call, config, stream);
+  if (kernel == Kernel::kDirect || dense % 16)
+    return gather_direct(Kernel::kDirect, call, config, stream);
   gather_runs(call, config, stream);
 }
 
@@ -114,8 +119,14 @@ void run(Op op, const Call& call, const KernelRequest& request, Stream stream) {
       return scatter_lines(call, line_tile(plan, config, current_device()), stream);
     case Kernel::kSorted:
       return scatter_sorted(call, config, stream);
+    case Kernel::kAtomicSums:
+      return scatter_atomically(call, config, stream);
+    case Kernel::kDeepDirect:
+    case Kernel::kSharedDirect:
+      return gather_direct(kernel, call, config, stream);
     case Kernel::kBagSums:
-      return sum_bags(call, config, stream);
+    case Kernel::kSharedBagSums:
+      return sum_bags(kernel, call, config, stream);
     case Kernel::kRowDots:
       return dot_rows(call, config, stream);
     case Kernel::kSegmentSums:

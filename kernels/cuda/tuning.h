@@ -16,7 +16,12 @@ enum class Kernel {
   kSorted,
   kBagSums,
   kRowDots,
-  kSegmentSums
+  kSegmentSums,
+  // These have not been timed on a GPU. They are candidates, and `fastest_kernel` chooses none.
+  kDeepDirect,
+  kSharedDirect,
+  kSharedBagSums,
+  kAtomicSums
 };
 
 // By Kernel. Stored programs hold these names.
@@ -30,6 +35,10 @@ inline constexpr std::string_view kKernelNames[] = {
     "bag sums",
     "row dot products",
     "sums by segment",
+    "direct loads, eight in flight",
+    "direct loads, each index once",
+    "bag sums, each index once",
+    "atomic sums, merged in each warp",
 };
 
 constexpr int kWarp = 32;
@@ -65,7 +74,8 @@ constexpr uint32_t kInSharedMemory = set_of(Kernel::kStaged, Kernel::kLines);
 inline constexpr ConfigField<Config> kConfigFields[] = {
     {"offset_bits", &Config::offset_bits, 32, 64, ~kInSharedMemory},
     {"pack_bytes", &Config::pack_bytes, 0, 16,
-     set_of(Kernel::kSorted, Kernel::kBagSums, Kernel::kRowDots, Kernel::kSegmentSums)},
+     set_of(Kernel::kSorted, Kernel::kBagSums, Kernel::kSharedBagSums, Kernel::kRowDots,
+            Kernel::kSegmentSums)},
     {"tile_bytes", &Config::tile_bytes, 256, 32 << 10, set_of(Kernel::kStaged)},
     {"strip_bytes", &Config::strip_bytes, kSector, 128, set_of(Kernel::kStaged)},
     {"waves", &Config::waves, 0, 1 << 10, set_of(Kernel::kStaged)},
@@ -108,6 +118,13 @@ inline bool runs_pay(const Plan& plan, std::uintptr_t table) {
   const int alignment = run_alignment(plan, table);
   if (alignment == 16) return bytes >= 32;
   return bytes >= (bytes % 16 == 0 ? 16 : alignment >= 4 ? 128 : 32);
+}
+
+// A block that locates each row once takes many rows, so they must be short, and more than one
+// unit.
+inline bool has_short_rows(const Plan& plan) {
+  const int64_t units = plan.run * plan.item_bytes / run_alignment(plan, 0);
+  return units > 1 && units <= kWarp;
 }
 
 // --- An axis in shared memory ---
@@ -267,6 +284,16 @@ inline int64_t chunk_rows(const Plan& plan, const Config& config, int64_t result
          kWarp;
 }
 
+// --- Atomics ---
+
+// Whether the table and the updates have the type of the sums, and the hardware can add it.
+inline bool has_atomic_type(const Plan& plan) {
+  const int bytes = size_of(plan.sum_type);
+  return plan.sum_type != Type::kU64 && plan.item_bytes == bytes &&
+         size_of(plan.dense_type) == bytes &&
+         is_integer(plan.dense_type) == is_integer(plan.sum_type);
+}
+
 // --- The choice ---
 
 // The faster of the gathers that need no shared axis.
@@ -287,6 +314,7 @@ inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
 
 // Why XLA's own kernel is faster than this one, or nothing. docs/choice.md lists these for users.
 inline std::string_view why_xla_is_faster(Kernel kernel, const Plan& plan) {
+  if (kernel == Kernel::kAtomicSums) return "its atomic sums have not been timed against XLA's";
   if (kernel != Kernel::kLines && kernel != Kernel::kSorted) return "";
   if (kernel == Kernel::kLines && !lines_pay(plan)) return "few warps would do all the additions";
   // XLA adds narrow floats by compare-and-swap, and stores the rows of a bag's gradient.

@@ -80,6 +80,9 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 void __syncthreads();
 void __syncwarp();
 unsigned atomicAdd(unsigned* address, unsigned value);
+float atomicAdd(float* address, float value);
+double atomicAdd(double* address, double value);
+unsigned __match_any_sync(unsigned, int64_t value);
 unsigned __ballot_sync(unsigned, bool vote);
 inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
 
@@ -103,6 +106,7 @@ __attribute__((no_sanitize("thread"), noinline)) T __ldg(const T* address) {
   return *address;
 }
 
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {

@@ -264,9 +264,27 @@ using emulator::State;
 void __syncthreads() { emulator::yield(State::kAtBlockBarrier); }
 void __syncwarp() { emulator::exchange(0); }
 
+// It counts as a read, so that it races with plain writes but not with other atomics.
+template <class T>
+static T add_atomically(T* address, T value, const void* instruction) {
+  emulator::check_access(address, sizeof(T), false, instruction);
+  const T before = *address;
+  *address += value;
+  return before;
+}
+
 unsigned atomicAdd(unsigned* address, unsigned value) {
-  emulator::check_access(address, sizeof(unsigned), false, CALLER);
-  return (*address += value) - value;
+  return add_atomically(address, value, CALLER);
+}
+float atomicAdd(float* address, float value) { return add_atomically(address, value, CALLER); }
+double atomicAdd(double* address, double value) { return add_atomically(address, value, CALLER); }
+
+unsigned __match_any_sync(unsigned, int64_t value) {
+  const uint64_t* values = emulator::exchange(value);
+  unsigned bits = 0;
+  for (unsigned lane = 0; lane < emulator::kWarp; ++lane)
+    bits |= unsigned{values[lane] == uint64_t(value)} << lane;
+  return bits;
 }
 
 unsigned __ballot_sync(unsigned, bool vote) {

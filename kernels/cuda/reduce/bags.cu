@@ -6,7 +6,7 @@
 namespace jaxgather::cuda {
 namespace {
 
-constexpr int kInFlight = 4;
+constexpr int kInFlight = 4, kSharedInFlight = 8;
 
 template <class Table, int kCount, class Offset>
 struct SumParams {
@@ -18,7 +18,7 @@ struct SumParams {
   const int32_t* segment_ids;
   Offset bag, bags, packs;  // packs in a row
   Divider<Offset> by_bag, by_packs;
-  int team;  // lanes that share a dot product
+  int team;  // lanes that share a dot product, or the indices of a bag
   OffsetMap<Offset> weight_map;
   Locator<Offset> locator;
 };
@@ -58,6 +58,50 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   p.dense.store(int64_t(thread) * kCount, total);
+}
+
+// The same sums in the same order. Each lane of a team locates one row of the bag for all of them,
+// which leaves registers for twice the loads in flight.
+template <class Table, int kCount>
+__global__ void __launch_bounds__(kThreads, 2)
+    team_bags_kernel(const __grid_constant__ SumParams<Table, kCount, uint32_t> p) {
+  using Sum = typename Table::Sum;
+  constexpr int kLoads = kCount > 8 ? kInFlight : kSharedInFlight;  // more would spill
+  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x, team = p.team;
+  const uint32_t lane = threadIdx.x & (team - 1), leader = threadIdx.x % kWarp - lane;
+  // A bag has whole teams. Lanes with no columns or no bag stay, since the others need their rows.
+  const uint32_t own_bag = p.by_packs(thread), bag = lesser(own_bag, p.bags - 1);
+  const uint32_t pack = thread - own_bag * ((p.packs + team - 1) & -team);
+  const bool is_active = own_bag < p.bags && pack < p.packs;
+  Pack<Sum, kCount> total{};
+  for (uint32_t done = 0; done < p.bag; done += team) {
+    const uint32_t count = lesser(team, p.bag - done);
+    const uint32_t row[1] = {bag * p.bag + done + lesser(lane, count - 1)};
+    uint32_t at[1];
+    if (p.weights) p.locator.loops.map(p.weight_map, row, at);
+    const Sum weight = p.weights ? __ldg(p.weights + at[0]) : Sum{1};
+    int32_t offset[1];
+    p.locator.locate(row, offset);
+    if (lane >= count) offset[0] = kOutside;
+    const Sum kept = offset[0] < 0 ? Sum{0} : weight;
+
+#pragma unroll 1
+    for (uint32_t first = leader; first < leader + count; first += kLoads) {
+      Loaded<Table, kCount> values[kLoads] = {};
+#pragma unroll
+      for (int u = 0; u < kLoads; ++u) {
+        const int32_t from = __shfl_sync(kAllLanes, offset[0], first + u);
+        if (is_active && from >= 0) values[u].load(p.table, from + pack * kCount);
+      }
+#pragma unroll
+      for (int u = 0; u < kLoads; ++u) {
+        const Sum factor = __shfl_sync(kAllLanes, kept, first + u);
+#pragma unroll
+        for (int e = 0; e < kCount; ++e) total.at[e] += values[u][e] * factor;
+      }
+    }
+  }
+  if (is_active) p.dense.store(int64_t(bag * p.packs + pack) * kCount, total);
 }
 
 // A team of lanes takes `kInFlight` rows, and each lane every team-th pack of them.
@@ -109,27 +153,39 @@ __global__ void __launch_bounds__(kThreads, kRagged ? 2 : 3)
 }
 
 template <int kCount, class Offset, class Table>
-void launch_as(Op op, const Call& call, Table table, Stream stream) {
+void launch_as(Kernel kernel, const Call& call, Table table, Stream stream) {
   using Sum = typename Table::Sum;
   const Plan& plan = call.plan;
   const int64_t packs = plan.run / kCount,
                 bags = plan.segments ? plan.segments : plan.rows / plan.bag;
   int team = 1;
   while (team < kWarp && 2 * team < packs) team *= 2;
-  const SumParams<Table, kCount, Offset> params{table,
-                                                {call.dense, plan.dense_type, plan.table_type},
-                                                static_cast<const Sum*>(call.weights),
-                                                static_cast<Sum*>(call.products),
-                                                call.segments,
-                                                static_cast<Offset>(plan.bag),
-                                                static_cast<Offset>(bags),
-                                                static_cast<Offset>(packs),
-                                                Divider<Offset>(plan.bag),
-                                                Divider<Offset>(packs),
-                                                team,
-                                                OffsetMap<Offset>(plan, plan.rank, plan.weight),
-                                                Locator<Offset>(call)};
-  if (op == Op::kReduce)
+  SumParams<Table, kCount, Offset> params{table,
+                                          {call.dense, plan.dense_type, plan.table_type},
+                                          static_cast<const Sum*>(call.weights),
+                                          static_cast<Sum*>(call.products),
+                                          call.segments,
+                                          static_cast<Offset>(plan.bag),
+                                          static_cast<Offset>(bags),
+                                          static_cast<Offset>(packs),
+                                          Divider<Offset>(plan.bag),
+                                          Divider<Offset>(packs),
+                                          team,
+                                          OffsetMap<Offset>(plan, plan.rank, plan.weight),
+                                          Locator<Offset>(call)};
+  if constexpr (kCount > 1 && sizeof(Offset) == 4) {
+    if (kernel == Kernel::kSharedBagSums) {
+      for (params.team = kSharedInFlight; params.team < lesser<int64_t>(packs, kWarp);)
+        params.team *= 2;
+      const int64_t lanes = ceil_div(packs, params.team) * params.team;
+      if (bags * lanes < INT32_MAX - kThreads) {
+        params.by_packs = Divider<Offset>(lanes);
+        return launch(team_bags_kernel<Table, kCount>, {ceil_div(bags * lanes, kThreads)}, stream,
+                      params);
+      }
+    }
+  }
+  if (kernel != Kernel::kRowDots)
     return launch(sum_kernel<Table, kCount, Offset>, {ceil_div(bags * packs, kThreads)}, stream,
                   params);
   const Grid grid{ceil_div(plan.rows, kThreads / team * kInFlight)};
@@ -140,7 +196,7 @@ void launch_as(Op op, const Call& call, Table table, Stream stream) {
   }
 }
 
-void launch_for(Op op, const Call& call, const Config& config, Stream stream) {
+void launch_for(Kernel kernel, const Call& call, const Config& config, Stream stream) {
   const Plan& plan = call.plan;
   const bool aligned = run_alignment(plan, address_of(call.table) | address_of(call.dense)) == 16;
   const int64_t dense_size =
@@ -149,29 +205,29 @@ void launch_for(Op op, const Call& call, const Config& config, Stream stream) {
     constexpr int kCount = kPackSize<decltype(table)>;
     if constexpr (kCount > 1) {
       // Sixteen dense values beside four packs of bytes would not fit a dot product's registers.
-      if (aligned && config.pack_bytes == 16 && (op == Op::kReduce || kCount <= 8)) {
+      if (aligned && config.pack_bytes == 16 && (kernel != Kernel::kRowDots || kCount <= 8)) {
         return with_offset_type(plan, config, dense_size, [&](auto offset) {
-          launch_as<kCount, decltype(offset)>(op, call, table, stream);
+          launch_as<kCount, decltype(offset)>(kernel, call, table, stream);
         });
       }
     }
-    launch_as<1, uint64_t>(op, call, table, stream);
+    launch_as<1, uint64_t>(kernel, call, table, stream);
   });
 }
 
 }  // namespace
 
-void sum_bags(const Call& call, const Config& config, Stream stream) {
-  launch_for(Op::kReduce, call, config, stream);
+void sum_bags(Kernel kernel, const Call& call, const Config& config, Stream stream) {
+  launch_for(kernel, call, config, stream);
 }
 void dot_rows(const Call& call, const Config& config, Stream stream) {
-  if (!call.plan.segments) return launch_for(Op::kDot, call, config, stream);
+  if (!call.plan.segments) return launch_for(Kernel::kRowDots, call, config, stream);
   // Each part becomes a row of its own, along a second loop.
   Call by_part = call;
   Plan& plan = by_part.plan;
   plan.rank = 2, plan.bag = plan.extent[1] = plan.parts;
   plan.rows *= plan.parts, plan.table.of[1] = plan.run /= plan.parts;
-  launch_for(Op::kDot, by_part, config, stream);
+  launch_for(Kernel::kRowDots, by_part, config, stream);
 }
 
 }  // namespace jaxgather::cuda

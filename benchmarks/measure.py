@@ -1,6 +1,7 @@
 """Times one workload: every contender on the same inputs, taking turns."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 import platform
@@ -16,9 +17,20 @@ import jax
 import jax.numpy as jnp
 
 import jaxgather as jg
-from benchmarks.workloads import BF16, F32, Workload, torch, values
+from benchmarks import candidates
+from benchmarks.workloads import F32, Workload, torch, values
 
 Call = Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    seconds: float  # for each contender
+    with_copy: bool = False
+    with_ffi: bool = True  # the native kernel, if the default leaves the call to XLA
+    with_deterministic: bool = False  # XLA's repeatable GPU scatter
+    with_candidates: bool = False  # every kernel that can run the workload
+    tune_for: float | None = None  # a program's plain form, after these seconds of `autotune`
 
 
 def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +49,8 @@ def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any) -> Any:
-    jitted = jax.jit(staged(work, fn), donate_argnums=(0,) * work.carries)
+    # A new function each time, so that JAX lowers it again.
+    jitted = jax.jit(lambda *args: staged(work, fn)(*args), donate_argnums=(0,) * work.carries)
     return jitted.lower(*args).compile(options or None)
 
 
@@ -110,25 +123,30 @@ def race(contenders: dict[str, Call], seconds: float) -> dict[str, float]:
 
 
 def _check(work: Workload, args: Any, results: list[Any]) -> None:
-    """Against plain JAX in float32, which does not round 16-bit sums early."""
+    """Against plain JAX in float32, which does not round the sums of smaller floats early."""
 
-    def error(got: jax.Array, want: jax.Array) -> jax.Array:
-        got, want = got.astype(F32), want.astype(F32)
-        apart = jnp.where(jnp.isnan(got) & jnp.isnan(want), 0, jnp.abs(got - want))
-        return jnp.nan_to_num(apart, nan=jnp.inf).max() / jnp.nanmax(jnp.abs(want))
+    def widened(a: jax.Array) -> jax.Array:
+        return a.astype(F32) if jnp.issubdtype(a.dtype, jnp.floating) else a
+
+    def is_close(got: jax.Array, want: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(got.dtype, jnp.floating):
+            return (got == want).all()
+        tolerance = max(2 * float(jnp.finfo(got.dtype).eps), 1e-3)
+        overflows = jnp.abs(want) > float(jnp.finfo(got.dtype).max)
+        got = got.astype(F32)
+        is_near = jnp.abs(got - want) <= tolerance * jnp.nanmax(jnp.abs(want))
+        return (is_near | overflows | (jnp.isnan(got) & jnp.isnan(want))).all()
 
     @jax.jit
-    def errors(args: Any, results: list[Any]) -> list[jax.Array]:
-        wide = jax.tree.map(lambda a: a.astype(F32) if a.dtype == BF16 else a, args)
-        expected = staged(work, work.plain[0])(*wide)
+    def verdicts(args: Any, results: list[Any]) -> list[jax.Array]:
+        expected = staged(work, work.plain[0])(*jax.tree.map(widened, args))
         return [
-            error(got, want)
+            is_close(got, want)
             for result in results
             for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
         ]
 
-    tolerance = 1e-2 if jax.tree.leaves(results)[0].dtype == BF16 else 1e-3
-    if not all(each <= tolerance for each in errors(args, results)):
+    if not all(verdicts(args, results)):
         raise SystemExit(f"{work.name}: wrong result")
 
 
@@ -170,15 +188,10 @@ def _measure_eagerly(work: Workload, args: Any, seconds: float) -> dict[str, Any
     return {"name": work.name, "native": False, "seconds": times}  # all are too small for a kernel
 
 
-def measure(
-    work: Workload, seconds: float, with_copy: bool, deterministic: bool, tune_for: float | None
-) -> dict[str, Any]:
-    """`seconds` are for each contender. `deterministic` adds XLA's repeatable GPU scatter, and
-    `tune_for` a program's plain form after that many seconds of `autotune`.
-    """
+def measure(work: Workload, options: Options) -> dict[str, Any]:
     args = inputs = work.inputs()
     if work.is_eager:
-        return _measure_eagerly(work, args, seconds)
+        return _measure_eagerly(work, args, options.seconds)
     if work.gradient_by:
         result = jax.eval_shape(work.plain[0], *inputs)
         args = (values(result.shape, result.dtype), *inputs)
@@ -186,14 +199,18 @@ def measure(
     compiled["ours"] = _compiled(work, work.ours, args)
     compiled |= {name: _compiled(work, fn, args) for name, fn in work.rivals.items()}
     native = 'custom_call_target="jaxgather' in compiled["ours"].as_text()
-    if not native and not work.is_program:
+    if options.with_ffi and not native and not work.is_program:
         compiled["ffi"] = _compiled(work, functools.partial(work.ours, implementation="ffi"), args)
-    if tune_for and work.is_program and not work.carries:
-        tuned = jg.autotune(work.plain[0], *args, seconds=tune_for)
+    if options.tune_for and work.is_program and not work.carries:
+        tuned = jg.autotune(work.plain[0], *args, seconds=options.tune_for)
         compiled["tuned"] = _compiled(work, tuned, args)
+    kernels = {}
+    if options.with_candidates:
+        kernels = candidates.by_kernel(functools.partial(_compiled, work, work.ours, args))
+    compiled |= kernels
     contenders = {name: _as_call(work, each, args) for name, each in compiled.items()}
     _check(work, args, [call() for name, call in contenders.items() if "jax" not in name])
-    if deterministic:
+    if options.with_deterministic:
         repeatable = _compiled(work, work.plain[0], args, xla_gpu_deterministic_ops=True)
         if " while(" not in repeatable.as_text():  # a launch for each index would take minutes
             contenders["deterministic"] = functools.partial(repeatable, *args)
@@ -204,14 +221,16 @@ def measure(
         except NotImplementedError:  # PyTorch lacks some gradients in bfloat16
             pass
     moved = None if work.is_program else least_bytes(work, inputs)
-    if moved and with_copy:
+    if moved and options.with_copy:
         contenders["copy"] = functools.partial(
             jax.jit(jnp.invert), jnp.arange(moved // 8, dtype=jnp.int32)
         )
 
-    times = race(contenders, seconds)
+    times = race(contenders, options.seconds)
     times["jax"] = min(times.pop(f"jax{k}") for k in range(len(work.plain)))
-    row = {"name": work.name, "native": native, "bytes": moved, "seconds": times}
+    row = {"name": work.name, "native": native, "seconds": times}
+    if kernels:
+        row["candidates"] = {name: times.pop(name) for name in kernels}
     if work.is_program:
         row["temporary_bytes"] = [
             compiled[name].memory_analysis().temp_size_in_bytes for name in ("ours", "jax0")

@@ -2,7 +2,7 @@
 
 traps    `accelerate`, where a custom call in the wrong place would lose badly
 direct   the same for direct calls under plain `jit`
-models   `accelerate` on unmodified training code that gathers a lot
+models   `accelerate` on unmodified training code that gathers a lot, also beside PyTorch
 ragged   `gather_reduce` and `gather_dot`, also beside PyTorch
 sparse   `value_and_sparse_grad` and `sparse_update`, also beside PyTorch
 eager    small calls with no `jit` around them
@@ -16,11 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.ops import segment_sum
 from jax.scipy.ndimage import map_coordinates
 
 import jaxgather as jg
-from benchmarks import ragged, sparse
+from benchmarks import models, ragged, sparse
 from benchmarks.workloads import (
     BF16,
     F32,
@@ -28,8 +27,6 @@ from benchmarks.workloads import (
     Workload,
     gradient_of,
     ids,
-    pair_energy,
-    sorted_receivers,
     values,
 )
 
@@ -193,74 +190,6 @@ def _direct(s: int) -> list[Workload]:
     ]
 
 
-def _graph_convolution(weights: Any, h: Any, senders: Any, receivers: Any) -> Any:
-    scale = lax.rsqrt(1 + segment_sum(jnp.ones(len(senders)), receivers, len(h)))[:, None]
-    for w in weights:
-        h = jnp.tanh(segment_sum((h @ w * scale)[senders], receivers, len(h)) * scale)
-    return h
-
-
-def _graph_attention(h: Any, keys: Any, senders: Any, receivers: Any) -> Any:
-    scores = jnp.exp(jnp.tanh(keys[senders] + keys[receivers]))
-    messages = segment_sum(h[senders] * scores[..., None], receivers, len(h))
-    return messages / (1 + segment_sum(scores, receivers, len(h)))[..., None]
-
-
-def _models(s: int) -> list[Workload]:
-    n, e, bags, slots = 40000 * s, 250_000 * s, 4096 * s, 150_000 * s
-    return [
-        _program(
-            "graph convolution",
-            lambda: (
-                values((2, 32, 32)) / 6,
-                values((n, 32)),
-                ids(n, (2 * e,)),
-                sorted_receivers(n, 2 * e),
-            ),
-            gradient_of(_graph_convolution),
-        ),
-        _program(
-            "graph attention",
-            lambda: (values((n, 4, 16)), values((n, 4)), ids(n, (e,)), sorted_receivers(n, e)),
-            gradient_of(_graph_attention, (0, 1)),
-        ),
-        _program(
-            "link scores",
-            lambda: (values((n, 64)), ids(n, (e,)), ids(n, (e,))),
-            gradient_of(lambda t, i, j: (t[i] * t[j]).sum(-1)),
-        ),
-        _program(
-            "weighted bags",
-            lambda: (values((n, 64)), ids(n, (bags, 32)), values((bags, 32))),
-            gradient_of(lambda t, i, w: (t[i] * w[..., None]).sum(1), (0, 2)),
-        ),
-        _program(
-            "ragged bags",
-            lambda: (values((n, 64)), ids(n, (slots,)), sorted_receivers(bags, slots)),
-            gradient_of(lambda t, i, bag: segment_sum(jnp.take(t, i, axis=0), bag, bags)),
-        ),
-        _program(
-            "expert combine bf16",
-            lambda: (
-                values((8192 * s, 512), BF16),
-                ids(8192 * s, (2048 * s, 4)),
-                values((2048 * s, 4), BF16),
-            ),
-            gradient_of(lambda t, i, w: jnp.einsum("tk,tkd->td", w, t[i]), (0, 2)),
-        ),
-        _program(
-            "embedding bf16",
-            lambda: (values((16000, 512), BF16), ids(16000, (8192 * s,))),
-            gradient_of(lambda t, i: t[i]),
-        ),
-        _program(
-            "neighbour-list forces",
-            lambda: (values((20000 * s, 3)), ids(20000 * s, (20000 * s, 64))),
-            jax.grad(lambda x, i: pair_energy(x, jnp, i)),
-        ),
-    ]
-
-
 def _eager() -> list[Workload]:
     def call(name: str, index: Function, **options: Any) -> Workload:
         ours = functools.partial(jg.take, axis=0, **options)
@@ -288,7 +217,7 @@ def groups(s: int) -> dict[str, list[Workload]]:
     return {
         "traps": _traps(s),
         "direct": _direct(s),
-        "models": _models(s),
+        "models": models.workloads(s),
         "ragged": ragged.workloads(s),
         "sparse": sparse.workloads(s),
         "eager": _eager(),

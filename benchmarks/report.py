@@ -1,18 +1,11 @@
-"""Results as Markdown tables and as a chart.
+"""Results as Markdown tables and as a chart."""
 
-python -m benchmarks.report CHART.png RUN.json ... charts the main groups of several runs.
-"""
-
-import json
 import statistics
-import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
-Results = dict[str, list[Row]]
+from benchmarks.runs import Row, Run
 
-MAIN_GROUPS = ("forward", "gradient", "forms", "sum", "model")
 PEERS = {
     "jax": "JAX",
     "torch": "PyTorch",
@@ -21,6 +14,9 @@ PEERS = {
     "deterministic": "repeatable XLA",
 }
 VARIANTS = {"ffi": '"ffi"', "tuned": "autotune"}  # of ours
+PACKAGES = {"jax": "JAX", "torch": "PyTorch"}
+LONGEST_TABLE = 30  # rows; of a larger group, only the worst are shown
+WORST_SHOWN = 8
 
 
 def speedup(row: Row, peer: str) -> float | None:
@@ -30,79 +26,112 @@ def speedup(row: Row, peer: str) -> float | None:
     return times[peer] / ours if peer in times else None
 
 
+def speedups(rows: Sequence[Row], peer: str) -> list[float]:
+    return [ratio for row in rows if (ratio := speedup(row, peer))]
+
+
+def summary(rows: Sequence[Row], peer: str) -> str:
+    """The median and the worst."""
+    ratios = speedups(rows, peer)
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}x)" if ratios else ""
+
+
+def label(row: Row) -> str:
+    return row["name"] + ("" if row["native"] else " (XLA)")
+
+
 def line(row: Row) -> str:
-    times = "  ".join(
-        f"{name} {seconds * 1e3:.3f}" for name, seconds in sorted(row["seconds"].items())
+    times = sorted(row["seconds"].items())
+    shown = "  ".join(f"{name} {seconds * 1e3:.3f}" for name, seconds in times)
+    for kernel, seconds in row.get("candidates", {}).items():
+        shown += f"\n{'':27}{row['seconds']['jax'] / seconds:6.2f}x  {kernel}"
+    return f"{label(row):34}{speedup(row, 'jax'):6.2f}x  ms: {shown}"
+
+
+def origin(run: Run) -> str:
+    versions = ", ".join(f"{PACKAGES.get(k, k)} {v}" for k, v in run["versions"].items())
+    return (
+        f"{run['hardware']}; {versions}; scale {run['scale']}; commit {run['commit']}. "
+        f"By `{run['command']}`. {run.get('note', '')}"
+    ).strip()
+
+
+def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:.2f}x" if value else ""
+
+
+def _cells(row: Row) -> dict[str, str]:
+    """By heading."""
+    times = row["seconds"]
+    cells = {"workload": label(row), "ms": f"{times['ours'] * 1e3:.3g}"}
+    cells |= {f"vs {name}": _ratio(speedup(row, peer)) for peer, name in PEERS.items()}
+    for variant, name in VARIANTS.items():
+        cells[f"{name} vs JAX"] = _ratio(variant in times and times["jax"] / times[variant])
+    kernels = row.get("candidates", {})
+    best = min(kernels, key=kernels.get, default="")
+    cells["fastest kernel vs JAX"] = best and f"{best}: {_ratio(times['jax'] / kernels[best])}"
+    sizes = [f"{size / 2**20:.1f}" for size in row.get("temporary_bytes", ())] or ["", ""]
+    cells["temporary MiB"], cells["JAX's"] = sizes
+    return cells
+
+
+def table(rows: Sequence[Row]) -> str:
+    shown, totals = list(rows), []
+    if len(rows) > LONGEST_TABLE:
+        shown = sorted(rows, key=lambda row: speedup(row, "jax") or 0)[:WORST_SHOWN]
+    for name, average in (
+        ("median", statistics.median),
+        ("geometric mean", statistics.geometric_mean),
+    ):
+        total = {"workload": f"**{name} of {len(rows)}**"}
+        for peer, heading in PEERS.items():
+            if ratios := speedups(rows, peer):
+                total[f"vs {heading}"] = f"**{average(ratios):.2f}x**"
+        totals.append(total)
+    lines = [*map(_cells, shown), *totals]
+    header = [heading for heading in lines[0] if any(cells.get(heading) for cells in lines)]
+    return markdown(header, [[cells.get(heading, "") for heading in header] for cells in lines])
+
+
+def tables(run: Run) -> str:
+    return "\n\n".join(
+        f"### {group}{', the worst' * (len(rows) > LONGEST_TABLE)}\n\n{table(rows)}"
+        for group, rows in run["groups"].items()
     )
-    path = "" if row["native"] else " (XLA)"
-    return f"{row['name']:28}{speedup(row, 'jax'):6.2f}x{path}  ms: {times}"
 
 
-def table(rows: list[Row]) -> str:
-    ratios = {peer: [speedup(row, peer) for row in rows] for peer in PEERS}
-    ratios = {peer: column for peer, column in ratios.items() if any(column)}
-    variants = [name for name in VARIANTS if any(name in row["seconds"] for row in rows)]
-    memory = ["temporary MiB", "JAX's"] * ("temporary_bytes" in rows[0])
-    extra = [*(f"{VARIANTS[name]} vs JAX" for name in variants), *memory]
-    lines = [["workload", "ms", *(f"vs {PEERS[peer]}" for peer in ratios), *extra]]
-    lines.append(["---", *["---:"] * (len(lines[0]) - 1)])
-    for i, row in enumerate(rows):
-        times = row["seconds"]
-        cells = [column[i] for column in ratios.values()]
-        cells += [times["jax"] / times[name] if name in times else None for name in variants]
-        name = row["name"] + ("" if row["native"] else " (XLA)")
-        lines.append(
-            [name, f"{times['ours'] * 1e3:.3g}", *(f"{c:.2f}x" if c else "" for c in cells)]
-        )
-        lines[-1] += [f"{size / 2**20:.1f}" for size in row.get("temporary_bytes", ())]
-    means = (statistics.geometric_mean(filter(None, column)) for column in ratios.values())
-    lines.append(
-        ["**geometric mean**", "", *(f"**{mean:.2f}x**" for mean in means), *[""] * len(extra)]
-    )
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def tables(results: Results) -> str:
-    return "\n\n".join(f"### {group}\n\n{table(rows)}" for group, rows in results.items())
-
-
-def chart(runs: dict[str, Results], path: Path) -> None:
-    """Speed-ups over plain JAX, a panel for each run. Needs matplotlib."""
+def chart(panels: Mapping[str, Mapping[str, Sequence[Row]]], path: Path) -> None:
+    """A dot for each workload, and a line of them for each named group. Needs matplotlib."""
     from matplotlib.figure import Figure
 
-    groups = list(next(iter(runs.values())))
-    height = sum(len(rows) + 1 for rows in next(iter(runs.values())).values())
-    figure = Figure(figsize=(2.5 + 4 * len(runs), 1 + 0.19 * height), layout="constrained")
-    panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
-    for panel, (title, results) in zip(panels, runs.items(), strict=True):
-        labels: list[str] = []
-        for number, group in enumerate(groups):
-            labels.append(group.upper())
-            for row in results[group]:
-                ratio = speedup(row, "jax") or 1
-                colour = f"C{number}" if row["native"] else "0.6"
-                panel.barh(len(labels), ratio - 1, left=1, color=colour)
-                note = f" {ratio:.1f}x" + ("" if row["native"] else " (left to XLA)")
-                panel.text(max(ratio, 1), len(labels), note, va="center", fontsize=7)
-                labels.append(row["name"])
+    heights = [len(groups) + 0.6 for groups in panels.values()]
+    figure = Figure(figsize=(9, 1.3 + 0.45 * sum(heights)), layout="constrained")
+    axes = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (title, groups) in zip(axes, panels.items(), strict=True):
+        for peer, colour, shift in (("jax", "C0", -0.17), ("torch", "C1", 0.17)):
+            legend = f"over {PEERS[peer]}"
+            for number, rows in enumerate(groups.values()):
+                if ratios := speedups(rows, peer):
+                    at = number + shift
+                    panel.plot(ratios, [at] * len(ratios), ".", c=colour, alpha=0.6, label=legend)
+                    panel.plot(statistics.median(ratios), at, "|", c="black", ms=11, mew=1.5)
+                    legend = ""
         panel.set_xscale("log")
-        panel.set_xlim(0.5, panel.get_xlim()[1] * 1.8)
-        ticks = [t for t in (0.5, 1, 2, 5, 10, 20, 50, 100) if t < panel.get_xlim()[1]]
-        panel.set_xticks(ticks, [f"{t}x" for t in ticks])
-        panel.set_yticks(range(len(labels)), labels, fontsize=8)
-        panel.set_ylim(len(labels), -1)
+        panel.set_yticks(range(len(groups)), list(groups), fontsize=9)
+        panel.set_ylim(len(groups) - 0.4, -0.6)
         panel.minorticks_off()
         panel.tick_params(axis="y", length=0)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set_title(title, fontsize=9)
-        panel.set_xlabel("speed over plain JAX")
+        panel.set_title(title, fontsize=10, loc="left")
         panel.spines[["top", "right", "left"]].set_visible(False)
+    low, high = axes[-1].get_xlim()
+    ticks = [t for t in (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000) if low <= t <= high]
+    axes[-1].set_xticks(ticks, [f"{t}x" for t in ticks])
+    axes[-1].set_xlabel("speed of jaxgather: a dot for each workload, and a bar at the median")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     figure.savefig(path, dpi=110)
-
-
-if __name__ == "__main__":
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    saved = [json.loads(Path(name).read_text()) for name in sys.argv[2:]]
-    runs = {run["title"]: {group: run["results"][group] for group in MAIN_GROUPS} for run in saved}
-    chart(runs, Path(sys.argv[1]))

@@ -1,0 +1,117 @@
+"""Writes every figure of the README and the docs from the runs in benchmarks/published.
+
+python -m benchmarks.publish
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from benchmarks import report, runs
+
+ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/figures.md"
+BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+# By the name of the file.
+RUNS = {
+    "cpu": "CPU",
+    "cpu-warm": "CPU, warm",
+    "cpu-newest": "CPU, newest JAX",
+    "cpu-sharded": "Four CPU devices",
+    "gpu": "GPU",
+}
+PROGRAMS = {
+    "models": "training code under `accelerate`",
+    "ragged": "ragged sums and edge scores",
+    "sparse": "sparse training steps",
+    "traps": "`accelerate` where a kernel would lose",
+    "direct": "direct calls where it might",
+    "model": "model steps around one direct call",
+}
+CALLS = {
+    "forward": "gathers",
+    "gradient": "their gradients",
+    "sum": "`gather_sum`",
+    "sweep": "random calls",
+    "sweep-gradient": "random gradients",
+    "small": "tiny calls",
+}
+MORE_CALLS = {
+    "sum-gradient": "gradients of `gather_sum`",
+    "forms": "masks, padded windows, N-d indices",
+    "spread": "gradients, for five spreads of indices",
+    "odd": "odd sizes",
+    "eager": "tiny calls with no `jit`",
+}
+# The run and the peer of each column.
+COLUMNS = {
+    "CPU, over JAX": ("cpu", "jax"),
+    "warm": ("cpu-warm", "jax"),
+    "newest JAX": ("cpu-newest", "jax"),
+    "over PyTorch": ("cpu", "torch"),
+    "GPU, over JAX": ("gpu", "jax"),
+    "GPU, over PyTorch": ("gpu", "torch"),
+}
+
+Published = Mapping[str, runs.Run]
+
+
+def read() -> Published:
+    return {name: runs.read(ROOT / "benchmarks/published" / f"{name}.json") for name in RUNS}
+
+
+def _summaries(published: Published, title: str, groups: Mapping[str, str]) -> str:
+    def rows(run: str, group: str) -> Sequence[runs.Row]:
+        return published[run]["groups"].get(group, [])
+
+    columns = {
+        heading: [report.summary(rows(run, group), peer) for group in groups]
+        for heading, (run, peer) in COLUMNS.items()
+    }
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    names = [f"{name} ({len(rows('cpu', group))})" for group, name in groups.items()]
+    return report.markdown([title, *columns], list(zip(names, *columns.values(), strict=True)))
+
+
+def _blocks(published: Published) -> dict[str, str]:
+    cpu, gpu = published["cpu"], published["gpu"]
+    return {
+        "programs": _summaries(published, "whole programs", PROGRAMS),
+        "calls": _summaries(published, "single calls", CALLS),
+        "all calls": _summaries(published, "single calls", CALLS | MORE_CALLS),
+        "machines": f"The CPU is {cpu['hardware']}. **The last commit that ran on a GPU is "
+        f"{gpu['commit']}, on one {gpu['hardware']}.**",
+        "runs": "\n".join(
+            f"- **{title}**, in `{name}.json`: {report.origin(published[name])}"
+            for name, title in RUNS.items()
+        ),
+        "workloads": "\n\n".join(
+            f"## {RUNS[name]}\n\n{report.tables(published[name])}"
+            for name in ("cpu", "cpu-sharded", "gpu")
+        ),
+    }
+
+
+def updated(page: str, published: Published) -> str:
+    blocks = _blocks(published)
+    return BLOCK.sub(lambda found: f"{found[1]}{blocks[found[2]]}\n{found[3]}", page)
+
+
+def _chart(published: Published) -> None:
+    def panel(run: str, groups: Mapping[str, str]) -> dict[str, Sequence[runs.Row]]:
+        found = published[run]["groups"]
+        return {name.replace("`", ""): found[g] for g, name in groups.items() if g in found}
+
+    panels = {
+        f"Whole programs: {published['cpu']['hardware']}": panel("cpu", PROGRAMS),
+        "Single calls on that CPU": panel("cpu", CALLS),
+        published["gpu"]["hardware"]: panel("gpu", PROGRAMS | CALLS),
+    }
+    report.chart(panels, ROOT / "docs/speed.png")
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(updated(path.read_text(), read()))
+    _chart(read())

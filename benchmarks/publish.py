@@ -26,7 +26,7 @@ PROGRAMS = {
     "ragged": "ragged sums and edge scores",
     "sparse": "sparse training steps",
     "traps": "`accelerate` where a kernel would lose",
-    "direct": "direct calls where it might",
+    "direct": "direct calls where one might lose",
     "model": "model steps around one direct call",
 }
 CALLS = {
@@ -36,13 +36,13 @@ CALLS = {
     "sweep": "random calls",
     "sweep-gradient": "random gradients",
     "small": "tiny calls",
+    "eager": "tiny calls with no `jit`",
 }
 MORE_CALLS = {
     "sum-gradient": "gradients of `gather_sum`",
     "forms": "masks, padded windows, N-d indices",
     "spread": "gradients, for five spreads of indices",
     "odd": "odd sizes",
-    "eager": "tiny calls with no `jit`",
 }
 # The run and the peer of each column.
 COLUMNS = {

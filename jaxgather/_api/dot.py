@@ -102,7 +102,7 @@ def _gather_dot(
     )
     inputs = inputs.replace(segment_ids=segments.ids_from_indices(of_b, in_b.indices[0][..., 0]))
     if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:
-        wide = np.dtype(np.int32)  # the kernels write no less, and the upper bits are cut off below
+        wide = np.dtype(np.int32)  # the kernels write 32 bits; the cast below drops the upper ones
     job = Job("weights", np.finfo(wide).dtype if is_complex else wide, access)
 
     def real_part(dense: jax.Array) -> jax.Array:

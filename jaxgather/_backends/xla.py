@@ -123,7 +123,9 @@ def _run_ordinary(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
 
 
 def _reads_padded_copy(job: Job) -> bool:
-    """Padding spares working out the place of every element. The copy must be the smaller part."""
+    """A padded copy of the table spares working out the place of every element. It is made only if
+    it is at most half the size of the result.
+    """
     access = job.access
     has_windows = any(access.slice_sizes[a] != 1 for a in access.indexed)
     if not (job.only_copies and access.padded and has_windows and access.is_static):
@@ -136,8 +138,8 @@ def _reads_padded_copy(job: Job) -> bool:
 
 
 def _from_padded_copy(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
-    """A window that starts beyond the padding holds the same as one at its end, which `read` clips
-    it to.
+    """Each side gets one window's width of padding. A window that starts further out holds the
+    same values as the outermost one, so clipping its start changes nothing.
     """
     access, table, starts = job.access, inputs["table"], {}
     widths = [(w, w) if a in access.indexed else (0, 0) for a, w in enumerate(access.slice_sizes)]

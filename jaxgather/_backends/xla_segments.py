@@ -16,7 +16,7 @@ from jaxgather._core.access import Access
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
-FEW_COLUMNS = 4
+UNROLLED_COLUMNS = 4  # a row of up to this many floats is summed column by column
 
 
 def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
@@ -64,7 +64,7 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
 def _row_sums(terms: jax.Array, row_axes: Sequence[int]) -> jax.Array:
     """XLA:CPU would store floats for a library's reduction, which a few columns do not repay."""
     length = math.prod(terms.shape[a] for a in row_axes)
-    is_short = isinstance(length, int) and length <= FEW_COLUMNS
+    is_short = isinstance(length, int) and length <= UNROLLED_COLUMNS
     if not is_short or jnp.issubdtype(terms.dtype, jnp.integer):
         return lax.reduce_sum(terms, row_axes)
     terms = terms.reshape(*terms.shape[: terms.ndim - len(row_axes)], length)

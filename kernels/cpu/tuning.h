@@ -257,10 +257,10 @@ inline bool stays_cached(int64_t section_bytes, const Config& config) {
   return section_bytes <= config.cached_bytes / 2;
 }
 
-// Rows of up to this many elements are *quick* if they need no prefetch, and otherwise need only
-// one. Testing whether a quick row is in a range costs as much as adding it. So a section of them
-// is cut only if it is beyond the L2 cache, and then into no fewer ranges than this.
+// One prefetch covers a row of this many elements. It is *quick* if its section needs no prefetch.
 constexpr int kTinyRowLength = 4;
+// Testing whether a quick row is in a range costs as much as adding it. So a section of them is cut
+// only if it is beyond the L2 cache, and there are threads for at least this many ranges.
 constexpr int kLeastQuickRanges = 4;
 
 // Short rows are sampled, to split them among threads by work; see scatter/crowding.h. The sample

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Protocol, cast
+from typing import Protocol, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,10 +32,17 @@ class CpuExtension(Extension, Protocol):
 class CpuBackend(NativeBackend):
     extension: CpuExtension | None = None
     config: Mapping[str, int] = dataclasses.field(default_factory=lambda: CACHES.settings)
+    sizes: caches.Caches = CACHES
 
-    costs = CpuCosts(CACHES)
     runs_on_host = True
     widened_in_collectives = (np.dtype(jnp.bfloat16),)
+
+    @property
+    def costs(self) -> CpuCosts:
+        return CpuCosts(self.sizes)
+
+    def for_any_host(self) -> Self:
+        return dataclasses.replace(self, config=caches.Caches().settings, sizes=caches.Caches())
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
         offer = super().offer(job, inputs)
@@ -47,6 +54,8 @@ class CpuBackend(NativeBackend):
             ]
         if job.output == "table" and (job.may_sum_long or job.is_said_sorted):
             candidates.sort(key=lambda c: c.kernel != SEGMENT_SUMS)
+        if job.output == "table" and job.must_sum_in_blocks:
+            candidates = [c for c in candidates if c.kernel == SEGMENT_SUMS] or candidates
         return offer._replace(candidates=tuple(candidates))
 
     def facts(self) -> list[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol, Self, cast
 
 import jax
@@ -47,10 +47,13 @@ class CudaExtension(Extension, Protocol):
 class CudaBackend(NativeBackend):
     extension: CudaExtension | None = None
 
-    costs = CudaCosts()
     xla_is_repeatable = False
     # XLA's scatter trusts `unique_indices` by dropping its atomics.
     false_hints_are_harmless = False
+
+    @property
+    def costs(self) -> CudaCosts:
+        return CudaCosts()
 
     def for_these_devices(self) -> Self:
         problem = self._device_problem
@@ -107,6 +110,9 @@ class CudaBackend(NativeBackend):
             call = self._with_rows_sorted(call, candidate, sorting)
         return in_own_buffer(self.emit(call)[0])
 
+    def emit(self, call: CustomCall) -> Sequence[jax.Array]:
+        return super().emit(apart_from_base(call))
+
     def run_compact(
         self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate
     ) -> tuple[jax.Array, jax.Array]:
@@ -143,6 +149,17 @@ def _forms(job: Job, inputs: Inputs[Typed], candidate: Candidate) -> Iterable[Ca
     if candidate.kernel == SEGMENT_SUMS and cuda_segments.needs_sorting(job, inputs):
         return cuda_sorting.variants(candidate, cuda_segments.flat_job(job).shape[0])
     return [candidate]
+
+
+def apart_from_base(call: CustomCall) -> CustomCall:
+    """Keeps XLA:GPU from passing an input as a slice of the base, which the call overwrites.
+
+    It does that in `h.at[i].add(h[:n])`.
+    """
+    if not any(role == "base" for role, _ in call.arguments):
+        return call
+    stored = [(r, x if r == "base" else lax.optimization_barrier(x)) for r, x in call.arguments]
+    return call._replace(arguments=stored)
 
 
 def in_own_buffer(result: jax.Array) -> jax.Array:

@@ -49,7 +49,6 @@ class NativeBackend(Backend):
     problem: str = ""
     config: Mapping[str, int] = dataclasses.field(default_factory=dict)  # in place of defaults
 
-    costs: ClassVar[Costs]
     # Whether it can still run a job that the program offloads to the host.
     runs_on_host: ClassVar[bool] = False
     # Whether XLA's scatter on this platform adds in the same order on every run.
@@ -58,6 +57,14 @@ class NativeBackend(Backend):
     false_hints_are_harmless: ClassVar[bool] = True
     # The types that XLA's all-reduce on this platform sends as float32.
     widened_in_collectives: ClassVar[tuple[np.dtype, ...]] = ()
+
+    @property
+    def costs(self) -> Costs:
+        raise NotImplementedError("a platform with no kernels has no costs")
+
+    def for_any_host(self) -> Self:
+        """This back end, with no setting that depends on the machine that Python runs on."""
+        return self
 
     def for_these_devices(self) -> Self:
         """This back end, or one with a problem if it cannot run on JAX's devices."""

@@ -23,6 +23,12 @@ class Target:
     false_hints_are_harmless: bool = True  # to XLA, on every platform that the program is for
     is_offloaded: bool = False  # the job or an input has been moved from the device to the host
     needs_resharding: bool = False  # running per shard would take a collective that XLA can avoid
+    spans_processes: bool = False  # each of which lowers the program for itself
+
+    @property
+    def backend(self) -> NativeBackend:
+        backend = native_backend(self.platform).for_these_devices()
+        return backend.for_any_host() if self.spans_processes else backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +52,7 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
     if wanted is None and target.is_exported:
         return xla("an exported program runs anywhere only without custom calls")
 
-    backend = native_backend(target.platform).for_these_devices()
+    backend = target.backend
     candidates, obstacle = _offer(backend, job, inputs, target)
     if not candidates and wanted == "ffi":
         raise NotImplementedError(
@@ -57,13 +63,15 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
         return xla(obstacle)
     if wanted is None and target.needs_resharding:
         return xla("running per shard would need a collective that XLA's partitioner can avoid")
-    if job.notes.tuned == (target.platform, XLA.kernel):
+    must_repeat = job.access.is_accurate and job.adds_floats and not backend.xla_is_repeatable
+    # XLA's path sums in blocks only where a segment's slots are adjacent.
+    xla_keeps_promises = not (must_repeat or job.must_sum_in_blocks)
+    if job.notes.tuned == (target.platform, XLA.kernel) and xla_keeps_promises:
         return xla("autotune measured it to be faster")
     for candidate in candidates:
         if job.notes.tuned == (target.platform, candidate.kernel):
             return Choice(backend, candidate)
     fastest = candidates[0]
-    must_repeat = job.access.is_accurate and job.adds_floats and not backend.xla_is_repeatable
     if wanted is None and not must_repeat:
         loss = fastest.slower_than_xla or cost.why_xla_is_faster(backend.costs, job, inputs)
         if loss:
@@ -72,10 +80,14 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
 
 
 def may_gain(job: Job, inputs: Inputs[Typed], *, at_any_size: bool) -> bool:
-    """Whether the cost rule of any back end favours its kernel. Tracing knows no platform."""
+    """Whether the cost rule of any back end favours its kernel.
+
+    Tracing knows neither the platform nor whether other hosts trace the same program.
+    """
+    every = (backend.for_any_host().costs for backend in NATIVE.values())
     return any(
-        cost.why_xla_is_faster(backend.costs, job, inputs, at_any_size=at_any_size) is None
-        for backend in NATIVE.values()
+        cost.why_xla_is_faster(costs, job, inputs, at_any_size=at_any_size) is None
+        for costs in every
     )
 
 

@@ -19,7 +19,7 @@ from jaxgather._core.access import Output
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
-from jaxgather._dispatch import local, reuse, running
+from jaxgather._dispatch import local, processes, reuse, running
 from jaxgather._dispatch.choice import Target
 from jaxgather._sharding import automatic, explicit
 
@@ -36,6 +36,9 @@ def _target_of(equation: Equation) -> Target:
     typed = 1 if mesh is None else math.prod(mesh.shape[name] for name in mesh.explicit_axes)
     is_auto_sharded = equation.device_count > typed
     in_host_memory = any(aval.memory_space == jax.memory.Space.Host for aval in equation.inputs)
+    is_shared = equation.device_groups.size > 1 and not equation.is_exported
+    if spans_processes := is_shared and jax.process_count() > 1:
+        processes.check_alike(equation.platforms[0])
     return Target(
         equation.platforms[0],
         is_exported=equation.is_exported,
@@ -46,6 +49,7 @@ def _target_of(equation: Equation) -> Target:
             native_backend(platform).false_hints_are_harmless for platform in equation.platforms
         ),
         is_offloaded=in_host_memory or _compat.is_offloaded(),
+        spans_processes=spans_processes,
     )
 
 

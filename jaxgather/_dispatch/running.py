@@ -10,7 +10,6 @@ from jax.extend import source_info_util
 from jax.sharding import NamedSharding
 
 from jaxgather import _compat
-from jaxgather._backends.platforms import native_backend
 from jaxgather._core.inputs import Inputs, Typed, with_roles
 from jaxgather._core.job import Job
 from jaxgather._dispatch.choice import Choice, Target, choose
@@ -94,7 +93,8 @@ def _split_call(target: Target, job: Job, inputs: Inputs[jax.Array]) -> automati
         target.platform,
         target.device_groups,
         jax.enable_x64.value,
-        automatic.exchanged_dtype(job, native_backend(target.platform).widened_in_collectives),
+        automatic.exchanged_dtype(job, target.backend.widened_in_collectives),
+        repr((one_device, target.backend.config)),
         run_natively,
         # Its address is part of the call's key, so no cache hides the choice from `explain`.
         notify and (lambda reason: notify(job, types, Choice.of_xla(reason))),

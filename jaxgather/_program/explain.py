@@ -20,7 +20,7 @@ from jaxgather._dispatch.choice import Choice
 from jaxgather._program import wording
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.inlining import placed_at
-from jaxgather._program.leaves import Leaves
+from jaxgather._program.leaves import Leaves, device_of
 from jaxgather._program.sites import is_jax_indexing, why_unsupported
 from jaxgather._program.sparse.verdicts import verdict_of
 from jaxgather._program.wording import counted, typed
@@ -56,8 +56,8 @@ def explain(
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
     was fused, the merged loops and the bytes moved. It then lists JAX's own gathers and scatters,
     with the reason that each was left alone, and which gradients are sparse. Nothing is run. The
-    arguments may hold `jax.ShapeDtypeStruct`s. `platform` is the current one by default, and
-    `"cuda"` needs no GPU.
+    arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of the arguments by default,
+    and `"cuda"` needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
     calls: list[_Call] = []
@@ -73,7 +73,8 @@ def explain(
     counts = collections.Counter(calls)
     largest = set(sorted(counts, key=lambda call: -call.bytes_moved)[:MOST_IN_FULL])
     in_full = [call for call in counts if call in largest]
-    parts = [f"{counted(len(calls), 'jaxgather call')} on {platform or jax.default_backend()}"]
+    platform = platform or device_of((args, kwargs)).platform
+    parts = [f"{counted(len(calls), 'jaxgather call')} on {platform}"]
     for number, each in enumerate(in_full, 1):
         lines = [f"{number}. {each.title}", each.verdict, f"source: {each.source}", *each.details]
         lines[2] += f", {counts[each]} times" * (counts[each] > 1)

@@ -5,6 +5,8 @@ from typing import Generic, TypeVar
 
 import jax
 
+from jaxgather._compat import Tracer
+
 Tree = TypeVar("Tree")
 
 
@@ -24,3 +26,15 @@ class Leaves(Generic[Tree]):
         return jax.tree.unflatten(
             self.structure, [next(given) if x is None else x for x in self.others]
         )
+
+
+def device_of(args: object) -> jax.Device:
+    """One of those on which `jit` would run a function of `args`."""
+    for leaf in jax.tree.leaves(args):
+        if isinstance(leaf, jax.ShapeDtypeStruct | jax.Array) and not isinstance(leaf, Tracer):
+            sharding = leaf.sharding if getattr(leaf, "committed", True) else None
+            is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+            if sharding is not None and not is_abstract:
+                return min(sharding.device_set, key=lambda device: device.id)
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+        return min(jax.device_put(0).devices(), key=lambda device: device.id)

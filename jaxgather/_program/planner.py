@@ -28,7 +28,7 @@ from jaxgather._program.rules import (
     segments,
     updates,
 )
-from jaxgather._program.sites import Site, as_site, site_of
+from jaxgather._program.sites import Site, as_site, has_promise_on_rounding, site_of
 
 Rule = Callable[[Graph, JaxprEqn], Rewrite | None]
 
@@ -44,10 +44,8 @@ _ALWAYS: tuple[Rule, ...] = (
 # These are undone unless the site that they make may run natively.
 _ON_TRIAL: tuple[Rule, ...] = (
     indices.unstack_indices,
-    updates.scatter_each_term,
     reshapes.gather_in_shape,
     reshapes.scatter_in_shape,
-    updates.scatter_each_term,  # again, for a sum that was behind a reshape
     segments.fuse_dots,
     bags.fuse_sum,
     segments.fuse_messages,
@@ -74,6 +72,7 @@ class _Trial(NamedTuple):
 class Planner:
     at_any_size: bool = False  # a `vmap` around the program will make every site larger
     judge: Judge | None = None
+    only_for_rounding: bool = False  # leave alone every level that JAX rounds as we promise
 
     # JAX caches compilations by the identity of a jaxpr, so each is planned once for each boundary,
     # and the result lives as long as the original. None means that nothing changed: an entry that
@@ -105,7 +104,8 @@ class Planner:
         return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr | None:
-        if not inlining.holds_site(jaxpr):
+        is_fine = self.only_for_rounding and not has_promise_on_rounding(jaxpr)
+        if is_fine or not inlining.holds_site(jaxpr):
             flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, boundary)
             eqns = [self._entered(eqn, flow) for eqn in jaxpr.eqns]
             return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)

@@ -1,5 +1,6 @@
 """A *site* is an equation of one of our primitives. JAX's gathers and scatter-adds become sites."""
 
+import dataclasses
 from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import NamedTuple, cast
@@ -7,14 +8,14 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxgather._api.arguments import as_fill, as_mode
 from jaxgather._api.lax import gather_geometry, scatter_geometry
 from jaxgather._compat import ShapedArray
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Access, Fill
-from jaxgather._core.dtypes import bit_width
+from jaxgather._core.dtypes import bit_width, sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
@@ -121,3 +122,15 @@ def as_site(eqn: JaxprEqn, arguments: Container[Var] = ()) -> JaxprEqn:
     if is_update and dtype.itemsize == 2 and access.is_static and access.density < SPARSE_UPDATES:
         job = job.with_notes(may_round_early=True)
     return Site(job, inputs, eqn.source_info).in_place_of(eqn)
+
+
+def has_promise_on_rounding(jaxpr: Jaxpr) -> bool:
+    """Whether a sum in it, or in its gradient, is one of narrow floats or a very long one."""
+    for eqn in jaxpr.eqns:
+        if site := site_of(as_site(eqn)):
+            scatter = dataclasses.replace(site.job, output="table").with_notes(is_planned=True)
+            if sum_dtype(scatter.dtype) != scatter.dtype or scatter.must_sum_in_blocks:
+                return True
+        if any(map(has_promise_on_rounding, jaxprs_in_params(eqn.params))):
+            return True
+    return False

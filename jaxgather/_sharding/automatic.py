@@ -48,6 +48,7 @@ class SplitCall:
     groups: tuple[tuple[int, ...], ...]  # as `Equation.device_groups`
     has_x64: bool
     exchanged_dtype: np.dtype  # in which the shards' sums are added
+    settings: str  # all else that `run` depends on, for the key
     # Runs a shard's job natively, or raises `LeftToXlaError`.
     run: Run = dataclasses.field(repr=False)
     # It is told the reason if the layout is left to XLA.

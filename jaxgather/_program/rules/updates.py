@@ -1,41 +1,14 @@
-"""Takes a scatter's updates apart, where they are a sum or a broadcast."""
+"""Scatters one column in place of several equal ones."""
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxgather._backends.platforms import native_backend
 from jaxgather._core import primitives
 from jaxgather._core.inputs import with_roles
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, rewrite_as
-from jaxgather._program.rules.gradients import addends
 from jaxgather._program.rules.layouts import can_sum
 from jaxgather._program.sites import site_of
-
-MOST_TERMS = 4  # each takes a pass of its own
-
-
-def scatter_each_term(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    """The gradient of rows that have several readers is a sum. Each of its terms may then fuse."""
-    site = site_of(eqn)
-    if site is None or not can_sum(site, "scatter_add") or site.job.notes.may_round_early:
-        return None
-    terms = addends(graph, [site.inputs["dense"]])
-    if terms.scatters or not 2 <= len(terms.arrays) <= MOST_TERMS:
-        return None
-    # Lowering cannot join the scatters again, so go by the platform that will most likely run them.
-    backend = native_backend(jax.default_backend())
-    if backend.extension is None or backend.costs.fuses_around_sums:
-        return None
-    given = site.inputs.replace(dense=None)
-
-    def scattered(*args: jax.Array) -> jax.Array | None:
-        inputs = with_roles(given.roles, args[: len(given.flat)])
-        for term in args[len(given.flat) :]:
-            inputs = inputs.replace(base=primitives.bind(site.job, inputs.replace(dense=term)))
-        return inputs.base
-
-    return rewrite_as(eqn, scattered, [*given.flat, *terms.arrays], spares=terms.arrays)
 
 
 def count_once_for_each_row(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:

@@ -87,6 +87,8 @@ def why_not_rows(job: Job, inputs: Inputs[Typed], rows: int) -> str | None:
     access, axis = job.access, row_axis(job.shape, rows)
     if not access.is_static or rows > INT32_ROOM:
         return "its sizes are symbolic, or it has over 2**30 rows"
+    if job.output == "weights":
+        return "it weighs the rows of a lookup"
     if job.output == "dense":
         is_ragged = inputs.segment_ids is not None and access.bag_axes.start == 0 and axis == 0
         return None if is_ragged and not _walks_table_in_bag(access) else "a sum reads all its rows"

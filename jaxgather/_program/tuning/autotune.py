@@ -18,6 +18,7 @@ import numpy as np
 from jaxgather import _compat
 from jaxgather._backends.platforms import as_platform, native_backend
 from jaxgather._program.accelerate import Arguments, Plan, default_plan, with_plan
+from jaxgather._program.leaves import device_of
 from jaxgather._program.tuning import cache as stored
 from jaxgather._program.tuning.search import Choices, Search
 from jaxgather._program.tuning.subject import Subject, plan_with
@@ -35,16 +36,16 @@ def autotune(
     """`accelerate(fn)`, with its choices settled by timing `fn(*args)` on the device of `args`.
 
     It switches groups of call sites between XLA and each native kernel, for about `seconds`, and
-    keeps a change only if it beats the noise. Plain `fn` is a candidate too. No argument is
-    consumed, even a donated one. Arguments of other shapes get the default choices. `cache` is a
-    JSON file in which the result is kept, by program, device and versions.
+    keeps a change only if it gives the same result and beats the noise. Plain `fn` is a candidate
+    too. No argument is consumed, even a donated one. Arguments of other shapes get the default
+    choices. `cache` is a JSON file in which the result is kept, by program, device and versions.
     """
     _check(fn, args, cache, seconds)
-    device = _device_of(args)
+    device = device_of(args)
     platform = as_platform(device.platform)
     subject, path = Subject(fn, args, platform), None if cache is None else Path(cache).expanduser()
     about = _about(device, platform)
-    key = hashlib.sha256(f"{about} {subject.build(None).fingerprint}".encode()).hexdigest()
+    key = hashlib.sha256(f"{about} {subject.fingerprint}".encode()).hexdigest()
 
     entry = _shared_entry(path, key)
     if entry is None:
@@ -86,12 +87,6 @@ def _shapes(arguments: Arguments) -> list[tuple[object, ...]]:
     return [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True)) for x in arrays]
 
 
-def _device_of(args: object) -> jax.Device:
-    arrays = [x for x in jax.tree.leaves(args) if isinstance(x, jax.Array)]
-    deciding = [x for x in arrays if x.committed] or [jax.device_put(0)]
-    return min(deciding[0].devices(), key=lambda device: device.id)
-
-
 def _about(device: jax.Device, platform: str) -> str:
     """All that a timing depends on, apart from the program."""
     versions = (f"{p} {importlib.metadata.version(p)}" for p in ("jaxgather", "jax", "jaxlib"))
@@ -101,10 +96,20 @@ def _about(device: jax.Device, platform: str) -> str:
 
 def _shared_entry(path: Path | None, key: str) -> stored.Entry | None:
     """The first process's, since the others may see another file or none."""
-    entry = stored.read(path, key) if path is not None and jax.process_index() == 0 else None
-    text = np.frombuffer(json.dumps(entry).encode(), np.uint8)
+    entry, refusal = None, ""
+    if path is not None and jax.process_index() == 0:
+        try:
+            entry = stored.read(path, key)
+        except stored.NotOursError as error:
+            refusal = str(error)
+        except OSError as error:
+            refusal = f"cache cannot be read ({error}); pass another path, or None"
+    text = np.frombuffer(json.dumps([entry, refusal]).encode(), np.uint8)
     length = int(_compat.from_first_process(np.int32(len(text))))
-    return json.loads(_compat.from_first_process(np.resize(text, length)).tobytes())
+    entry, refusal = json.loads(_compat.from_first_process(np.resize(text, length)).tobytes())
+    if refusal:
+        raise ValueError(refusal)
+    return entry
 
 
 def _agreed(seconds: float) -> float:

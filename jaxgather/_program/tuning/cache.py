@@ -1,10 +1,18 @@
 """The file in which `autotune` keeps its results. docs/format.md defines it."""
 
+import fcntl
+import hashlib
 import json
 import os
+import re
 import warnings
+from io import FileIO
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
+
+_KEY = "[0-9a-f]{64}"
+# Every cache starts like this, which identifies one that is no longer valid JSON.
+_OPENING = re.compile(rf'\s*\{{\s*"{_KEY}":\s*\{{\s*"about"'.encode())
 
 
 class Entry(TypedDict):
@@ -12,44 +20,79 @@ class Entry(TypedDict):
     kernels: dict[str, str] | None
 
 
-def _is_entry(value: object) -> bool:
-    if not isinstance(value, dict) or "kernels" not in value:
+class NotOursError(ValueError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"cache is {str(path)!r}, which holds something other than autotune's results; pass "
+            "the path of a new file, or of one that autotune wrote"
+        )
+
+
+def _is_sound(entry: object) -> bool:
+    if not isinstance(entry, dict) or "kernels" not in entry:
         return False
-    kernels = value["kernels"]
+    kernels = entry["kernels"]
     return kernels is None or (
         isinstance(kernels, dict) and all(isinstance(name, str) for name in kernels.values())
     )
 
 
-def _load(path: Path) -> tuple[dict[str, Entry], bool]:
-    """The sound entries, and whether that is all of the file."""
+def _parsed(path: Path, text: bytes) -> dict[str, Any] | None:
+    """None for a cache that is damaged."""
     try:
-        stored = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}, True
+        entries = json.loads(text) if text.strip() else {}
     except ValueError:
-        return {}, False
-    if not isinstance(stored, dict):
-        return {}, False
-    sound = {key: entry for key, entry in stored.items() if _is_entry(entry)}
-    return sound, len(sound) == len(stored)
+        if _OPENING.match(text):
+            return None
+        raise NotOursError(path) from None
+    is_ours = isinstance(entries, dict) and any(
+        re.fullmatch(_KEY, key) and isinstance(entry, dict) and {"about", "kernels"} <= set(entry)
+        for key, entry in entries.items()
+    )
+    if not (is_ours or entries == {}):
+        raise NotOursError(path)
+    return entries
 
 
 def read(path: Path, key: str) -> Entry | None:
-    entries, is_whole = _load(path)
-    if not is_whole:
-        warnings.warn(f"the autotune cache {path} is damaged, and is rewritten", RuntimeWarning, 4)
-        _store(path, entries)
-    return entries.get(key)
+    """Raises `NotOursError` for a file that `write` would refuse."""
+    if not path.exists():
+        return None
+    if not path.is_file():
+        raise NotOursError(path)
+    entry = (_parsed(path, path.read_bytes()) or {}).get(key)
+    return entry if _is_sound(entry) else None
 
 
 def write(path: Path, key: str, entry: Entry) -> None:
-    _store(path, {**_load(path)[0], key: entry})
+    """In place and under a lock, which keeps links, the mode and other writers' entries."""
+    try:
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            before = file.readall()
+            entries = _parsed(path, before)
+            if entries is None or not _is_sound(entries.get(key, entry)):
+                _keep_damaged(path, before)
+            after = json.dumps({**(entries or {}), key: entry}, indent=1) + "\n"
+            try:
+                _overwrite(file, after.encode())
+            except BaseException:  # such as a full disk, or Ctrl-C
+                _overwrite(file, before)
+                raise
+    except (OSError, NotOursError) as error:
+        warnings.warn(f"autotune could not store its result: {error}", RuntimeWarning, 3)
 
 
-def _store(path: Path, entries: dict[str, Entry]) -> None:
-    """In one step, so that another process never reads half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}")
-    partial.write_text(json.dumps(entries, indent=1) + "\n")
-    partial.replace(path)
+def _overwrite(file: FileIO, text: bytes) -> None:
+    file.seek(0)
+    while file.tell() < len(text):
+        file.write(text[file.tell() :])
+    file.truncate()
+
+
+def _keep_damaged(path: Path, text: bytes) -> None:
+    copy = path.with_name(f"{path.name}.damaged-{hashlib.sha256(text).hexdigest()[:8]}")
+    copy.touch(path.stat().st_mode & 0o777)
+    copy.write_bytes(text)
+    warnings.warn(f"the autotune cache {path} is damaged; it is kept as {copy}", RuntimeWarning, 4)

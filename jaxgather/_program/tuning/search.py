@@ -3,10 +3,12 @@
 import dataclasses
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
-# A kernel for some groups of sites, with the default for the rest. None is the plain function.
+# A kernel for some groups of sites, with the default for the rest. None is the plain function,
+# apart from what the promises on rounding need.
 Choices = Mapping[str, str] | None
 
 SAMPLE_SECONDS = 2e-3  # shorter programs are run several times for one sample
@@ -27,6 +29,9 @@ class Program(Protocol):
     def prepared(self) -> Callable[[], object]:
         """One run, to its end. What happens before that is not timed."""
 
+    def differs_from(self, default: Self) -> bool:
+        """Whether its result does, by more than rounding."""
+
 
 class Subject(Protocol):
     def build(self, choices: Choices) -> Program: ...
@@ -38,6 +43,13 @@ class Subject(Protocol):
 class _Entrant(NamedTuple):
     choices: Choices
     program: Program
+
+
+def _is_right(entrant: _Entrant, default: _Entrant, what: str) -> bool:
+    if differs := entrant.program.differs_from(default.program):
+        message = f"autotune drops {what}, since its result differs from that of the defaults"
+        warnings.warn(message, RuntimeWarning, 4)
+    return not differs
 
 
 @dataclasses.dataclass
@@ -52,16 +64,18 @@ class Search:
     def run(self) -> Choices:
         self._start = self.clock()
         best, plain = self._entrant({}), self._entrant(None)
-        seen = {best.program.fingerprint}
+        default, seen = best, {best.program.fingerprint}
         is_same = plain.program.fingerprint in seen
-        plain_leads = not is_same and self._beats(plain, best, "plain JAX")
+        may_race = not is_same and _is_right(plain, default, "plain JAX")
+        plain_leads = may_race and self._beats(plain, best, "plain JAX")
         for group, kernel in self._changes():
             assert best.choices is not None
             changed = self._entrant({**best.choices, group: kernel})
             if changed.program.fingerprint in seen:
                 continue
             seen.add(changed.program.fingerprint)
-            if self._beats(changed, best, f"{kernel} for {group}"):
+            what = f"{kernel} for {group}"
+            if _is_right(changed, default, what) and self._beats(changed, best, what):
                 best = changed
                 plain_leads = plain_leads and not self._beats(best, plain, "that over plain JAX")
         return None if plain_leads else best.choices
@@ -94,7 +108,7 @@ class Search:
 
     def _beats(self, new: _Entrant, old: _Entrant, what: str) -> bool:
         for entrant in (new, old):
-            self._sample(entrant, 1)  # it compiles
+            self._sample(entrant, 1)  # to warm it up
         runs = min(math.ceil(SAMPLE_SECONDS / self._sample(old, 1)), MOST_RUNS)
         gains: list[float] = []
         losses = 0

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxgather import _compat
 from jaxgather._backends.platforms import native_backend
 from jaxgather._backends.xla import XLA
 from jaxgather._program.accelerate import (
@@ -19,9 +20,11 @@ from jaxgather._program.accelerate import (
     planned_here,
     with_plan,
 )
+from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.planner import Planner
 from jaxgather._program.sites import Site
+from jaxgather._program.tuning import results
 from jaxgather._program.tuning.search import Choices
 from jaxgather._program.wording import typed
 
@@ -39,44 +42,77 @@ def group_of(site: Site) -> str:
 @dataclasses.dataclass(frozen=True)
 class _Judge:
     platform: str
-    kernels: Mapping[str, str]
+    kernels: Choices
     seen: dict[str, Site] = dataclasses.field(default_factory=dict)
 
     def verdict(self, site: Site) -> tuple[str, str] | None:
+        if self.kernels is None:
+            return self.platform, XLA.kernel
         group = group_of(site)
         self.seen.setdefault(group, site)
         return (self.platform, self.kernels[group]) if group in self.kernels else None
 
 
 def plan_with(platform: str, choices: Choices, seen: dict[str, Site]) -> Plan:
-    if choices is None:
-        return lambda jaxpr: jaxpr
-    return functools.partial(planned_here, Planner(judge=_Judge(platform, choices, seen)))
+    planner = Planner(judge=_Judge(platform, choices, seen), only_for_rounding=choices is None)
+    return functools.partial(planned_here, planner)
 
 
 class _Program:
     def __init__(self, jitted: Any, args: Sequence[object]) -> None:
-        lowered = jitted.lower(*args)
+        traced = jitted.trace(*args)
+        lowered = traced.lower()
         self.fingerprint = hashlib.sha256(lowered.as_text().encode()).hexdigest()
+        self._tolerance = results.tolerance_of(open_jaxpr(traced.jaxpr))
         self._donates = any(info.donated for info in jax.tree.leaves(lowered.args_info))
         self._jitted, self._args = jitted, args
 
+    def _fresh_args(self) -> Sequence[object]:
+        def fresh(leaf: object) -> object:
+            if isinstance(leaf, jax.Ref):
+                return jax.new_ref(leaf[...])
+            return jnp.copy(leaf) if self._donates and isinstance(leaf, jax.Array) else leaf
+
+        return jax.block_until_ready(jax.tree.map(fresh, self._args))
+
     def prepared(self) -> Callable[[], object]:
-        args = self._args
-        if self._donates:
-            args = jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, args)
-            jax.block_until_ready(args)
+        args = self._fresh_args()
         return lambda: jax.block_until_ready(self._jitted(*args))
+
+    def _results(self) -> list[jax.Array]:
+        args = self._fresh_args()
+        returned = jax.tree.leaves(self._jitted(*args))
+        written = [leaf[...] for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Ref)]
+        return [x for x in (*returned, *written) if x.dtype != jax.dtypes.float0]
+
+    def differs_from(self, default: "_Program") -> bool:
+        """A result on which `default` differs from itself is left out."""
+        expected = default._results()
+
+        def is_off(program: _Program) -> list[bool]:
+            pairs = zip(program._results(), expected, strict=True)
+            close = (results.are_close(*pair, default._tolerance) for pair in pairs)
+            return [_compat.in_any_process(not each) for each in close]
+
+        ours = is_off(self)
+        return any(ours) and any(a and not b for a, b in zip(ours, is_off(default), strict=True))
 
 
 class Subject:
     def __init__(self, fn: Callable[..., object], args: Sequence[object], platform: str) -> None:
         self._fn, self._platform = fn, platform
-        self._args = jax.tree.map(_own_copy, tuple(args))
+        self._args = jax.tree.map(_on_device, tuple(args))
         self._seen: dict[str, Site] = {}
 
+    @property
+    def fingerprint(self) -> str:
+        """Of the function as the user wrote it."""
+        return self._with(lambda jaxpr: jaxpr).fingerprint
+
     def build(self, choices: Choices) -> _Program:
-        plan = plan_with(self._platform, choices, self._seen)
+        return self._with(plan_with(self._platform, choices, self._seen))
+
+    def _with(self, plan: Plan) -> _Program:
         if jitted := jitted_with_plan(self._fn, lambda _: plan):
             return _Program(jitted, self._args)
         fn = with_plan(self._fn, lambda _: plan)
@@ -103,9 +139,7 @@ def _is_on_device(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.Ref)
 
 
-def _own_copy(leaf: object) -> object:
-    """NumPy arrays go to the device once, and the runs must not write to the caller's refs."""
-    if isinstance(leaf, jax.Ref):
-        return jax.new_ref(leaf[...])
+def _on_device(leaf: object) -> object:
+    """NumPy arrays go to the device once, and not in every run."""
     is_data = is_traceable_numpy(leaf) and getattr(leaf, "dtype", None) != jnp.bool_
     return jnp.asarray(leaf) if is_data else leaf

@@ -12,6 +12,7 @@ from jaxgather._api.reduce import gather_reduce, gather_sum
 from jaxgather._api.segment import segment_sum
 from jaxgather._api.take import gather_elements, take, take_along_axis
 from jaxgather._api.windows import gather_windows
+from jaxgather._dispatch import checks as _checks
 from jaxgather._dispatch import lowering as _lowering
 from jaxgather._program.accelerate import accelerate
 from jaxgather._program.explain import explain
@@ -46,5 +47,6 @@ __all__ = [
 ]
 
 _lowering.register()
+_checks.register()
 # So that the source line of a call is the user's, in `explain`, profiles and JAX's errors.
 _source_info.register_exclusion(_os.path.dirname(__file__) + _os.sep)

@@ -25,9 +25,9 @@ from jax.extend import core
 from jax.extend.core import Jaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
-from jax.interpreters.ad import UndefinedPrimal, Zero
+from jax.interpreters.ad import UndefinedPrimal, Zero, instantiate_zeros
 
-__all__ = ["ClosedJaxpr", "ShapedArray", "Tracer", "UndefinedPrimal", "Zero"]
+__all__ = ["ClosedJaxpr", "ShapedArray", "Tracer", "UndefinedPrimal", "Zero", "instantiate_zeros"]
 
 # The parameters of an equation. Each primitive has its own.
 Params = Mapping[str, Any]
@@ -69,13 +69,17 @@ class Total:
 
 
 def set_derivative_rules(
-    primitive: Primitive, jvp: Callable[..., object], transpose: Callable[..., Sequence[object]]
+    primitive: Primitive,
+    jvp: Callable[..., object],
+    transpose: Callable[..., Sequence[object]] | None = None,
 ) -> None:
     """`transpose(cotangent, args, totals, **params)` returns a cotangent for each argument.
 
     If it is given a `Total` for one, it may add into that and return None.
     """
     ad.primitive_jvps[primitive] = jvp
+    if transpose is None:
+        return
     ad.primitive_transposes[primitive] = lambda cotangent, *args, **params: transpose(
         cotangent, args, [None] * len(args), **params
     )
@@ -98,6 +102,19 @@ def set_derivative_rules(
 def set_batching_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
     """`rule(mapped axis, args, dims, **params)` returns the result and its mapped dimension."""
     batching.fancy_primitive_batchers[primitive] = rule
+
+
+def set_checkify_rule(primitive: Primitive, checks: Callable[..., object]) -> None:
+    """Has `checkify` report, for the primitive, what it finds in `checks(result, *args, **params)`."""
+    rules, check = (_optional("jax._src.checkify", n) for n in ("error_checks", "checkify_jaxpr"))
+
+    def rule(error: object, enabled: object, *args: object, **params: object) -> tuple[object, ...]:
+        result = primitive.bind(*args, **params)
+        program = jax.make_jaxpr(lambda: checks(result, *args, **params))()
+        return check(program, enabled, error)[0], result
+
+    if rules is not None:
+        rules[primitive] = rule
 
 
 def mapped_axis_first(array: jax.Array, dim: int | None, axis: MappedAxis) -> jax.Array:
@@ -129,6 +146,11 @@ class Equation:
     @property
     def inputs(self) -> list[ShapedArray]:
         return cast(list[ShapedArray], list(self.context.avals_in))
+
+    @property
+    def plain_inputs(self) -> list[ShapedArray]:
+        """Without weak types and the varying axes of a `shard_map`, which matter only to tracing."""
+        return [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in self.inputs]
 
     @property
     def result(self) -> ShapedArray:

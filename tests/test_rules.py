@@ -166,14 +166,6 @@ def test_a_reshape_into_heads_becomes_one_of_the_table():
     assert (site.job.access.segments.head_rank, site.types.dense.shape) == (1, (7, 2, 2))
 
 
-def test_each_term_of_the_updates_gets_a_scatter():
-    def fn(t, i, w):
-        return zeros_plus(i, t[i[::-1]] * w[..., None] + t[i // 2])
-
-    sites = checked_sites([updates.scatter_each_term, segments.fuse_messages], fn)
-    assert [site.job.access.segments.count for site in sites] == [7, 7]
-
-
 def test_the_divisor_of_a_mean_is_counted_once_for_each_row():
     def fn(t, i, w):
         return t / jnp.maximum(zeros_plus(i, jnp.ones((3, 5, 4))), 1)

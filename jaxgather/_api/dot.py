@@ -88,7 +88,7 @@ def _gather_dot(
     ragged = Segments(
         segments.check_count("the number of rows", b.shape[0]),
         head_rank=head_rank,
-        outside="clip" if options.mode == "promise_in_bounds" else "drop",
+        mode="clip" if options.mode == "raise" else options.mode,
     )
     (access, inputs), (of_b, in_b) = (
         access_of(

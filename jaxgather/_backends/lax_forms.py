@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxgather import _compat
-from jaxgather._backends.places import Places, both, select, steps_along
+from jaxgather._backends.places import Places, both, select, steps_along, through_gate
 from jaxgather._core.access import Access, Axis, geometry_of
+from jaxgather._core.dtypes import widened
+from jaxgather._core.inputs import Inputs
+from jaxgather._core.job import Job
 
 Scatter = Callable[..., jax.Array]
 
@@ -25,6 +29,12 @@ def may_merge_wrongly(indices: jax.Array) -> bool:
     return _compat.MERGES_SLICES_WRONGLY and not has_several
 
 
+def may_be_padded(extent: int, devices: int) -> bool:
+    """Whether an axis may be split unevenly over some of the devices, and copied to the rest."""
+    shards = (n for n in range(2, devices) if devices % n == 0)
+    return isinstance(extent, int) and extent < 2**31 and any(extent % n for n in shards)
+
+
 class LaxForm(NamedTuple):
     """An ordinary gather, whose result has our axis `order[d]` as its axis `d`."""
 
@@ -37,10 +47,26 @@ class LaxForm(NamedTuple):
         """Keeps an array that the operation reads or makes from its neighbours, if need be."""
         return lax.optimization_barrier(array) if may_merge_wrongly(self.indices) else array
 
-    def scatter(self, op: Scatter, base: jax.Array, updates: jax.Array, **hints: bool) -> jax.Array:
-        """`op` is `lax.scatter_add` or one of its kind."""
+    def scatter(
+        self,
+        op: Scatter,
+        base: jax.Array,
+        updates: jax.Array,
+        identity: ArrayLike,
+        devices: int,
+        **hints: bool,
+    ) -> jax.Array:
+        """`op` is `lax.scatter_add` or one of its kind, and `identity` changes nothing under it.
+
+        Where several of the `devices` hold each shard of the slots, and the shards do not divide
+        them, XLA's partitioner gives the padding the index 0. So make its updates harmless.
+        """
         numbers = lax.ScatterDimensionNumbers(*self.numbers)
         updates = lax.transpose(updates, self.order)
+        for d, extent in enumerate(updates.shape):
+            if d not in numbers.update_window_dims and may_be_padded(extent, devices):
+                is_real = lax.broadcasted_iota(np.int32, updates.shape, d) < extent
+                updates = select(is_real, updates, identity)
         return op(base, self.indices, updates, numbers, mode="drop", **hints)
 
 
@@ -91,16 +117,27 @@ def read(access: Access, table: jax.Array, places: Places) -> jax.Array:
     return lax.transpose(form.isolated(rows), np.argsort(form.order).tolist())
 
 
+def gated_rows(job: Job, inputs: Inputs[jax.Array], places: Places) -> jax.Array:
+    """The table's rows for a product. One that another shard holds must not make a NaN here."""
+    rows = read(
+        job.access.without_hints() if job.access.segments else job.access, inputs["table"], places
+    )
+    inside = None if inputs.dense_gate is None or job.output != "weights" else places.inside
+    return through_gate(job.access, inputs.table_gate, rows, inside)
+
+
 def add(
+    job: Job,
     access: Access,
     base: jax.Array | None,
     places: Places,
     updates: jax.Array,
     keep: jax.Array | None,
-    *,
-    in_blocks: bool,
 ) -> jax.Array:
-    """In the type of `updates`. It drops the slots that are outside, or not to `keep`."""
+    """The sums of `job`, into the table of `access` and in the type of `updates`.
+
+    It drops the slots that are outside, or not to `keep`.
+    """
     shape, coordinates = access.table_shape, dict(places.coordinates)
     if not coordinates:
         # XLA miscompiles a scatter with an empty index vector, so index a new axis of size 1.
@@ -111,9 +148,9 @@ def add(
     if keep is not None or has_windows:
         keep = both(keep, places.inside)
     parts = [_Updates(access, coordinates, updates, keep)]
-    total = None if base is None else base.astype(updates.dtype).reshape(access.table_shape)
-    for part in _in_blocks(parts[0]) if in_blocks else parts:
-        total = part.added_to(total)
+    total = None if base is None else widened(base, updates.dtype).reshape(access.table_shape)
+    for part in _in_blocks(parts[0]) if job.must_sum_in_blocks else parts:
+        total = part.added_to(total, job.notes.device_count)
     assert total is not None
     return total.reshape(shape)
 
@@ -124,7 +161,7 @@ class _Updates(NamedTuple):
     values: jax.Array
     keep: jax.Array | None
 
-    def added_to(self, base: jax.Array | None) -> jax.Array:
+    def added_to(self, base: jax.Array | None, devices: int) -> jax.Array:
         access, coordinates = self.access, dict(self.coordinates)
         if self.keep is not None:
             # XLA drops a window that overhangs, but StableHLO drops only the elements outside. A
@@ -138,6 +175,8 @@ class _Updates(NamedTuple):
             lax.scatter_add,
             zeros if base is None else form.isolated(base),
             self.values,
+            np.zeros((), self.values.dtype),
+            devices,
             unique_indices=access.unique_indices,
             indices_are_sorted=access.indices_are_sorted,
         )

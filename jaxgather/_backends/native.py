@@ -1,7 +1,6 @@
 """What the CPU and CUDA back ends share: a job as a custom call into a compiled extension."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -9,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgather._backends import encoding, segments
+from jaxgather._backends import encoding, gates, segments
 from jaxgather._backends.base import Backend, Candidate, Offer
 from jaxgather._backends.costs import Costs
 from jaxgather._backends.encoding import Attributes
 from jaxgather._backends.plan import make_plan
-from jaxgather._core.dtypes import bit_width
+from jaxgather._core.dtypes import bit_width, widened
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 
@@ -79,6 +78,7 @@ class NativeBackend(Backend):
             return Offer(obstacle=self.problem)
         if not job.access.is_static:
             return Offer(obstacle="its shapes are symbolic")
+        inputs = inputs.without_gates
         plan = make_plan(job, inputs)
         if obstacle := _type_obstacle(job, inputs) or encoding.size_obstacle(job, plan, inputs):
             return Offer(obstacle=obstacle)
@@ -88,9 +88,7 @@ class NativeBackend(Backend):
         return Offer(tuple(Candidate(**fields) for fields in found))
 
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
-        return segments.run_with_fill(
-            job, inputs, functools.partial(self.call, candidate=candidate)
-        )
+        return gates.with_nans(job, inputs, self.call(job, inputs.without_gates, candidate))
 
     def run_compact(
         self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate
@@ -121,7 +119,7 @@ _RESULT_ROLES = {"dense": "dense", "table": "table", "weights": "products"}
 
 def custom_call_for(job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> CustomCall:
     if inputs.weights is not None:
-        weights = inputs.weights.astype(encoding.kernel_sum_dtype(job, inputs))
+        weights = widened(inputs.weights, encoding.kernel_sum_dtype(job, inputs))
         inputs = inputs.replace(weights=weights)
     if inputs.segment_ids is not None:
         inputs = inputs.replace(segment_ids=segments.ids_of(job, inputs))

@@ -3,6 +3,7 @@
 These are the rules of `kernels/resolve.h`, for the XLA back end and for tables sharded by rows.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgather._core.access import Access, Axis
+from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
 INT32_ROOM = 2**30  # for a coordinate plus an axis size or a window position
@@ -97,3 +99,33 @@ def with_fills(
     outside, masked = job.access.fill.values(job.dtype)
     values = select(inside, values, outside)
     return values if mask is None else select(over_windows(job.access, mask), values, masked)
+
+
+def slots_inside(job: Job, indices: Sequence[jax.Array]) -> jax.Array | None:
+    """With the batch's rank. The job must not be padded."""
+    inside, windows = places_of(job, indices).inside, job.access.dimension_numbers.offset_dims
+    return None if inside is None else lax.squeeze(inside, windows)
+
+
+def multiplies_zeros(job: Job, inputs: Inputs[jax.Array]) -> jax.Array | None:
+    """The skipped slots whose product of zeros JAX would write; see `gates.py`."""
+    gates = {"table": inputs.table_gate, "dense": inputs.dense_gate}
+    is_written = gates.pop(job.output, None)
+    is_read = functools.reduce(both, gates.values())
+    return None if is_read is None else both(~is_read, is_written)
+
+
+def through_gate(
+    access: Access, gate: jax.Array | None, rows: jax.Array, inside: jax.Array | None = None
+) -> jax.Array:
+    """`rows`, with zeros where the gate is closed or the slot is not `inside`."""
+    keep = both(None if gate is None else over_windows(access, gate), inside)
+    return select(keep, rows, np.zeros((), rows.dtype))
+
+
+def with_zero_products(
+    job: Job, inputs: Inputs[jax.Array], keep: jax.Array | None
+) -> jax.Array | None:
+    """`keep`, of the gathered array's rank, and also the slots that multiply zeros."""
+    more = multiplies_zeros(job, inputs)
+    return keep if keep is None or more is None else keep | over_windows(job.access, more)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxgather._backends import ranking, xla_segments
 from jaxgather._backends.base import Backend, Candidate, Offer
-from jaxgather._backends.lax_forms import add, may_merge_wrongly, read
+from jaxgather._backends.lax_forms import add, gated_rows, may_be_padded, may_merge_wrongly, read
 from jaxgather._backends.places import (
     Places,
     both,
@@ -22,11 +22,13 @@ from jaxgather._backends.places import (
     places_of,
     select,
     start_of,
+    through_gate,
     with_fills,
+    with_zero_products,
 )
 from jaxgather._core.compact import into_compact_table
-from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.inputs import Inputs, Typed
+from jaxgather._core.dtypes import sum_dtype, widened
+from jaxgather._core.inputs import GATES, Inputs, Typed
 from jaxgather._core.job import Job
 
 
@@ -57,6 +59,7 @@ class XlaBackend(Backend):
             job.notes.contraction
             and inputs.table is not None
             and {"dense", "weights"} & {*inputs.roles}
+            and {*GATES}.isdisjoint(inputs.roles)
         ):
             return _contract(job, inputs, places)
         return _multiply_and_add(job, inputs, places)
@@ -83,6 +86,8 @@ def _is_ordinary(job: Job, inputs: Inputs[jax.Array]) -> bool:
     access = job.access
     extras = (access.padded, access.summed, access.wrap_negative_indices, needs_int64(access))
     needs_care = any(extras) or job.rounds_sums or job.must_sum_in_blocks
+    if job.output == "table":
+        needs_care |= any(may_be_padded(n, job.notes.device_count) for n in access.batch_shape)
     if needs_care or inputs.mask is not None or len(inputs.indices) != 1:
         return False
     (indices,), fill = inputs.indices, access.fill.values(job.dtype)[0]
@@ -184,19 +189,21 @@ def _multiply_and_add(job: Job, inputs: Inputs[jax.Array], places: Places) -> ja
     summed_axis = len(access.batch_shape) - 1
     factors = []
     if inputs.table is not None:
-        factors.append(read(access, inputs.table, places))
+        factors.append(gated_rows(job, inputs, places).astype(wide))
     if inputs.dense is not None:
-        dense = lax.expand_dims(inputs.dense, [summed_axis] if access.summed else [])
-        factors.append(jnp.broadcast_to(dense, [axis.extent for axis in access.axes]))
+        dense = lax.expand_dims(widened(inputs.dense, wide), [summed_axis] if access.summed else [])
+        dense = jnp.broadcast_to(dense, [axis.extent for axis in access.axes])
+        factors.append(through_gate(access, inputs.dense_gate, dense))
     if inputs.weights is not None:
-        factors.append(over_windows(access, inputs.weights))
-    terms = functools.reduce(lax.mul, [factor.astype(wide) for factor in factors])
+        factors.append(over_windows(access, widened(inputs.weights, wide)))
+    terms = functools.reduce(lax.mul, factors)
     mask = None if inputs.mask is None else over_windows(access, inputs.mask)
     if job.output == "table":
-        total = add(access, inputs.base, places, terms, mask, in_blocks=job.must_sum_in_blocks)
-        return total.astype(job.dtype)
+        keep = with_zero_products(job, inputs, mask)
+        return add(job, access, inputs.base, places, terms, keep).astype(job.dtype)
 
-    terms = select(both(places.inside, mask), terms, np.zeros((), wide))
+    keep = with_zero_products(job, inputs, both(places.inside, mask))
+    terms = select(keep, terms, np.zeros((), wide))
     if job.output == "dense":
         return lax.reduce_sum(terms, [summed_axis]).astype(job.dtype)
     return lax.reduce_sum(jnp.real(terms), access.dimension_numbers.offset_dims).astype(job.dtype)

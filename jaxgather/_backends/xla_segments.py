@@ -10,9 +10,19 @@ import numpy as np
 from jax import lax
 
 from jaxgather._backends import segments
-from jaxgather._backends.lax_forms import add, lax_form, read
-from jaxgather._backends.places import Places, both, over_windows, places_of, select, steps_along
+from jaxgather._backends.lax_forms import add, gated_rows, lax_form, read
+from jaxgather._backends.places import (
+    Places,
+    both,
+    over_windows,
+    places_of,
+    select,
+    steps_along,
+    through_gate,
+    with_zero_products,
+)
 from jaxgather._core.access import Access
+from jaxgather._core.dtypes import widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
@@ -24,40 +34,37 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     assert access.segments is not None
     dense_side, bag = segments.dense_side(access), access.bag_axes
     ids = over_windows(access, segments.ids_of(job, inputs))
-    always_inside = access.segments.outside == "clip" and job.output != "dense"
-    inside = None if always_inside else (ids >= 0) & (ids < access.segments.count)
+    inside = None if segments.clips_ids(job) else (ids >= 0) & (ids < access.segments.count)
     in_dense = Places({bag.start: ids}, inside)
     in_table = places_of(job, inputs.indices, clamp=job.output == "table")
     mask = None if inputs.mask is None else over_windows(access, inputs.mask)
 
-    factors = [] if inputs.table is None else [read(access, inputs.table, in_table)]
+    factors = [] if inputs.table is None else [gated_rows(job, inputs, in_table)]
     if inputs.dense is not None:
-        factors.append(read(dense_side, inputs.dense, in_dense))
-    if (fill := segments.fill_of(job)) is not None:
-        factors[-1] = select(inside, factors[-1], np.asarray(fill, factors[-1].dtype))
-        inside = None
-        if job.output == "weights":  # as JAX would multiply the two
-            factors[0] = select(in_table.inside, factors[0], np.zeros((), factors[0].dtype))
-            in_table = in_table._replace(inside=None)
+        rows = read(dense_side, inputs.dense, in_dense)
+        factors.append(through_gate(access, inputs.dense_gate, rows))
+    factors = [factor.astype(wide) for factor in factors]
     if inputs.weights is not None:
-        factors.append(over_windows(access, inputs.weights))
-    terms = functools.reduce(lax.mul, [factor.astype(wide) for factor in factors])
+        factors.append(over_windows(access, widened(inputs.weights, wide)))
+    terms = functools.reduce(lax.mul, factors)
 
-    in_blocks, keep = job.must_sum_in_blocks, both(mask, both(in_table.inside, inside))
+    keep = both(mask, both(in_table.inside, inside))
     if job.output == "weights":
-        rows = access.dimension_numbers.offset_dims
-        sums = _row_sums(jnp.real(terms), rows)
-        keep = None if keep is None else lax.squeeze(keep, rows)
+        row_axes, keep = access.dimension_numbers.offset_dims, with_zero_products(job, inputs, keep)
+        sums = _row_sums(jnp.real(terms), row_axes)
+        keep = None if keep is None else lax.squeeze(keep, row_axes)
         result = select(keep, sums, np.zeros((), sums.dtype))
     elif job.output == "table":
-        result = add(access, inputs.base, in_table, terms, both(mask, inside), in_blocks=in_blocks)
+        keep = with_zero_products(job, inputs, both(mask, inside))
+        result = add(job, access, inputs.base, in_table, terms, keep)
     elif access.reduction != "sum":
-        result = _extremes(access, terms, ids, keep)
+        result = _extremes(access, terms, ids, keep, job.notes.device_count)
     elif access.segments.count == 1:
+        keep = with_zero_products(job, inputs, keep)
         result = _reduced(access, "sum", select(keep, terms, np.zeros((), wide)))
     else:
-        keep = both(mask, in_table.inside)
-        result = add(dense_side, None, in_dense, terms, keep, in_blocks=in_blocks)
+        keep = with_zero_products(job, inputs, both(mask, in_table.inside))
+        result = add(job, dense_side, None, in_dense, terms, keep)
     return result.astype(job.dtype)
 
 
@@ -78,7 +85,7 @@ def _reduced(access: Access, name: str, values: jax.Array) -> jax.Array:
 
 
 def _extremes(
-    access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None
+    access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None, devices: int
 ) -> jax.Array:
     assert access.segments is not None
     dense_side, bag, count = segments.dense_side(access), access.bag_axes, access.segments.count
@@ -91,7 +98,7 @@ def _extremes(
             return _reduced(access, name, values)
         start = jnp.full(dense_side.table_shape, worst)
         form = lax_form(dense_side, places.coordinates)
-        return form.scatter(getattr(lax, f"scatter_{name}"), start, values)
+        return form.scatter(getattr(lax, f"scatter_{name}"), start, values, worst, devices)
 
     best = extreme(access.reduction.removeprefix("arg"), terms, keep)
     position = sum(

@@ -30,10 +30,6 @@ Output = Literal["dense", "table", "weights"]
 # The last two give the position in its bag of the first slot that wins, or -1.
 Reduction = Literal["sum", "max", "min", "argmax", "argmin"]
 
-# What a slot reads from the dense array if its segment id is out of range. Its write is dropped.
-# Unlike a dropped slot, a row of zeros still gives NaN for a weight of NaN.
-Outside = Literal["drop", "clip", "zero", "nan"]
-
 PADDED_MODES = ("pad", "edge", "wrap")
 
 
@@ -67,7 +63,7 @@ class Segments:
     count: int
     outer_rank: int = 0
     head_rank: int = 0
-    outside: Outside = "drop"
+    mode: str = "fill"  # for an id out of range; or "clip" or "promise_in_bounds"
     are_sorted: bool = False  # a hint
 
 
@@ -124,13 +120,6 @@ class Access:
 
     def with_fill(self, fill: Fill) -> "Access":
         return dataclasses.replace(self, fill=fill)
-
-    def for_tangent_of(self, role: str) -> "Access":
-        """What is read in place of that input is a constant, whose tangent is zero."""
-        segments = self.segments
-        if role == "dense" and segments is not None and segments.outside == "nan":
-            segments = dataclasses.replace(segments, outside="zero")
-        return dataclasses.replace(self, fill=Fill(), segments=segments)
 
     def without_hints(self) -> "Access":
         return dataclasses.replace(self, unique_indices=False, indices_are_sorted=False)

@@ -1,7 +1,9 @@
-"""Facts about number types."""
+"""Number types, and casts between them."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -14,3 +16,18 @@ def bit_width(dtype: np.dtype) -> int:
     if jnp.issubdtype(dtype, jnp.floating):
         return jnp.finfo(dtype).bits
     return jnp.iinfo(dtype).bits if jnp.issubdtype(dtype, jnp.integer) else 8 * dtype.itemsize
+
+
+def really_rounded(array: jax.Array) -> jax.Array:
+    """The same values. XLA:GPU would drop a cast to narrow floats that a cast back follows."""
+    if sum_dtype(array.dtype) == array.dtype:
+        return array
+    if array.dtype.itemsize == 1:  # `reduce_precision` cannot describe most of these types
+        return lax.optimization_barrier(array)
+    info = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, info.nexp, info.nmant)
+
+
+def widened(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`array.astype(dtype)`, which does not undo the cast that made `array`."""
+    return (really_rounded(array) if dtype.itemsize > array.dtype.itemsize else array).astype(dtype)

@@ -11,7 +11,19 @@ from jaxgather._core.access import Shape
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 
-Role = Literal["table", "base", "indices", "dense", "mask", "weights", "segment_ids", "offsets"]
+Role = Literal[
+    "table",
+    "base",
+    "indices",
+    "dense",
+    "mask",
+    "weights",
+    "segment_ids",
+    "offsets",
+    "table_gate",
+    "dense_gate",
+]
+GATES = ("table_gate", "dense_gate")
 
 
 class Typed(Protocol):
@@ -37,6 +49,9 @@ class Inputs(Generic[T]):
     # A ragged job has one of these, in int32 and with the batch's rank.
     segment_ids: T | None = None
     offsets: T | None = None
+    # Like a mask, but they only say why slots are skipped; see `_backends/gates.py`.
+    table_gate: T | None = None
+    dense_gate: T | None = None
 
     def __getitem__(self, role: Role) -> T:
         """The input with this role, which must be there."""
@@ -56,6 +71,10 @@ class Inputs(Generic[T]):
     @property
     def flat(self) -> list[T]:
         return [value for _, value in self.items()]
+
+    @property
+    def without_gates(self) -> "Inputs[T]":
+        return self.replace(table_gate=None, dense_gate=None)
 
     def map(self, fn: Callable[[T], U]) -> "Inputs[U]":
         return with_roles(self.roles, map(fn, self.flat))

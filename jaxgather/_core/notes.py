@@ -44,6 +44,9 @@ class Notes:
     # For the winners of a maximum or a minimum, which are picked element by element: how many rows
     # were looked up for each pick. That bounds the length of a sparse gradient.
     lookups_per_pick: Fraction | None = None
+    # Its indices are our own, and may well be out of range, so `checkify` passes it over.
+    is_unchecked: bool = False
+    device_count: int = 1  # over which XLA's partitioner may split it
     # From `autotune`: a platform, and the kernel to run there.
     tuned: tuple[str, str] | None = None
 
@@ -63,4 +66,5 @@ class Notes:
             fused=self.fused,
             contraction=self.contraction,
             lookups_per_pick=self.lookups_per_pick,
+            is_unchecked=self.is_unchecked,
         )

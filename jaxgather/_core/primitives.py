@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxgather import _compat
 from jaxgather._compat import Params, ShapedArray, UndefinedPrimal, Zero
 from jaxgather._core import specs
-from jaxgather._core.access import Access, Output, Shape
+from jaxgather._core.access import Access, Fill, Output, Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
@@ -144,9 +144,9 @@ def _jvp(
     sharding = specs.sharding_to_match(jax.typeof(result))
     moved = {r: t for r, t in zip(inputs.roles, tangents, strict=True) if not isinstance(t, Zero)}
     total = moved.pop("base", None)
+    linear = job.with_access(job.access.with_fill(Fill()))  # a fill is a constant
     for role, tangent in moved.items():
         base = total if output == "table" else None
-        linear = job.with_access(job.access.for_tangent_of(role))
         term = bind(linear, inputs.replace(base=base, **{role: tangent}), sharding)
         total = term if total is None or base is not None else total + term
     if total is None:
@@ -184,7 +184,7 @@ def _transpose(
         swapped = inputs.replace(**{"base": None, made: None, output: cotangent})
         others = cast(Inputs[jax.Array], swapped)
         dtype = _cotangent_dtype(job, made, aval.dtype, others)
-        transposed = Job(made, dtype, job.access.for_tangent_of(made), job.notes.of_transpose(made))
+        transposed = Job(made, dtype, job.access.with_fill(Fill()), job.notes.of_transpose(made))
         if made == "table" and total is not None and _add_into(total, transposed, others, aval):
             return None
         if transposed.only_copies:  # its table may be wider than the updates were

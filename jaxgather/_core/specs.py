@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgather._compat import ShapedArray
@@ -18,6 +19,12 @@ def explicit_mesh(shardings: Iterable[NamedSharding]) -> AbstractMesh | None:
 
 def sharding_to_match(aval: ShapedArray) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    sharding = jax.typeof(array).sharding
+    is_split = any(sharding.spec.partitions)
+    return jax.reshard(array, sharding.update(spec=PartitionSpec())) if is_split else array
 
 
 def spec_of(sharding: NamedSharding, rank: int) -> Spec:

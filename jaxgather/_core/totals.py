@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgather._core.access import Axis
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 
@@ -47,7 +47,7 @@ class Sum(NamedTuple):
             base, term = self.before_last, _joined([self.last, term])
         elif self.last is not None and base is not None and base.dtype != wide:
             # That total is rounded, so make it again. Nothing will read the old one.
-            before = None if self.before_last is None else self.before_last.astype(wide)
+            before = None if self.before_last is None else widened(self.before_last, wide)
             base = bind(self.last.job.with_dtype(wide), self.last.inputs.replace(base=before))
         job = term.job if base is None else term.job.with_dtype(base.dtype)
         return Sum(bind(job, term.inputs.replace(base=base)), term, base)

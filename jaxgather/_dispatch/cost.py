@@ -68,8 +68,11 @@ def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
     assert producers is not None
     assert readers is not None
     fuses_inputs = job.output != "table" or costs.fuses_around_sums
-    arrays = inputs.replace(base=None).items()
-    for (role, array), producer in zip(arrays, producers.replace(base=None).flat, strict=True):
+    arrays, made_by = (
+        inputs.without_gates.replace(base=None),
+        producers.without_gates.replace(base=None),
+    )
+    for (role, array), producer in zip(arrays.items(), made_by.flat, strict=True):
         is_gathered = role == "dense" and job.access.segments is not None
         if (fuses_inputs or is_gathered) and producer != STORED:
             share = UNSEEN_SHARE if producer == UNSEEN else INDEX_SHARE if role == "indices" else 1

@@ -61,12 +61,14 @@ def _lower(
     output: Output, equation: Equation, *args: ir.Value, **params: object
 ) -> Sequence[ir.Value]:
     job, values = primitives.unpack(output, args, params)
-    avals = with_roles(values.roles, equation.inputs)
+    avals = with_roles(values.roles, equation.plain_inputs)
     job = local.with_notes_completed(job, values, equation)
     if values.base is not None and local.is_zeros(values.base, equation):
         values, avals = values.replace(base=None), avals.replace(base=None)
     target, sharding = _target_of(equation), equation.result.sharding
     mesh = specs.explicit_mesh([sharding])
+    if target.is_auto_sharded:
+        job = job.with_notes(device_count=equation.device_count)
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:
         inputs = with_roles(values.roles, flat)
@@ -84,9 +86,10 @@ def _lower(
 def _lower_compact(
     equation: Equation, *args: ir.Value, job: Job, roles: tuple[Role, ...]
 ) -> Sequence[ir.Value]:
-    values, avals = with_roles(roles, args), with_roles(roles, equation.inputs)
+    values, avals = with_roles(roles, args), with_roles(roles, equation.plain_inputs)
     # A sort fuses with nothing. It also needs all the slots, so every device runs the whole job.
     job = job.with_notes(producers=values.map(lambda _: STORED), readers=Reader.MEMORY)
+    job = job.with_notes(device_count=equation.device_count)
     target = dataclasses.replace(_target_of(equation), is_auto_sharded=False)
 
     def run_on(platform: str, *flat: jax.Array) -> Sequence[jax.Array]:
@@ -115,9 +118,7 @@ def _emit(
             *flat, **{p: functools.partial(run_on, p) for p in platforms}
         )
 
-    # Weak types and the varying axes of a `shard_map` matter only while tracing, so drop them.
-    plain = [ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals.flat]
-    return equation.emit(run, values.flat, plain)
+    return equation.emit(run, values.flat, avals.flat)
 
 
 def _partition(

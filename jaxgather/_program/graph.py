@@ -1,8 +1,9 @@
 """One level of a program as the rules see it: who makes each value, and who reads it."""
 
 import collections
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ClosedJaxpr, ShapedArray
-from jaxgather._program.constructs import open_jaxpr
+from jaxgather._compat import ShapedArray
 from jaxgather._program.inlining import append_body
 from jaxgather._program.sites import Atom, type_of
 
@@ -54,10 +54,21 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
     return kept[::-1]
 
 
-def without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
-    body = open_jaxpr(program)
-    needed = body.replace(eqns=live(body.eqns, body.outvars))
-    return cast(ClosedJaxpr, needed) if body is program else program.replace(jaxpr=needed)
+def bind_equation(eqn: JaxprEqn, operands: Sequence[object]) -> Sequence[jax.Array]:
+    with at_its_place(eqn):
+        made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return made if eqn.primitive.multiple_results else [made]
+
+
+@contextlib.contextmanager
+def at_its_place(eqn: JaxprEqn) -> Iterator[None]:
+    """What is traced inside gets the equation's line of source, its name and its mesh."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
 
 
 class Graph:

@@ -15,6 +15,7 @@ from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._dispatch import choice
 from jaxgather._program import inlining
+from jaxgather._program.checks import with_originals
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.graph import Graph, Rewrite, live
@@ -120,6 +121,7 @@ class Planner:
         draft.apply(gradients.join_scatters)
         eqns, flow = draft.analysed()
         eqns = [self._entered(self._noted(eqn, flow), flow) for eqn in eqns]
+        eqns = with_originals(eqns, jaxpr.eqns)
         return jaxpr.replace(eqns=eqns, outvars=draft.results, debug_info=jaxpr.debug_info)
 
     def _entered(self, eqn: JaxprEqn, flow: Flow) -> JaxprEqn:

@@ -12,8 +12,8 @@ from jax import lax
 from jaxgather._backends import places
 from jaxgather._core import specs
 from jaxgather._core.access import Fill
-from jaxgather._core.dtypes import bit_width
-from jaxgather._core.inputs import Inputs
+from jaxgather._core.dtypes import bit_width, widened
+from jaxgather._core.inputs import GATES, Inputs
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED
 from jaxgather._core.specs import MeshAxes
@@ -77,7 +77,7 @@ def run_shard(how: Split, inputs: Inputs[jax.Array], run: Run, shard: Shard) -> 
     wide = shard.exchanged_dtype(job)
     part = run(job.with_access(local).with_dtype(wide), inputs.replace(base=None))
     total = shard.sum_over(part, reduced)
-    return (total if inputs.base is None else inputs.base.astype(wide) + total).astype(job.dtype)
+    return (total if inputs.base is None else widened(inputs.base, wide) + total).astype(job.dtype)
 
 
 def _without_padding(
@@ -92,7 +92,9 @@ def _without_padding(
         is_real = lax.iota(np.int32, length) < axis.extent - shard.index(names) * length
         if axis.batch is not None:
             others = [b for b in range(len(access.batch_shape)) if b != axis.batch]
-            mask = places.both(mask, lax.expand_dims(is_real, others))
+            is_real = lax.expand_dims(is_real, others)
+            gates = {role: gate | ~is_real for role, gate in inputs.items() if role in GATES}
+            mask, inputs = places.both(mask, is_real), inputs.replace(**gates)
             continue
         # Only dot products sum along a row. Both of their factors may hold NaN there.
         for role in ("table", "dense"):

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 from jaxgather._backends import places
 from jaxgather._core import primitives
 from jaxgather._core.access import Fill
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._program.graph import Graph, Labelled, Labels, Rewrite, arranged, rewrite_as
@@ -26,7 +26,8 @@ from jaxgather._program.rules.layouts import NEW_BAG, Layout, can_sum, has_movin
 from jaxgather._program.rules.products import (
     Factor,
     Values,
-    scattered_product,
+    are_surely_finite,
+    product_of,
     spanned_by,
     summed_product,
 )
@@ -53,9 +54,7 @@ def _touching(factors: Sequence[Factor], row: list[int]) -> tuple[list[Factor], 
 
 def _unread(job: Job, fill: Fill, inputs: Inputs[jax.Array]) -> tuple[jax.Array, jax.Array] | None:
     """The slots that `job` skips, and what the gather gave for them. Both have the batch's rank."""
-    inside = places.places_of(job, inputs.indices).inside
-    if inside is not None:
-        inside = lax.squeeze(inside, job.access.dimension_numbers.offset_dims)
+    inside = places.slots_inside(job, inputs.indices)
     read = places.both(inside, inputs.mask)
     if read is None:
         return None
@@ -104,6 +103,14 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         return None
     if is_dot and rows.masks and site.job.access.mode == "fill":
         return None
+    may_be_nan = not are_surely_finite(graph, others)
+    if is_dot and may_be_nan:
+        return None  # infinity times each term is not infinity times their sum
+    needs_gates = may_be_nan and bool(product.masks)
+    if needs_gates and any(
+        value != 0 and not np.isnan(value) for value in fill.values(site.job.dtype)
+    ):
+        return None
     if rows.masks:
         fill = fill._replace(masked=b"")
     made = bags.batch if is_dot else bags.dense
@@ -116,7 +123,7 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         values = Values(product, args[count:])
         inputs = inputs.replace(mask=places.both(inputs.mask, values.kept(rows.masks, bags.batch)))
         weights = values.product(others, bags.batch, wide)
-        weights = None if weights is None else weights.astype(wide)
+        weights = None if weights is None else widened(weights, wide)
         counts = values.kept(product.masks, bags.batch)
         if is_dot:
             result = _dots(bags, fill, inputs, values.product(dense, bags.dense, wide), wide)
@@ -124,6 +131,8 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             result = places.select(counts, result, np.zeros((), wide))
         else:
             exact = wide if remaining else dtype
+            if needs_gates:
+                inputs = inputs.replace(table_gate=bags.gate(inputs), dense_gate=counts)
             result = _sums(bags, fill, inputs.replace(weights=weights), counts, exact)
         if remaining:
             result = lax.reduce_sum(result, remaining)
@@ -160,7 +169,7 @@ def _dots(
     dots = primitives.bind(job, inputs.replace(dense=dense))
     if (unread := _unread(job, fill, inputs)) is None:
         return dots
-    totals = lax.reduce_sum(dense.astype(wide), range(len(bags.outer), dense.ndim))
+    totals = lax.reduce_sum(widened(dense, wide), range(len(bags.outer), dense.ndim))
     return jnp.where(unread[0], unread[1].astype(wide) * totals[..., None], dots)
 
 
@@ -170,7 +179,7 @@ def fuse_scatter(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if site is None or not can_sum(site, "scatter_add"):
         return None
     updates, wide = Labelled.of(site.inputs["dense"]), sum_dtype(site.job.dtype)
-    product = scattered_product(graph, updates)
+    product = product_of(graph, updates)
     row = row_of(
         site.job.access, updates.labels, updates.varies_along - spanned_by(masks=product.masks)
     )
@@ -188,10 +197,12 @@ def fuse_scatter(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             values.product(others, bags.batch, wide),
         )
         assert rows is not None
+        counts = values.kept(product.masks, bags.batch)
         inputs = inputs.replace(
             dense=jnp.broadcast_to(rows, bags.extents(bags.dense)),
-            mask=places.both(inputs.mask, values.kept(product.masks, bags.batch)),
-            weights=None if weights is None else weights.astype(wide),
+            mask=places.both(inputs.mask, counts),
+            weights=None if weights is None else widened(weights, wide),
+            table_gate=None if are_surely_finite(graph, others) else bags.gate(inputs, counts),
         )
         return primitives.bind(
             bags.job("table", site.job.dtype, "the spreading of a bag's row"), inputs

@@ -47,16 +47,36 @@ def addends(graph: Graph, atoms: Sequence[Atom], *, with_bases: bool = False) ->
     A scatter into anything but zeros is taken apart only `with_bases`.
     """
     found, waiting = Addends([], []), list(atoms[::-1])
+    opened = _sums_of_scatters(graph, atoms)
     while waiting:
         atom = waiting.pop()
         maker, (chain, base) = graph.maker(atom), _chain(graph, atom)
-        if maker is not None and _is_addition(maker) and graph.is_read_once(atom):
+        if maker is not None and atom in opened:
             waiting += maker.invars[::-1]
         elif chain and (base is None or with_bases):
             found.scatters.extend(chain)
             waiting += [] if base is None else [base]
         else:
             found.arrays.append(atom)
+    return found
+
+
+def _sums_of_scatters(graph: Graph, atoms: Sequence[Atom]) -> set[Atom]:
+    """The partial sums that hold a scatter. Any other may be a difference, so it stays whole."""
+    found: set[Atom] = set()
+    readers: dict[Atom, Atom | None] = {}
+    waiting: list[tuple[Atom, Atom | None]] = [(atom, None) for atom in atoms]
+    while waiting:
+        atom, total = waiting.pop()
+        maker, (chain, base) = graph.maker(atom), _chain(graph, atom)
+        if maker is not None and _is_addition(maker) and graph.is_read_once(atom):
+            readers[atom] = total
+            waiting += [(operand, atom) for operand in maker.invars]
+        elif chain:
+            waiting += [] if base is None else [(base, None)]
+            while total is not None and total not in found:
+                found.add(total)
+                total = readers[total]
     return found
 
 

@@ -4,12 +4,14 @@ An axis is known by its label, which the rules follow through the products aroun
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxgather._backends import places
 from jaxgather._core.access import Access, Axis, Fill, Output
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
@@ -62,6 +64,11 @@ class Layout(NamedTuple):
         return inputs.replace(
             indices=indices, mask=None if inputs.mask is None else moved(inputs.mask)
         )
+
+    def gate(self, inputs: Inputs[jax.Array], *masks: jax.Array | None) -> jax.Array | None:
+        """Where JAX would read a row of the site's table, given its rebatched inputs."""
+        inside = places.slots_inside(self.job("dense", self.site.job.dtype, ""), inputs.indices)
+        return functools.reduce(places.both, (inputs.mask, *masks), inside)
 
     def _axis(self, label: int) -> Axis:
         if label == NEW_BAG:

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core import primitives
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.totals import Sum, Term
 from jaxgather._program import constructs, inlining
 from jaxgather._program.constructs import open_jaxpr
@@ -58,11 +58,11 @@ def round_after_scan(_: Graph, eqn: JaxprEqn) -> Rewrite | None:
                 own, rest = rest[: len(parts.scatter_inputs)], rest[len(parts.scatter_inputs) :]
                 after[c] = None if c in stacked else _added(carry[c], parts, own)
                 # XLA:CPU would convert a whole stack of narrow floats at every step.
-                updates[c] = [x.astype(sum_dtype(x.dtype)) for x in own if c in stacked]
+                updates[c] = [widened(x, sum_dtype(x.dtype)) for x in own if c in stacked]
             return after, (values[carries : len(results)], updates)
 
         start = [
-            None if c in stacked else x.astype(sum_dtype(x.dtype)) if c in totals else x
+            None if c in stacked else widened(x, sum_dtype(x.dtype)) if c in totals else x
             for c, x in enumerate(first)
         ]
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}

@@ -1,6 +1,7 @@
 """Reads a value as a product of factors, whatever broadcasts, casts and `einsum`s spell it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxgather._compat import ShapedArray
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.dtypes import widened
 from jaxgather._program.graph import Graph, Labelled, Labels, arranged
-from jaxgather._program.rules.casts import is_moved_cast
 from jaxgather._program.sites import type_of
 
 _DEEPEST = 8  # keeps the search short in a long chain of products
@@ -66,6 +66,8 @@ def product_of(graph: Graph, value: Labelled, depth: int = _DEEPEST) -> Product:
             return Product((Factor(operand),))
         return product_of(graph, operand, depth - 1)
 
+    if name in ("mul", "div", "dot_general") and _may_be_cut_short(eqn):
+        return whole
     if name == "dot_general" and not eqn.params["dimension_numbers"][0][0] and _is_exact(eqn):
         return times(*(part(graph.origin(x)) for x in _dot_operands(eqn, origin.labels))) or whole
     if name not in ("mul", "div", "neg", "select_n", "convert_element_type"):
@@ -86,11 +88,17 @@ def product_of(graph: Graph, value: Labelled, depth: int = _DEEPEST) -> Product:
         inner = part(operands[1 + zeros.index(False)])
         return inner._replace(masks=(*inner.masks, Mask(operands[0], keeps=zeros[0])))
     before, after = type_of(operands[0].atom).dtype, type_of(origin.atom).dtype
-    if is_plain_float(before) and (before.itemsize < after.itemsize or is_moved_cast(graph, eqn)):
+    if is_plain_float(before) and is_plain_float(after) and before.itemsize < after.itemsize:
         return part(operands[0])
     if operands[0].varies_along != full:
         return Product((Factor(operands[0], rounded_to=after),))
     return whole
+
+
+def _may_be_cut_short(product: JaxprEqn) -> bool:
+    """Whether it narrows its result, or is of float16, which overflows long before float32."""
+    *operands, result = (type_of(atom).dtype for atom in (*product.invars, *product.outvars))
+    return result == np.float16 or any(dtype.itemsize > result.itemsize for dtype in operands)
 
 
 def times(*sides: Product) -> Product | None:
@@ -101,20 +109,21 @@ def times(*sides: Product) -> Product | None:
     return Product(tuple(factors))
 
 
-def scattered_product(graph: Graph, updates: Labelled) -> Product:
-    """The terms that a scatter adds. If they were narrowed, their sum is rounded in their place."""
-    terms = graph.origin(updates)
-    cast, wide = (
-        graph.maker(terms.atom, "convert_element_type"),
-        sum_dtype(type_of(terms.atom).dtype),
-    )
-    if (
-        cast
-        and type_of(cast.invars[0]).dtype == wide
-        and terms.varies_along == updates.varies_along
-    ):
-        terms = Labelled.of(cast.invars[0], terms.labels)
-    return product_of(graph, terms)
+def _is_surely_finite(graph: Graph, factor: Factor) -> bool:
+    """Whether it is such a constant, or was cast from integers. It then has no gradient either."""
+    atom, dtype = factor.value.atom, factor.rounded_to or type_of(factor.value.atom).dtype
+    if (value := graph.constant(atom)) is not None and value.dtype.kind != "c":
+        with np.errstate(over="ignore"):
+            number = float(value.astype(dtype))
+        return math.isfinite(number) and not (factor.divides and number == 0)
+    cast = graph.maker(atom, "convert_element_type")
+    source = type_of(atom if cast is None else cast.invars[0]).dtype
+    fits = source == np.bool_ or np.float16 not in (dtype, type_of(atom).dtype)
+    return source.kind in "biu" and fits and not factor.divides
+
+
+def are_surely_finite(graph: Graph, factors: Sequence[Factor]) -> bool:
+    return all(_is_surely_finite(graph, factor) for factor in factors)
 
 
 def summed_product(graph: Graph, eqn: JaxprEqn) -> tuple[Product, Labels] | None:
@@ -129,6 +138,8 @@ def summed_product(graph: Graph, eqn: JaxprEqn) -> tuple[Product, Labels] | None
         kept = tuple(a for d, a in enumerate(terms.labels) if d not in eqn.params["axes"])
         product = product_of(graph, terms)
         return (product, kept) if product.varies_along == terms.varies_along else None
+    if not eqn.params["dimension_numbers"][0][0] and _may_be_cut_short(eqn):
+        return None
     kept = Labelled.of(eqn.outvars[0]).labels
     sides = _dot_operands(eqn, kept)
     contraction = times(*(product_of(graph, side) for side in sides)) if _is_exact(eqn) else None
@@ -180,7 +191,7 @@ class Values:
             array = self.of(factor.value, order)
             array = array.astype(factor.rounded_to or array.dtype)
             if len(factors) > 1 or factor.divides or array.dtype.itemsize >= wide.itemsize:
-                array = array.astype(wide)
+                array = widened(array, wide)
             array = 1 / array if factor.divides else array
             kept = self.kept(factor.masks, order)
             each.append(array if kept is None else jnp.where(kept, array, 0))

@@ -19,8 +19,8 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places, segments
 from jaxgather._core import primitives
-from jaxgather._core.access import Output, Outside, Segments
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.access import Output, Segments
+from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, rewrite_as
@@ -29,7 +29,8 @@ from jaxgather._program.rules.products import (
     Factor,
     Product,
     Values,
-    scattered_product,
+    are_surely_finite,
+    product_of,
     spanned_by,
     summed_product,
 )
@@ -74,14 +75,32 @@ class _Lookup(NamedTuple):
             (outer if is_outer else row).append(label)
         return outer, row
 
-    def nan_factor(self, layout: Layout, inputs: Inputs[jax.Array]) -> jax.Array:
-        """For each slot, 1 or NaN. Times a clipped row, it stands for what was looked up."""
-        job = self.site.job
-        inside = places.places_of(job, inputs.indices).inside
+    @property
+    def mode(self) -> str:
+        """Of its side of the job. A clipped row times `nan_factor` stands for a fill of NaN."""
+        return "promise_in_bounds" if self.fills_nan else self.site.job.access.mode
+
+    def _inside(self, layout: Layout, inputs: Inputs[jax.Array]) -> jax.Array | None:
+        inside = places.places_of(self.site.job, inputs.indices).inside
+        if inside is None:
+            return None
+        labels = zip(self.factor.value.labels, inside.shape, strict=True)
+        return arranged(inside, tuple(a if n != 1 else None for a, n in labels), layout.batch)
+
+    def gate(self, layout: Layout, inputs: Inputs[jax.Array], values: Values) -> jax.Array | None:
+        """For each slot, whether the factor is anything but a fill of zeros."""
+        own = layout._replace(site=self.site, labels=self.factor.value.labels).rebatched(inputs)
+        inside = None if self.fills_nan else self._inside(layout, inputs)
+        return places.both(
+            places.both(inside, own.mask), values.kept(self.factor.masks, layout.batch)
+        )
+
+    def nan_factor(self, layout: Layout, inputs: Inputs[jax.Array], values: Values) -> jax.Array:
+        """For each slot, 1 or NaN."""
+        inside, is_read = self._inside(layout, inputs), values.kept(self.factor.masks, layout.batch)
         assert inside is not None
-        ones = jnp.where(inside, 1, np.nan).astype(sum_dtype(job.dtype))
-        labels = zip(self.factor.value.labels, ones.shape, strict=True)
-        return arranged(ones, tuple(a if n != 1 else None for a, n in labels), layout.batch)
+        is_number = inside if is_read is None else inside | ~is_read
+        return jnp.where(is_number, 1, np.nan).astype(sum_dtype(self.site.job.dtype))
 
 
 def _lookups(graph: Graph, product: Product, labels: set[int], wide: np.dtype) -> list[_Lookup]:
@@ -113,15 +132,13 @@ def _layout(site: Site, labels: Labelled, dense: _Lookup, heads: Collection[int]
     return Layout(site, labels.labels, outer, bag, row[count:], row[:count]) if bag else None
 
 
-def _job(
-    layout: Layout, dense: _Lookup, output: Output, dtype: np.dtype, fused: str, outside: Outside
-) -> Job:
+def _job(layout: Layout, dense: _Lookup, output: Output, dtype: np.dtype, fused: str) -> Job:
     job, lookup = layout.job(output, dtype, fused), dense.site.job.access
     ragged = Segments(
         lookup.table_shape[lookup.indexed[0]],
         len(layout.outer),
         len(layout.heads),
-        outside="clip" if lookup.mode == "promise_in_bounds" else outside,
+        mode=dense.mode,
         are_sorted=lookup.indices_are_sorted,
     )
     is_sorted = layout.site.job.access.indices_are_sorted
@@ -154,7 +171,7 @@ def fuse_messages(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if site is None or not can_sum(site, "scatter_add") or site.job.notes.may_round_early:
         return None
     updates, wide = Labelled.of(site.inputs["dense"]), sum_dtype(site.job.dtype)
-    product = scattered_product(graph, updates)
+    product = product_of(graph, updates)
     for dense in _lookups(graph, product, updates.varies_along, wide):
         others = [factor for factor in product.factors if factor is not dense.factor]
         masks = product.masks + dense.factor.masks
@@ -168,19 +185,30 @@ def fuse_messages(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     else:
         return None
     given = site.inputs.replace(dense=None)
-    outside: Outside = "nan" if dense.fills_nan else "zero" if dense.fills else "drop"
-    job = _job(layout, dense, "table", site.job.dtype, "a lookup of the updates", outside)
+    job = _job(layout, dense, "table", site.job.dtype, "a lookup of the updates")
 
     def fused(*args: jax.Array) -> jax.Array:
         own, looked_up = _split(args, given, dense.site.inputs)
         values = Values(product, args[-len(product.arrays) :])
         inputs = _with_dense(job, layout, dense, own, looked_up)
+        if not are_surely_finite(graph, others):
+            inputs = inputs.replace(
+                table_gate=layout.gate(
+                    layout.rebatched(own), values.kept(product.masks, layout.batch)
+                ),
+                dense_gate=dense.gate(layout, looked_up, values),
+            )
         weights = values.product(others, layout.batch, wide)
-        mask = places.both(inputs.mask, values.kept(masks, layout.batch))
+        weights = None if weights is None else widened(weights, wide)
+        if dense.fills_nan:
+            ones = dense.nan_factor(layout, looked_up, values)
+            weights = ones if weights is None else weights * ones
         if weights is not None:
             heads = layout.extents(layout.heads)
-            shape = (*weights.shape[: weights.ndim - len(heads)], *heads)
-            weights = jnp.broadcast_to(weights.astype(wide), shape)
+            weights = jnp.broadcast_to(
+                weights, (*weights.shape[: weights.ndim - len(heads)], *heads)
+            )
+        mask = places.both(inputs.mask, values.kept(masks, layout.batch))
         return primitives.bind(job, inputs.replace(weights=weights, mask=mask))
 
     args = [*given.flat, *dense.site.inputs.flat, *(array.atom for array in product.arrays)]
@@ -199,6 +227,8 @@ def fuse_dots(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     ):
         others = [f for f in product.factors if f is not table.factor and f is not dense.factor]
         masks = product.masks + table.factor.masks + dense.factor.masks
+        if not are_surely_finite(graph, others):
+            continue  # infinity times each term is not infinity times their sum
         heads = {a for a in kept if a is not None} | spanned_by(others)
         layout = _layout(table.site, table.factor.value, dense, heads)
         if (
@@ -209,30 +239,25 @@ def fuse_dots(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             break
     else:
         return None
-    job = _job(
-        layout,
-        dense,
-        "weights",
-        wide,
-        "dot products of two lookups",
-        "clip" if dense.fills_nan else "drop",
-    )
-    if table.fills_nan:
-        job = job.with_access(dataclasses.replace(job.access, mode="promise_in_bounds"))
+    job = _job(layout, dense, "weights", wide, "dot products of two lookups")
+    job = job.with_access(dataclasses.replace(job.access, mode=table.mode))
 
     def fused(*args: jax.Array) -> jax.Array:
         own, looked_up = _split(args, table.site.inputs, dense.site.inputs)
         values = Values(product, args[-len(product.arrays) :])
         inputs = _with_dense(job, layout, dense, own, looked_up)
-        counts = values.kept(masks, layout.batch)
-        dots = primitives.bind(job, inputs.replace(mask=places.both(inputs.mask, counts)))
+        is_read = values.kept(table.factor.masks + dense.factor.masks, layout.batch)
+        inputs = inputs.replace(
+            mask=places.both(inputs.mask, is_read),
+            table_gate=table.gate(layout, own, values),
+            dense_gate=dense.gate(layout, looked_up, values),
+        )
+        dots = primitives.bind(job, inputs)
         weights = values.product(others, layout.batch, wide)
-        dots = dots if weights is None else dots * weights.astype(wide)
+        dots = dots if weights is None else dots * widened(weights, wide)
         for lookup, given in ((table, own), (dense, looked_up)):
             if lookup.fills_nan:
-                is_read = values.kept(lookup.factor.masks, layout.batch)
-                ones = lookup.nan_factor(layout, given)
-                dots *= ones if is_read is None else jnp.where(is_read, ones, 1)
+                dots *= lookup.nan_factor(layout, given, values)
         dots = places.select(values.kept(product.masks, layout.batch), dots, np.zeros((), wide))
         dots = lax.reduce_sum(dots, [d for d, a in enumerate(layout.batch) if a not in kept])
         return arranged(dots, tuple(a for a in layout.batch if a in kept), kept).astype(dtype)

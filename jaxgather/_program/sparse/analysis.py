@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather._program import inlining
+from jaxgather._program.checks import with_originals
 from jaxgather._program.constructs import first_carry, open_jaxpr
 from jaxgather._program.graph import Graph, live
 from jaxgather._program.rules import bags, segments
@@ -59,6 +60,7 @@ class Level:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         eqns, self.results = inlining.inlined(jaxpr)
+        self.original = jaxpr.eqns
         self.inputs = [*jaxpr.constvars, *jaxpr.invars]
         self.graph = Graph(list(map(as_site, eqns)), self.results)
         self.sparse: dict[Var, Sparse] = {}
@@ -97,7 +99,7 @@ class Level:
                 newly_masked.add(made)
             else:
                 eqns.append(eqn)
-        return live(eqns, self.results), newly_masked
+        return with_originals(live(eqns, self.results), self.original), newly_masked
 
 
 def mark_sparse(level: Level, gradient: Atom) -> None:

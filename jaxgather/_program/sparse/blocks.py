@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.graph import Graph, live
+from jaxgather._program.graph import Graph, bind_equation, live
 from jaxgather._program.inlining import inlined
 from jaxgather._program.sites import Atom, type_of
 
@@ -36,7 +36,7 @@ class ByBlocks:
             zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arrays], strict=True)
         )
         for eqn in self._graph.eqns:
-            made = _bind(eqn, list(map(self._whole, eqn.invars)))
+            made = bind_equation(eqn, list(map(self._whole, eqn.invars)))
             self._values.update(zip(eqn.outvars, made, strict=True))
         self.whole_results = list(map(self._whole, self._results))
 
@@ -72,7 +72,7 @@ class ByBlocks:
                 shape = (length, *type_of(var).shape[1:])
                 values[var] = lax.full(shape, operands[0], type_of(var).dtype)
             else:
-                (values[var],) = _bind(eqn, operands)
+                (values[var],) = bind_equation(eqn, operands)
         return [part(self._results[n]) for n in numbers]
 
     def _whole(self, atom: Atom) -> jax.Array:
@@ -90,9 +90,3 @@ class ByBlocks:
 
         count = self._rows_of(numbers)
         return live(list(filter(is_by_row, self._graph.eqns)), [self._results[n] for n in numbers])
-
-
-def _bind(eqn: JaxprEqn, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    with eqn.ctx.manager:
-        made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return made if eqn.primitive.multiple_results else [made]

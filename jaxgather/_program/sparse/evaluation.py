@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather import _compat
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
+from jaxgather._program.checks import is_original
 from jaxgather._program.constructs import carry_count, first_carry
+from jaxgather._program.graph import at_its_place, bind_equation
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.sparse import slots
 from jaxgather._program.sparse.analysis import Level, Sparse, Step
@@ -36,19 +37,25 @@ def evaluate(level: Level, args: Sequence[Value]) -> list[Value]:
 
     eqns, newly_masked = level.fused()
     for eqn in eqns:
-        operands, source = list(map(read, eqn.invars)), eqn.source_info
+        operands = list(map(read, eqn.invars))
         found = next((level.sparse[var] for var in eqn.outvars if var in level.sparse), None)
-        names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
-            if found is None:
-                made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-                results = made if eqn.primitive.multiple_results else [made]
-            elif found.step is Step.CONSTRUCT:
+        if is_original(eqn):
+            operands = list(map(_zeros_if_sparse, operands, eqn.invars))
+        results: Sequence[Value]
+        if found is None:
+            results = bind_equation(eqn, operands)
+        elif found.step is Step.CONSTRUCT:
+            with at_its_place(eqn):
                 results = _CONSTRUCTS.get(eqn.primitive.name, _call)(level, eqn, operands)
-            else:
+        else:
+            with at_its_place(eqn):
                 results = [_sparse_value(eqn, operands, found, eqn.outvars[0] in newly_masked)]
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, level.results))
+
+
+def _zeros_if_sparse(value: Value, atom: Atom) -> jax.Array:
+    return lax.full_like(type_of(atom), 0) if isinstance(value, list) else value
 
 
 def _sparse_value(
@@ -77,7 +84,26 @@ def _sparse_value(
         distinct, sums = slots.summed(parts, rows, sum_dtype(before.dtype))
         moved = sums.reshape(-1, *before.shape[1:]).transpose(eqn.params["permutation"])
         return [slots.from_sums(distinct, moved, rows, slots.implementation_of(parts))]
+    if (
+        eqn.primitive.name == "convert_element_type"
+        and parts
+        and (narrow := _rounds_to(eqn)) is not None
+    ):
+        distinct, sums = slots.summed(parts, rows, narrow)
+        return [slots.from_sums(distinct, sums, rows, slots.implementation_of(parts))]
     return parts
+
+
+def _rounds_to(cast: JaxprEqn) -> np.dtype | None:
+    """The type to which a gradient must be rounded at a cast. As in `rules/casts.py`, a sum of
+    bfloat16 that is then widened may stay wide.
+    """
+    before, after = (type_of(atom).dtype for atom in (*cast.invars, *cast.outvars))
+    if before == after:
+        return None
+    if after.itemsize <= before.itemsize:
+        return after
+    return before if sum_dtype(before) != before and before != jnp.bfloat16 else None
 
 
 def _from_all_devices(psum: JaxprEqn, array: jax.Array) -> jax.Array:
@@ -113,7 +139,7 @@ def _scan(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
     def step(carry: list[Value], xs: list[Value]) -> tuple[list[Value], Any]:
         results = _results(level, eqn, body, [*args[:start], *carry, *xs])
         # XLA:CPU would convert a whole stack of narrow floats at every step.
-        added = jax.tree.map(lambda x: x.astype(sum_dtype(x.dtype)), [results[c] for c in totals])
+        added = jax.tree.map(lambda x: widened(x, sum_dtype(x.dtype)), [results[c] for c in totals])
         return without_totals(results[:count]), (results[count:], added)
 
     first = args[start : start + count]

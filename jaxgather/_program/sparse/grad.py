@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,10 @@ from jaxgather._core import specs
 from jaxgather._core.notes import STORED, Reader
 from jaxgather._program import wording
 from jaxgather._program.accelerate import default_plan
+from jaxgather._program.checks import is_original
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.flow import Boundary, Flow
-from jaxgather._program.graph import without_dead_code
+from jaxgather._program.graph import live
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.sparse import ordering, slots, verdicts
@@ -67,10 +68,17 @@ def value_and_sparse_grad(
 
         jaxpr = jax.make_jaxpr(flat)(*leaves)
         sparse = TracedCall(functools.partial(_run_sparsely, jaxpr, names), leaves)
-        gradients, arrays = sparse.run(default_plan(without_dead_code(sparse.jaxpr)))
+        gradients, arrays = sparse.run(default_plan(_without_dead_code(sparse.jaxpr)))
         return others[0].merge(arrays), jax.tree.unflatten(structure, gradients)
 
     return value_and_gradients
+
+
+def _without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
+    body = open_jaxpr(program)
+    needed = set(map(id, live(body.eqns, body.outvars)))
+    kept = body.replace(eqns=[eqn for eqn in body.eqns if id(eqn) in needed or is_original(eqn)])
+    return cast(ClosedJaxpr, kept) if body is program else program.replace(jaxpr=kept)
 
 
 def _run_sparsely(
@@ -82,6 +90,7 @@ def _run_sparsely(
     tables = {var for var, reason in zip(jaxpr.invars, reasons, strict=True) if reason is None}
     if tables:
         level, reasons = _analysed(with_casts_at_readers(jaxpr, tables))
+        level.original = jaxpr.eqns
     results = evaluate(level, [*program.consts, *leaves])
     made = zip(results, jaxpr.outvars, reasons, strict=False)
     gradients = [

@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxgather import _compat
 from jaxgather._backends.cpu_costs import FRESH_TABLE_BYTES
-from jaxgather._core import specs
 from jaxgather._program.sparse.blocks import ByBlocks
+from jaxgather._program.sparse.rows import with_rows_set
 from jaxgather._program.sparse.slots import add_rows, take_rows
 
 BLOCK_BYTES = 2**20  # of each table's rows; less would not keep XLA's threads busy
@@ -90,12 +90,8 @@ def _read(array: jax.Array, rows: jax.Array) -> jax.Array:
 
 def _written(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     array = jnp.asarray(array)
-    values, sharding = values.astype(array.dtype), specs.sharding_to_match(jax.typeof(array))
-
-    def assigned() -> jax.Array:
-        return array.at[rows].set(
-            values, mode="drop", wrap_negative_indices=False, out_sharding=sharding
-        )
+    values = values.astype(array.dtype)
+    assigned = functools.partial(with_rows_set, array, rows, values)
 
     def cleared_and_added() -> jax.Array:
         cleared = add_rows(array, rows, -_read(array, rows))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgather._core import specs
+from jaxgather._program.checks import unchecked
 
 
 @jax.tree_util.register_dataclass
@@ -29,4 +30,16 @@ class SparseRows:
     def todense(self) -> jax.Array:
         sharding = specs.sharding_to_match(jax.typeof(self.values))
         zeros = jnp.zeros(self.shape, self.dtype, out_sharding=sharding)
-        return zeros.at[self.indices].set(self.values, mode="drop", out_sharding=sharding)
+        return with_rows_set(zeros, self.indices, self.values)
+
+
+def with_rows_set(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """It drops the unused places, which `checkify` would take for indices out of range."""
+    return unchecked(_set_rows, array, jnp.asarray(rows), jnp.asarray(values))
+
+
+def _set_rows(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    sharding = specs.sharding_to_match(jax.typeof(array))
+    return array.at[rows].set(
+        values, mode="drop", wrap_negative_indices=False, out_sharding=sharding
+    )

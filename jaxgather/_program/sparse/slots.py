@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -14,14 +13,24 @@ from jax import lax
 
 from jaxgather._api.take import take_geometry
 from jaxgather._backends import segments
-from jaxgather._backends.places import INT32_ROOM, both, over_windows, places_of, select
+from jaxgather._backends.places import (
+    INT32_ROOM,
+    both,
+    multiplies_zeros,
+    over_windows,
+    places_of,
+    select,
+)
 from jaxgather._core import compact, primitives, specs
 from jaxgather._core.access import Access, Implementation, Shape, flat_access
-from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, Typed, with_roles
 from jaxgather._core.job import Job
+from jaxgather._core.notes import Notes
+from jaxgather._core.specs import replicated
 
 DROPPED = np.int32(-1)
+_UNCHECKED = Notes(is_unchecked=True)
 
 
 @jax.tree_util.register_dataclass
@@ -35,20 +44,24 @@ class Slots:
     weights: jax.Array | None  # [slots, heads], where the heads are equal parts of a row
     most_rows: int = dataclasses.field(metadata={"static": True})  # that are distinct
     implementation: Implementation = dataclasses.field(metadata={"static": True})
+    # The rows are distinct and in order, with the dropped ones last, and `dense` holds their sums.
+    is_summed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def of_rows(
         cls, rows: jax.Array, values: jax.Array, implementation: Implementation = None
     ) -> "Slots":
         count = len(rows)
-        dense = _replicated(values).reshape(count, -1)
+        dense = replicated(values).reshape(count, -1)
         return cls(rows, lax.iota(np.int32, count), dense, None, count, implementation)
 
     def unstacked(self) -> "Slots":
         """From arrays with one more leading axis, such as that of a scan's steps."""
         steps, count = self.dense.shape[:2]
         sources = self.sources + count * lax.iota(np.int32, steps)[:, None]
-        stacks = dataclasses.replace(self, sources=sources, most_rows=steps * self.most_rows)
+        stacks = dataclasses.replace(
+            self, sources=sources, most_rows=steps * self.most_rows, is_summed=False
+        )
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacks)
 
     def all_dropped(self) -> "Slots":
@@ -56,22 +69,15 @@ class Slots:
         zeros = jax.tree.map(lambda x: lax.full_like(x, 0), self)
         return dataclasses.replace(zeros, rows=zeros.rows + DROPPED)
 
-    def touching_masked(self, mask: jax.Array) -> "Slots":
-        """A slot whose `mask` is false adds zeros, and so still touches its row."""
-        weights = self.weights
+    def reading_zeros(self, where: jax.Array, is_weighed: jax.Array | None) -> "Slots":
+        """These slots add zeros, and so still touch their rows. Only some keep their weights."""
+        weights, has_weight = self.weights, ~where if is_weighed is None else ~where | is_weighed
         return dataclasses.replace(
             self,
-            sources=jnp.where(mask, self.sources, len(self.dense)),
+            sources=jnp.where(where, len(self.dense), self.sources),
             dense=jnp.pad(self.dense, [(0, 1), (0, 0)]),
-            weights=None if weights is None else jnp.where(mask[:, None], weights, 0),
+            weights=None if weights is None else jnp.where(has_weight[:, None], weights, 0),
         )
-
-
-def _replicated(array: jax.Array) -> jax.Array:
-    """Under Explicit mesh axes, this is where devices exchange rows."""
-    sharding = jax.typeof(array).sharding
-    is_split = any(sharding.spec.partitions)
-    return jax.reshard(array, sharding.update(spec=jax.P())) if is_split else array
 
 
 # --- From a job ---
@@ -122,12 +128,11 @@ def slots_of(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked: bool)
     # What a ragged job looks up may be a whole table too, and must stay where it is.
     looked_up = "table" if job.output == "dense" else "dense" if job.access.segments else None
     inputs = with_roles(
-        inputs.roles, (x if role == looked_up else _replicated(x) for role, x in inputs.items())
+        inputs.roles, (x if role == looked_up else replicated(x) for role, x in inputs.items())
     )
     if _picks_elements(job.access, inputs):
         return [_of_winners(job, inputs, rows)]
-    convert = functools.partial(_of_whole_rows, rows=rows, touch_masked=touch_masked)
-    return [segments.run_with_fill(job, inputs, convert)]
+    return [_of_whole_rows(job, inputs, rows, touch_masked)]
 
 
 def _of_whole_rows(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked: bool) -> Slots:
@@ -140,11 +145,20 @@ def _of_whole_rows(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked:
 
     places, width = places_of(job, inputs.indices), math.prod(job.shape) // rows
     mask = None if inputs.mask is None else over_windows(access, inputs.mask)
-    keep = places.inside if touch_masked else both(places.inside, mask)
-    ids = None
+    ids, has_id = None, None
     if access.segments:
         ids = over_windows(access, segments.ids_of(job, inputs))
-        keep = both(keep, (ids >= 0) & (ids < access.segments.count))
+        has_id = (ids >= 0) & (ids < access.segments.count)
+    is_written, is_read = (
+        (has_id, places.inside) if job.output == "dense" else (places.inside, has_id)
+    )
+    # Slots that add zeros, and those among them that must be multiplied by their weights.
+    zeros = ~mask if touch_masked and mask is not None else None
+    if (weighed := multiplies_zeros(job, inputs)) is not None:
+        weighed = over_windows(access, weighed)
+        zeros = weighed if zeros is None else zeros | weighed
+    counts = both(is_read, mask)
+    keep = both(is_written, counts if counts is None or zeros is None else counts | zeros)
 
     if job.output == "dense":
         assert ids is not None
@@ -169,7 +183,9 @@ def _of_whole_rows(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked:
         targets.size,
         access.implementation,
     )
-    return slots.touching_masked(by_slot(mask)) if touch_masked and mask is not None else slots
+    if zeros is None:
+        return slots
+    return slots.reading_zeros(by_slot(zeros), None if weighed is None else by_slot(weighed))
 
 
 def _dense_rows(access: Access, shape: Sequence[int], ids: jax.Array | None) -> jax.Array:
@@ -185,11 +201,11 @@ def _no_more_than_slots(
     """If `dense` has more rows than there are slots, as a second table may, takes those in use."""
     count = len(sources)
     if dense.size <= count * width:
-        return _replicated(dense).reshape(-1, width), sources
+        return replicated(dense).reshape(-1, width), sources
     if math.prod(dense.shape[1:]) != width:
-        dense = _replicated(dense).reshape(-1, width)
+        dense = replicated(dense).reshape(-1, width)
     taken = take_rows(dense, sources, "clip")
-    return _replicated(taken).reshape(count, width), lax.iota(np.int32, count)
+    return replicated(taken).reshape(count, width), lax.iota(np.int32, count)
 
 
 def _by_rows(table: jax.Array, rows: jax.Array, mode: str) -> Access:
@@ -198,12 +214,12 @@ def _by_rows(table: jax.Array, rows: jax.Array, mode: str) -> Access:
 
 def take_rows(table: jax.Array, rows: jax.Array, mode: str) -> jax.Array:
     """With mode "fill", a row out of range is zeros."""
-    job = Job("dense", table.dtype, _by_rows(table, rows, mode))
+    job = Job("dense", table.dtype, _by_rows(table, rows, mode), _UNCHECKED)
     return primitives.bind(job, Inputs(table, indices=(rows[:, None],)))
 
 
 def add_rows(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    job = Job("table", table.dtype, _by_rows(table, rows, "fill"))
+    job = Job("table", table.dtype, _by_rows(table, rows, "fill"), _UNCHECKED)
     return primitives.bind(job, Inputs(base=table, indices=(rows[:, None],), dense=values))
 
 
@@ -228,7 +244,7 @@ def _of_winners(job: Job, inputs: Inputs[jax.Array], rows: int) -> Slots:
         access, table_shape=shape, mode="fill", wrap_negative_indices=False, is_accurate=True
     )
     arrays = Inputs(indices=(compact.places_among(distinct, picks)[..., None],), dense=inputs.dense)
-    sums = primitives.bind(Job("table", sum_dtype(job.dtype), shorter), arrays)
+    sums = primitives.bind(Job("table", sum_dtype(job.dtype), shorter, _UNCHECKED), arrays)
     return from_sums(distinct, sums, rows, access.implementation)
 
 
@@ -238,7 +254,8 @@ def _of_winners(job: Job, inputs: Inputs[jax.Array], rows: int) -> Slots:
 def from_sums(
     distinct: jax.Array, sums: jax.Array, rows: int, implementation: Implementation
 ) -> Slots:
-    return Slots.of_rows(jnp.where(distinct < rows, distinct, DROPPED), sums, implementation)
+    slots = Slots.of_rows(jnp.where(distinct < rows, distinct, DROPPED), sums, implementation)
+    return dataclasses.replace(slots, is_summed=True)
 
 
 def implementation_of(parts: Sequence[Slots]) -> Implementation:
@@ -248,6 +265,10 @@ def implementation_of(parts: Sequence[Slots]) -> Implementation:
 
 def summed(parts: Sequence[Slots], rows: int, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """The distinct rows, and their sums as a matrix. There must be at least one part."""
+    if len(parts) == 1 and (only := parts[0]).is_summed:
+        return jnp.where(only.rows == DROPPED, np.int32(rows), only.rows), widened(
+            only.dense, dtype
+        )
     alike: dict[object, list[Slots]] = collections.defaultdict(list)
     for part in parts:
         alike[part.dense.dtype, part.weights is not None and part.weights.shape[1]].append(part)
@@ -267,7 +288,7 @@ def summed(parts: Sequence[Slots], rows: int, dtype: np.dtype) -> tuple[jax.Arra
     # The kernels round to a narrower type as they store, but do not widen.
     wide = sum_dtype(dense.dtype)
     stored = dtype if sum_dtype(dtype) == wide else wide
-    job = Job("table", stored, access, capacity=min(slots.most_rows, rows))
+    job = Job("table", stored, access, _UNCHECKED, capacity=min(slots.most_rows, rows))
     inputs = Inputs(
         indices=(slots.rows[:, None, None],),
         dense=dense,
@@ -295,6 +316,7 @@ def _joined(parts: Sequence[Slots]) -> Slots:
     shared: dict[str, Any] = {
         "most_rows": sum(part.most_rows for part in parts),
         "implementation": implementation_of(parts),
+        "is_summed": False,
     }
     shifted = [
         dataclasses.replace(part, sources=part.sources + start, **shared)

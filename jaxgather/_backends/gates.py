@@ -1,0 +1,88 @@
+"""The NaN that JAX makes of a slot that a kernel skips.
+
+In `where(m, h[s], 0) * w`, JAX multiplies a row of zeros by `w`, and that is NaN if `w` is not
+finite. A kernel skips the slot. So a job that `accelerate` fused has a *gate* for the table and for
+the dense array, which is false where JAX reads zeros from that array and writes nothing to it.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgather._backends import segments
+from jaxgather._backends.base import Candidate
+from jaxgather._backends.lax_forms import read
+from jaxgather._backends.places import Places, both, multiplies_zeros, over_windows, places_of
+from jaxgather._backends.xla import XLA
+from jaxgather._core.access import Output
+from jaxgather._core.inputs import Inputs
+from jaxgather._core.job import Job
+
+FEW_HEADS = 16  # with more, a pass over the weights would rival the sum itself
+
+
+def with_nans(job: Job, inputs: Inputs[jax.Array], result: jax.Array) -> jax.Array:
+    """Mends a kernel's result. That takes a pass on XLA, so first look whether there is need."""
+    skipped = multiplies_zeros(job, inputs)
+    if skipped is None:
+        return result
+    find = _nan_dots if job.output == "weights" else _nan_sums
+
+    def mend(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return jnp.asarray(False), jnp.where(find(job, inputs, skipped), np.nan, state[1])
+
+    # Unlike a `cond`, a loop that does not run leaves its operand in place.
+    return lax.while_loop(
+        lambda state: state[0], mend, (_may_be_nan(job, inputs, skipped), result)
+    )[1]
+
+
+def _may_be_nan(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
+    access, weights = job.access, inputs.weights
+    if weights is not None and math.prod(access.batch_shape[access.bag_axes.stop :]) <= FEW_HEADS:
+        return (skipped & ~jnp.isfinite(weights)).any()
+    factors = [inputs["table"], inputs["dense"]] if weights is None else [weights]
+    if any(factor.size > access.gathered_size for factor in factors):
+        return skipped.any()
+
+    def any_is_not_finite() -> jax.Array:
+        return ~jnp.stack([jnp.isfinite(factor).all() for factor in factors]).all()
+
+    return lax.cond(skipped.any(), any_is_not_finite, lambda: jnp.asarray(False))
+
+
+def _nan_sums(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
+    """The same job on one column of zeros, with every other slot left out."""
+    access, rank = job.access, len(job.access.batch_shape)
+    row = {axis.table for axis in access.axes[rank:]}
+    axes = [axis._replace(extent=1) if axis.table in row else axis for axis in access.axes]
+    shape = tuple(1 if a in row else n for a, n in enumerate(access.table_shape))
+    column = dataclasses.replace(access.with_axes(axes, access.indexed, shape), is_accurate=False)
+    source: Output = "table" if job.output == "dense" else "dense"
+    weights = inputs["weights"]
+    zeros = jnp.zeros(column.shape_of(source), weights.dtype)
+    arrays = inputs.replace(**{source: zeros}, base=None, mask=jnp.zeros_like(skipped))
+    return jnp.isnan(XLA.run(Job(job.output, weights.dtype, column), arrays, Candidate(XLA.kernel)))
+
+
+def _nan_dots(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
+    access, bag = job.access.without_hints(), job.access.bag_axes
+    row, places = access.dimension_numbers.offset_dims, places_of(job, inputs.indices)
+    if access.segments:
+        ids = over_windows(access, segments.ids_of(job, inputs))
+        dense = read(segments.dense_side(access), inputs["dense"], Places({bag.start: ids}, None))
+    else:
+        dense = lax.expand_dims(inputs["dense"], bag)
+
+    def is_not_finite(rows: jax.Array, is_read: jax.Array | None) -> jax.Array:
+        found = ~jnp.isfinite(rows).all(row)
+        return found if is_read is None else found & is_read
+
+    inside = None if places.inside is None else lax.squeeze(places.inside, row)
+    rows = read(access, inputs["table"], places)
+    in_table = is_not_finite(rows, both(inside, inputs.table_gate))
+    return skipped & (in_table | is_not_finite(dense, inputs.dense_gate))

@@ -105,7 +105,7 @@ def set_batching_rule(primitive: Primitive, rule: Callable[..., object]) -> None
 
 
 def set_checkify_rule(primitive: Primitive, checks: Callable[..., object]) -> None:
-    """Has `checkify` report, for the primitive, what it finds in `checks(result, *args, **params)`."""
+    """For the primitive, `checkify` reports what it finds in `checks(result, *args, **params)`."""
     rules, check = (_optional("jax._src.checkify", n) for n in ("error_checks", "checkify_jaxpr"))
 
     def rule(error: object, enabled: object, *args: object, **params: object) -> tuple[object, ...]:
@@ -149,7 +149,7 @@ class Equation:
 
     @property
     def plain_inputs(self) -> list[ShapedArray]:
-        """Without weak types and the varying axes of a `shard_map`, which matter only to tracing."""
+        """Without weak types and a `shard_map`'s varying axes, which matter only to tracing."""
         return [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in self.inputs]
 
     @property

@@ -1,6 +1,12 @@
 """Draws small random programs of plain JAX, around the shapes that the planner rewrites.
 
-All values are small integers or halves, so that float32 sums are exact in any order.
+A program's values make float32 sums exact in any order, so its results are compared exactly. Each
+has one kind of values, which tests one clause of the law in docs/choice.md:
+
+    small       small integers
+    fine        multiples of 1/8, which are also scaled and cast to narrower types
+    offset      also some near 2**23, which are subtracted from each other before they are summed
+    not finite  small integers, with a few that are NaN or infinite
 """
 
 import functools
@@ -15,15 +21,28 @@ from jax.extend.core import jaxprs_in_params
 from jaxgather._program.sites import site_of
 
 
+# For each type, a factor that gives "fine" values more bits than it holds.
+ROUNDED = {jnp.bfloat16: 33, np.float16: 129, jnp.float8_e5m2: 1}
+NARROW = list(ROUNDED)
+
+
 class Program:
     """`program(floats, indices)` returns a list of arrays."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, scale=1):
+        """`scale` multiplies the number of slots and the length of a row."""
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.values = self.pick("small", "fine", "fine", "offset", "not finite", "not finite")
         self.dtype = self.pick(np.float32, np.float32, jnp.bfloat16, np.float16)
-        self.is_wild = self.pick(True, False, False)  # some indices are out of range
-        self.floats, self.indices = [], []
+        if self.values in ("fine", "offset"):
+            self.dtype = np.float32
+        self.is_exact = self.dtype == np.float32  # JAX rounds each step of a narrow sum
+        self.rounds_gradients = False
+        self.is_wild = self.pick(True, False)  # some indices are out of range
+        self.floats, self.indices, self.scale = [], [], scale
         self.shape = self.pick((5,), (5, 3), (6, 4), (4, 3, 2), (5, 1, 2))
+        if scale > 1:  # as many rows as int8 can index, so that each gets few terms
+            self.shape = (120, *self.shape[1:-1], self.shape[-1] * 8)
         self.table = self.new_floats(self.shape)
         self.parts = [self.wrapped(self.part()) for _ in range(self.pick(1, 1, 2, 3))]
 
@@ -33,10 +52,20 @@ class Program:
     def pick(self, *options):
         return self.random.choice(options)
 
-    def new_floats(self, shape, dtype=None):
-        self.floats.append(self.numbers.integers(-2, 3, shape).astype(dtype or self.dtype))
+    def new_floats(self, shape, dtype=None, offset=0, is_weight=False):
+        values = self.numbers.integers(-2, 3, shape) + np.float64(offset)
+        if self.values == "fine" and not is_weight:
+            values = values + self.numbers.integers(0, 8, shape) / 8
+        if self.values == "not finite" and self.pick(True, False):
+            special = self.numbers.choice([np.nan, np.inf, -np.inf], shape)
+            values = np.where(self.numbers.random(shape) * values.size < 1.5, special, values)
+        self.floats.append(np.asarray(values).astype(dtype or self.dtype))
         n = len(self.floats) - 1
         return lambda floats, _: floats[n]
+
+    def slots(self, *options):
+        first, *rest = self.pick(*options)
+        return (first * self.scale, *rest)
 
     def new_indices(self, shape, size):
         reach = size + 2 * self.is_wild
@@ -55,7 +84,7 @@ class Program:
 
     def key(self):
         """For `table[key]`, with arrays that broadcast, counting indices, integers and slices."""
-        batch = self.pick((3,), (3, 2), (2, 4), (2, 3, 2), (1, 3))
+        batch = self.slots((3,), (3, 2), (2, 4), (2, 3, 2), (1, 3))
         if len(self.shape) > 1 and self.pick(*range(6)) == 0:
             pairs, order = self.new_indices((*batch, 2), min(self.shape)), self.pick((0, 1), (1, 0))
             return lambda *a: tuple(pairs(*a)[..., c] for c in order)
@@ -84,7 +113,7 @@ class Program:
             shape = [3 if d == axis else n for d, n in enumerate(self.some_of(self.shape))]
             picks = self.new_indices(shape, self.shape[axis])
             return lambda *a: jnp.take_along_axis(table(*a), picks(*a), axis, mode, fill)
-        picks = self.new_indices(self.pick((3, 2), (2, 4), (2, 2, 2), (4,)), self.shape[axis])
+        picks = self.new_indices(self.slots((3, 2), (2, 4), (2, 2, 2), (4,)), self.shape[axis])
         if kind == "vmap":
             one = self.pick(lambda t, i: t[i], lambda t, i: lax.dynamic_slice_in_dim(t, i, 2))
             return lambda *a: jax.vmap(one, (None, 0))(table(*a), picks(*a).ravel().astype(int))
@@ -96,7 +125,8 @@ class Program:
         shape = self.shape_of(rows)
         kept = self.random.randint(0, len(shape))
         smaller = self.pick(self.some_of(shape), (*shape[:kept], *[1] * (len(shape) - kept)))
-        other = self.new_floats(smaller, self.pick(None, None, np.float32))
+        other = self.new_floats(smaller, self.pick(None, None, np.float32), is_weight=True)
+        keep = self.new_mask(self.some_of(smaller))
         order = self.random.sample(range(len(shape)), len(shape))
         change = self.pick(
             lambda x, w: x * w,
@@ -109,7 +139,21 @@ class Program:
             lambda x, w: x.astype(np.float32),
             lambda x, w: x.transpose(order),
         )
+        if self.pick(*range(4)) == 0:
+            return self.masked_product(rows, other, keep)
         return lambda *a: change(rows(*a), other(*a))
+
+    def new_mask(self, shape):
+        picks = self.new_indices(shape, 3)
+        return lambda *a: picks(*a) % 3 > 0
+
+    def masked_product(self, rows, weights, keep):
+        return self.pick(
+            lambda *a: jnp.where(keep(*a), rows(*a), 0) * weights(*a),
+            lambda *a: jnp.where(keep(*a), rows(*a) * weights(*a), 0),
+            lambda *a: jnp.where(keep(*a), jnp.where(keep(*a), rows(*a), 0) * weights(*a), 0),
+            lambda *a: rows(*a) * jnp.where(keep(*a), weights(*a), 0),
+        )
 
     def reduced(self, rows):
         shape = self.shape_of(rows)
@@ -120,20 +164,21 @@ class Program:
         kind = self.pick("sum", "sum", "mean", "einsum", "einsum", "matmul", "none")
         if kind == "einsum":
             own = sorted({*axes, *(d for d in range(rank) if self.pick(True, False))})
-            other = self.new_floats([shape[d] for d in own])
+            other = self.new_floats([shape[d] for d in own], is_weight=True)
             result = [d for d in self.random.sample(range(rank), rank) if d not in axes]
             return lambda *a: jnp.einsum(other(*a), own, rows(*a), range(rank), result)
         if kind == "matmul" and rank == 3:
-            other = self.new_floats(shape[:2])
+            other = self.new_floats(shape[:2], is_weight=True)
             return lambda *a: jax.vmap(jnp.matmul)(other(*a), rows(*a))
         if kind == "mean":
+            self.is_exact = False
             return lambda *a: rows(*a).mean(axes)
         return rows if kind == "none" else lambda *a: rows(*a).sum(axes)
 
     def scatter(self):
         table, key, mode = self.table, self.key(), self.pick("drop", "clip", None)
         shape = self.shape_of(lambda *a: table(*a)[key(*a)])
-        row, weights = self.new_floats(self.some_of(shape)), self.new_floats(self.some_of(shape))
+        row, weights = self.new_floats(self.some_of(shape)), self.new_floats(self.some_of(shape), is_weight=True)
 
         def added(base, *a):
             return base.at[key(*a)].add(row(*a) * weights(*a), mode=mode)
@@ -160,19 +205,78 @@ class Program:
             *self.some_of(batch),
             *(n if a < kept else 1 for a, n in enumerate(self.shape[1:])),
         )
-        weights = self.new_floats(shape)
+        weights = self.new_floats(shape, is_weight=True)
         change = self.pick(
             lambda x, w: x,
             lambda x, w: x * w,
             lambda x, w: -x * w,
             lambda x, w: jnp.where(w > 0, x, 0),
         )
-        return lambda *a: change(
-            table(*a).at[picks(*a)].get(mode=mode, fill_value=fill), weights(*a)
+
+        def looked_up(*a):
+            return table(*a).at[picks(*a)].get(mode=mode, fill_value=fill)
+
+        if self.pick(*range(3)) == 0:
+            keep = self.new_mask((*batch, *[1] * (len(self.shape) - 1)))
+            return self.masked_product(looked_up, weights, keep)
+        return lambda *a: change(looked_up(*a), weights(*a))
+
+    def casts(self):
+        """A table, rows or updates that are cast to a narrow type, and summed in float32."""
+        narrow, batch = self.pick(*NARROW), self.slots((2,), (2, 2), (3, 4))
+        picks, table = self.new_indices(batch, self.shape[0]), self.table
+        weights = self.new_floats((*batch, *[1] * (len(self.shape) - 1)))
+        # With distinct rows, a narrow scatter has no sum to round.
+        distinct = self.numbers.permutation(self.shape[0])[:3]
+
+        def cast(x):
+            return jnp.asarray(x * ROUNDED[narrow]).astype(narrow)
+
+        def summed(rows):
+            return rows.astype(np.float32).sum(len(batch) - 1)
+
+        def scattered(updates, rows, dtype):
+            return jnp.zeros(self.shape, dtype).at[rows].add(updates).astype(np.float32)
+
+        def weighed(*a):
+            return table(*a)[picks(*a)] * cast(weights(*a)).astype(np.float32)
+
+        self.rounds_gradients = True
+        return self.pick(
+            lambda *a: summed(cast(table(*a))[picks(*a)]),
+            lambda *a: summed(cast(table(*a)[picks(*a)])),
+            lambda *a: summed(weighed(*a)),
+            lambda *a: scattered(weighed(*a), picks(*a), np.float32),
+            lambda *a: scattered(cast(table(*a)[distinct[::-1]]), distinct, narrow),
+            lambda *a: scattered(cast(table(*a)[:3]), distinct, narrow),
+        )
+
+    def differences(self):
+        """Of rows that are nearly equal, in several spellings."""
+        batch, large = self.slots((9,), (4, 5)), self.new_floats(self.shape, offset=2**23)
+        left, right = (self.new_indices(batch, self.shape[0]) for _ in range(2))
+        difference = self.pick(
+            lambda t, i, j: t[i] - t[j],
+            lambda t, i, j: t[i] + (-t)[j],
+            lambda t, i, j: -t[j] + t[i],
+            lambda t, i, j: t[i] + t[j] * -1,
+        )
+
+        def rows(*a):
+            return difference(jnp.asarray(large(*a)), left(*a), right(*a))
+
+        def scattered(x, *a):
+            return jnp.zeros(self.shape).at[right(*a)].add(x)
+
+        return self.pick(
+            lambda *a: rows(*a).sum(len(batch) - 1),
+            lambda *a: scattered(rows(*a), *a),
+            lambda *a: (scattered(rows(*a), *a) / 4 + self.table(*a)) + (large(*a) + -large(*a)),
+            lambda *a: (scattered(rows(*a), *a) + self.table(*a) / 4) + (large(*a) + -large(*a)),
         )
 
     def messages(self):
-        batch, mode = self.pick((7,), (7,), (3, 2)), self.pick("drop", "clip", None)
+        batch, mode = self.slots((7,), (7,), (3, 2)), self.pick("drop", "clip", None)
         rows, receivers, table = (
             self.rows(batch),
             self.new_indices(batch, self.shape[0]),
@@ -190,7 +294,7 @@ class Program:
         )
 
     def scores(self):
-        batch = self.pick((7,), (3, 2))
+        batch = self.slots((7,), (3, 2))
         left, right = self.rows(batch), self.rows(batch)
         return self.pick(
             lambda *a: (left(*a) * right(*a)).sum(-1),
@@ -198,7 +302,9 @@ class Program:
         )
 
     def part(self):
-        if self.pick(*range(4)) == 0:
+        if self.values in ("fine", "offset") and self.pick(True, True, False):
+            return self.casts() if self.values == "fine" else self.differences()
+        if self.pick(*range(3)) == 0:
             return self.pick(self.messages, self.messages, self.scores)()
         if self.pick(*range(5)) == 0:
             return self.scatter()
@@ -244,18 +350,22 @@ USES = {
 }
 
 
-def check(seed, use, accelerate):
-    """Returns the accelerated program, traced."""
-    program = Program(seed)
-    args = program.floats, program.indices
-    traced = jax.jit(USES[use](accelerate, program)).trace(*args)
-    got, expected = traced.lower().compile()(*args), jax.jit(USES[use](lambda f: f, program))(*args)
+def check(seed, use, accelerate, scale=1, options=None):
+    """Returns the accelerated program, traced. `options` are the compiler's."""
+    program = Program(seed, scale)
+    args, has_gradient = (program.floats, program.indices), use.startswith("grad")
+    traced, plain = (jax.jit(USES[use](f, program)).trace(*args) for f in (accelerate, lambda f: f))
+    got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
     for a, b in zip(got, expected, strict=True):
-        assert jax.typeof(a) == jax.typeof(b), (seed, use)
-        tolerance = 1e-5 if program.dtype == np.float32 else 3e-2
+        name = f"seed {seed}, {use}, scale {scale}, {program.values} values"
+        assert jax.typeof(a) == jax.typeof(b), name
         a, b = np.float32(a), np.float32(b)
-        scale = np.abs(b[np.isfinite(b)]).max(initial=1)
-        np.testing.assert_allclose(a, b, atol=tolerance * scale, err_msg=f"{seed} {use}")
+        if program.is_exact and not (has_gradient and program.rounds_gradients):
+            np.testing.assert_array_equal(a, b, name)
+        else:
+            is_narrow = program.dtype != np.float32 or program.rounds_gradients
+            size = np.abs(b[np.isfinite(b)]).max(initial=1)
+            np.testing.assert_allclose(a, b, atol=size * (3e-2 if is_narrow else 1e-5), err_msg=name)
     return traced
 
 

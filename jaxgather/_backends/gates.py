@@ -16,9 +16,9 @@ from jax import lax
 from jaxgather._backends import segments
 from jaxgather._backends.base import Candidate
 from jaxgather._backends.lax_forms import read
-from jaxgather._backends.places import Places, both, multiplies_zeros, over_windows, places_of
+from jaxgather._backends.places import Places, multiplies_zeros, over_windows, places_of, through_gate
 from jaxgather._backends.xla import XLA
-from jaxgather._core.access import Output
+from jaxgather._core.access import Access, Output
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
@@ -55,34 +55,41 @@ def _may_be_nan(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.
     return lax.cond(skipped.any(), any_is_not_finite, lambda: jnp.asarray(False))
 
 
-def _nan_sums(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
-    """The same job on one column of zeros, with every other slot left out."""
-    access, rank = job.access, len(job.access.batch_shape)
-    row = {axis.table for axis in access.axes[rank:]}
+def _one_column(access: Access) -> Access:
+    """The same access to rows of one element."""
+    row = {axis.table for axis in access.axes[len(access.batch_shape) :]}
     axes = [axis._replace(extent=1) if axis.table in row else axis for axis in access.axes]
     shape = tuple(1 if a in row else n for a, n in enumerate(access.table_shape))
-    column = dataclasses.replace(access.with_axes(axes, access.indexed, shape), is_accurate=False)
+    return dataclasses.replace(access.with_axes(axes, access.indexed, shape), is_accurate=False)
+
+
+def _nan_sums(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
+    """The same job on one column of zeros, with only the slots that were skipped."""
+    column, weights = _one_column(job.access), inputs["weights"]
     source: Output = "table" if job.output == "dense" else "dense"
-    weights = inputs["weights"]
     zeros = jnp.zeros(column.shape_of(source), weights.dtype)
     arrays = inputs.replace(**{source: zeros}, base=None, mask=jnp.zeros_like(skipped))
-    return jnp.isnan(XLA.run(Job(job.output, weights.dtype, column), arrays, Candidate(XLA.kernel)))
+    sums = XLA.run(Job(job.output, weights.dtype, column), arrays, Candidate(XLA.kernel))
+    return jnp.isnan(sums)
 
 
 def _nan_dots(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
     access, bag = job.access.without_hints(), job.access.bag_axes
-    row, places = access.dimension_numbers.offset_dims, places_of(job, inputs.indices)
+    in_table, row = places_of(job, inputs.indices), access.dimension_numbers.offset_dims
+
+    def is_not_finite(array: jax.Array) -> jax.Array:
+        return ~jnp.isfinite(array).all(range(-len(row), 0), keepdims=True)
+
+    def of_rows(side: Access, array: jax.Array, places: Places) -> jax.Array:
+        if side.density < 1:
+            return is_not_finite(read(side, array, places))
+        return read(_one_column(side), is_not_finite(array), places)
+
+    table = of_rows(access, inputs["table"], in_table)
     if access.segments:
-        ids = over_windows(access, segments.ids_of(job, inputs))
-        dense = read(segments.dense_side(access), inputs["dense"], Places({bag.start: ids}, None))
+        in_dense = Places({bag.start: over_windows(access, segments.ids_of(job, inputs))}, None)
+        dense = of_rows(segments.dense_side(access), inputs["dense"], in_dense)
     else:
-        dense = lax.expand_dims(inputs["dense"], bag)
-
-    def is_not_finite(rows: jax.Array, is_read: jax.Array | None) -> jax.Array:
-        found = ~jnp.isfinite(rows).all(row)
-        return found if is_read is None else found & is_read
-
-    inside = None if places.inside is None else lax.squeeze(places.inside, row)
-    rows = read(access, inputs["table"], places)
-    in_table = is_not_finite(rows, both(inside, inputs.table_gate))
-    return skipped & (in_table | is_not_finite(dense, inputs.dense_gate))
+        dense = lax.expand_dims(is_not_finite(inputs["dense"]), bag)
+    table = through_gate(access, inputs.table_gate, table, in_table.inside)
+    return skipped & lax.squeeze(table | through_gate(access, inputs.dense_gate, dense), row)

@@ -64,7 +64,7 @@ def _stretches(original: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
             yield []
             continue
         params = {"original": _Original(functools.partial(_run, eqns, inputs))}
-        yield [own[0].replace(primitive=_ORIGINAL, invars=inputs, outvars=[], params=params)]
+        yield [own[0].replace(primitive=_ORIGINAL, invars=[*inputs], outvars=[], params=params)]
 
 
 def _run(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: jax.Array) -> None:

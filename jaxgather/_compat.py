@@ -106,12 +106,19 @@ def set_batching_rule(primitive: Primitive, rule: Callable[..., object]) -> None
 
 def set_checkify_rule(primitive: Primitive, checks: Callable[..., object]) -> None:
     """For the primitive, `checkify` reports what it finds in `checks(result, *args, **params)`."""
-    rules, check = (_optional("jax._src.checkify", n) for n in ("error_checks", "checkify_jaxpr"))
+    rules, check, error_type = (
+        _optional("jax._src.checkify", name) for name in ("error_checks", "checkify_jaxpr", "Error")
+    )
 
-    def rule(error: object, enabled: object, *args: object, **params: object) -> tuple[object, ...]:
+    def rule(*given: object, **params: object) -> tuple[object, object]:
+        context = [] if isinstance(given[0], error_type) else [given[0]]  # new in JAX 0.11
+        error, enabled, *args = given[len(context) :]
         result = primitive.bind(*args, **params)
-        program = jax.make_jaxpr(lambda: checks(result, *args, **params))()
-        return check(program, enabled, error)[0], result
+        # The `jit` keeps the checks' constants to itself. JAX's rule for `remat` fails on any.
+        program = jax.make_jaxpr(
+            lambda: jax.jit(functools.partial(checks, **params))(result, *args)
+        )()
+        return check(*context, program, enabled, error)[0], result
 
     if rules is not None:
         rules[primitive] = rule

@@ -28,6 +28,8 @@ ON_GPU = os.path.exists("/dev/nvidiactl") and (
 )
 CPU = platforms.NATIVE["cpu"].extension
 CUDA = ["cuda"] if ON_GPU else ["emulator"] if sys.platform == "linux" else []
+# Undoes conftest.py's flags for one compilation.
+OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 MAIN = ["xla", "cpu", *CUDA]
 FULL_LEVELS = [level for level in CPU.levels() if level != "avx512"]  # it has only the bag sums
 NATIVE = [

@@ -1,7 +1,8 @@
-"""The long differential run: python -m tests.fuzz [--cases N] [--seed S] [--engines ...]
+"""The long differential run: python -m tests.fuzz [--cases N] [--programs N] [--seed S] [--engines]
 
-A case is one draw of data for one random program, checked forward and backward. The calls of the
-default CPU engine are then replayed under the sanitizers.
+A case is one draw of data for one random call, checked forward and backward. The calls of the
+default CPU engine are then replayed under the sanitizers. The programs are those of `programs.py`,
+with and without `accelerate`. LLVM's optimisation is on.
 """
 
 import argparse
@@ -12,14 +13,15 @@ from pathlib import Path
 
 import jax
 
-from tests import cases, engines, sanitized
+import jaxgather as jg
+from tests import cases, engines, programs, sanitized
 
 DRAWS = 30
 
 
-def run(spec, programs, seed):
+def run(spec, calls, seed):
     with engines.using(spec) as engine:
-        for number in range(programs):
+        for number in range(calls):
             name = f"{seed} {spec} {number}"
             try:
                 cases.check(
@@ -32,19 +34,41 @@ def run(spec, programs, seed):
                 jax.clear_caches()
 
 
+def run_programs(count, seed):
+    """A third each: small and native, small and given back to XLA, and large."""
+    ways = {
+        "small programs on the kernels": (1, [engines.at_any_cost]),
+        "small programs on XLA": (1, [engines.at_any_cost, engines.without_kernels]),
+        "large programs under the cost rule": (programs.LARGE, []),
+    }
+    draw = random.Random(seed)
+    for name, (scale, contexts) in ways.items():
+        with contextlib.ExitStack() as stack:
+            for context in (lambda: engines.using("cpu"), *contexts):
+                stack.enter_context(context())
+            for number in range(count // len(ways)):
+                use = draw.choice(list(programs.USES))
+                programs.check(draw.getrandbits(32), use, jg.accelerate, scale)
+                if number % 50 == 49:
+                    jax.clear_caches()
+        print(f"{count // len(ways)} {name} agree", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--programs", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engines", nargs="+", default=["cpu", "cpu", "xla", *engines.NATIVE])
     given = parser.parse_args()
-    programs = -(-given.cases // (DRAWS * len(given.engines)))
-    for number, spec in enumerate(given.engines):
+    run_programs(given.programs, given.seed)
+    count = -(-given.cases // (DRAWS * len(given.engines)))
+    for number, spec in enumerate(given.engines if count else ()):
         with tempfile.TemporaryDirectory() as folder:
             calls = Path(folder, "calls")
             with sanitized.recording(calls) if spec == "cpu" else contextlib.nullcontext():
-                run(spec, programs, f"{given.seed}.{number}")
-            print(f"{spec}: {programs * DRAWS} cases agree", flush=True)
+                run(spec, count, f"{given.seed}.{number}")
+            print(f"{spec}: {count * DRAWS} cases agree", flush=True)
             for sanitizer in sanitized.SANITIZERS if spec == "cpu" else ():
                 replayed, refused = sanitized.replay(calls, sanitizer, 3)
                 print(

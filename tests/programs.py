@@ -24,6 +24,7 @@ from jaxgather._program.sites import site_of
 # For each type, a factor that gives "fine" values more bits than it holds.
 ROUNDED = {jnp.bfloat16: 33, np.float16: 129, jnp.float8_e5m2: 1}
 NARROW = list(ROUNDED)
+LARGE = 400  # a scale at which the cost rule takes the kernels
 
 
 class Program:
@@ -34,10 +35,10 @@ class Program:
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.values = self.pick("small", "fine", "fine", "offset", "not finite", "not finite")
         self.dtype = self.pick(np.float32, np.float32, jnp.bfloat16, np.float16)
-        if self.values in ("fine", "offset"):
+        if self.values in ("fine", "offset") or scale > 1:
             self.dtype = np.float32
         self.is_exact = self.dtype == np.float32  # JAX rounds each step of a narrow sum
-        self.rounds_gradients = False
+        self.rounds_gradients = self.has_several_weights = False
         self.is_wild = self.pick(True, False)  # some indices are out of range
         self.floats, self.indices, self.scale = [], [], scale
         self.shape = self.pick((5,), (5, 3), (6, 4), (4, 3, 2), (5, 1, 2))
@@ -178,7 +179,10 @@ class Program:
     def scatter(self):
         table, key, mode = self.table, self.key(), self.pick("drop", "clip", None)
         shape = self.shape_of(lambda *a: table(*a)[key(*a)])
-        row, weights = self.new_floats(self.some_of(shape)), self.new_floats(self.some_of(shape), is_weight=True)
+        row, weights = (
+            self.new_floats(self.some_of(shape)),
+            self.new_floats(self.some_of(shape), is_weight=True),
+        )
 
         def added(base, *a):
             return base.at[key(*a)].add(row(*a) * weights(*a), mode=mode)
@@ -309,9 +313,12 @@ class Program:
         if self.pick(*range(5)) == 0:
             return self.scatter()
         rows = self.lookup()
+        count = len(self.floats)
         for _ in range(self.pick(0, 1, 1, 2)):
             rows = self.changed(rows)
-        return self.reduced(rows)
+        result = self.reduced(rows)
+        self.has_several_weights |= len(self.floats) > count + 1
+        return result
 
     def wrapped(self, part):
         def in_scan(floats, indices):
@@ -353,6 +360,8 @@ USES = {
 def check(seed, use, accelerate, scale=1, options=None):
     """Returns the accelerated program, traced. `options` are the compiler's."""
     program = Program(seed, scale)
+    if scale > 1 and program.rounds_gradients:
+        use = "values"  # JAX rounds each of the many steps of such a gradient
     args, has_gradient = (program.floats, program.indices), use.startswith("grad")
     traced, plain = (jax.jit(USES[use](f, program)).trace(*args) for f in (accelerate, lambda f: f))
     got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
@@ -360,12 +369,17 @@ def check(seed, use, accelerate, scale=1, options=None):
         name = f"seed {seed}, {use}, scale {scale}, {program.values} values"
         assert jax.typeof(a) == jax.typeof(b), name
         a, b = np.float32(a), np.float32(b)
+        if use == "grad outside" and program.has_several_weights:
+            # An infinite weight is taken out of the sum that is another weight's gradient.
+            a, b = (np.where(np.isinf(x), np.nan, x) for x in (a, b))
         if program.is_exact and not (has_gradient and program.rounds_gradients):
             np.testing.assert_array_equal(a, b, name)
         else:
             is_narrow = program.dtype != np.float32 or program.rounds_gradients
             size = np.abs(b[np.isfinite(b)]).max(initial=1)
-            np.testing.assert_allclose(a, b, atol=size * (3e-2 if is_narrow else 1e-5), err_msg=name)
+            np.testing.assert_allclose(
+                a, b, atol=size * (3e-2 if is_narrow else 1e-5), err_msg=name
+            )
     return traced
 
 

@@ -4,23 +4,22 @@ import functools
 import os
 import random
 import re
-import subprocess
-import sys
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
 from jaxgather import _compat
 from jaxgather._sharding import automatic
 from jaxgather._sharding.tilings import Grid
-from tests import engines, layouts, reference, settings
+from tests import engines, layouts, processes, reference, settings
 from tests.test_sharding import (
     CALLS,
     LAYOUTS,
@@ -86,6 +85,88 @@ def test_ffi_runs_under_any_layout():
 @pytest.mark.parametrize("table", [P(), P("y"), P(None, "y")], ids=str)
 def test_sizes_that_the_mesh_does_not_divide(name, table):
     assert layouts.check(layouts.Case(name, (2, 2), ((17, 9), (11, 5)), (table, P("x")), True))
+
+
+def unevenly(fn, spec, *arrays, mesh_shape=(2, 2)):
+    """`fn` of arrays that are split as `spec`, with sizes that the mesh need not divide."""
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), mesh_shape), ("x", "y"))
+
+    def placed(*arrays):
+        return fn(*lax.with_sharding_constraint(arrays, jax.NamedSharding(mesh, spec)))
+
+    return jax.jit(placed)(*arrays)
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi", "xla"])
+def test_offsets_that_are_computed_from_sharded_lengths(implementation):
+    def sizes(lengths):
+        offsets = jnp.cumulative_sum(lengths, include_initial=True)
+        picks = jnp.zeros(180, np.int32)
+        return jg.gather_reduce(jnp.ones(5), picks, offsets=offsets, implementation=implementation)
+
+    assert_array_equal(unevenly(sizes, P("x"), np.int32([68, 50, 40, 22])), [68, 50, 40, 22])
+
+
+def sparse_step(table, picks):
+    optimizer = optax.sgd(1.0)
+    rows = jg.value_and_sparse_grad(lambda t: (t[picks] + 1).sum())(table)[1]
+    return rows.todense(), jg.sparse_update(optimizer, rows, optimizer.init(table), table)[0]
+
+
+def reducing(reduce, by):
+    def fn(t, i, w, **options):
+        segments = {
+            "bags": {},
+            "ids": {"segment_ids": i // 2, "num_segments": 7},
+            "offsets": {"offsets": jnp.sort(i)[:7] + 1},
+        }[by]
+        return jg.gather_reduce(t, i, w + 5, reduce=reduce, **segments, **options)
+
+    return fn
+
+
+# XLA's padding holds zeros or what is computed from them, so each adds something to its weights.
+UNEVEN = {
+    **{
+        f"{reduce} by {by}": reducing(reduce, by)
+        for reduce in ("sum", "mean", "max", "min")
+        for by in ("bags", "ids", "offsets")
+    },
+    "segment_sum": lambda t, i, w, **k: jg.segment_sum(w + 5, i, 13, **k),
+    "long segment_sum": lambda t, i, w, **k: jg.segment_sum(
+        jnp.repeat(w + 5, 7 * 1024), jnp.repeat(i, 7 * 1024), 13, **k
+    ),
+    "take": lambda t, i, w, **k: jg.take(t, i, 0, **k) + 1,
+    "windows": lambda t, i, w, **k: jg.gather_windows(t, i[:, None], (2, 3), mode="edge", **k) + 1,
+    "gather_dot": lambda t, i, w, **k: jg.gather_dot(t, i, t + 1, i // 2, **k) + 1,
+    "accelerated": lambda t, i, w, **_: jg.accelerate(lambda: t.at[i].add(w[:, None] + 5))(),
+    "sparse step": lambda t, i, w, **k: sum(sparse_step(lax.stop_gradient(t), i)),
+}
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi"])
+@pytest.mark.parametrize("name", UNEVEN)
+def test_no_padding_reaches_a_result(name, implementation):
+    def fn(t, i, w):
+        call = functools.partial(UNEVEN[name], implementation=implementation)
+        result, backward = jax.vjp(lambda t, w: call(t, i, w), t, w)
+        return result, *backward(result % 3 + 1)
+
+    rng = np.random.default_rng(0)
+    table, weights = (np.float32(rng.integers(-3, 4, shape)) for shape in ((13, 3), 11))
+    picks = rng.integers(1, 13, 11, np.int32)
+    expected = jax.jit(fn)(table, picks, weights)
+    by_slot = unevenly(functools.partial(fn, table), P("x"), picks, weights)
+    for found in (by_slot, unevenly(fn, P("y"), table, picks, weights)):
+        jax.tree.map(functools.partial(assert_allclose, rtol=1e-5, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("spec", [P(None, "x"), P("y", "x"), P(None, ("x", "y"))], ids=str)
+def test_an_axis_of_size_one_that_is_sharded(spec, caplog):
+    data, ids = np.ones((40_000, 1, 32), np.float32), np.arange(40_000) % 50
+    sums = unevenly(lambda x: jg.segment_sum(x, ids, 50, implementation="ffi"), spec, data)
+    assert_array_equal(sums, 800)
+    assert not caplog.text
 
 
 @anywhere
@@ -228,15 +309,18 @@ mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
 picks = jax.ShapeDtypeStruct((8192, 8), np.int32, sharding=jax.NamedSharding(mesh, jax.P("x")))
 step = jg.accelerate(jax.grad(lambda t, i: (t[i].sum(1) ** 2).sum()))
 text = jax.jit(step).lower(np.ones((999, 64), "f"), picks).compile().as_text()
-print("jaxgather_reduce_v2" in text, events.count("cache_hits"), events.count("cache_misses"))
+print("jaxgather_reduce_v2" in text, events.count("cache_hits"), events.count("cache_misses"),
+      text.split("config_cached_bytes = ")[1].split()[0])
 """
 
 
 @pytest.mark.slow
 def test_the_persistent_cache_hits_in_a_new_process(tmp_path):
-    command, env = [sys.executable, "-c", CACHED, tmp_path], os.environ | {"JAX_PLATFORMS": "cpu"}
-    printed = [subprocess.check_output(command, env=env, text=True).split() for _ in range(2)]
-    assert printed == [["True", "0", "1"], ["True", "1", "0"]]
+    printed = [
+        processes.python("-c", CACHED, tmp_path, JAX_PLATFORMS="cpu", JAXGATHER_CACHE_KIB=kib)
+        for kib in ("512,32768", "512,32768", "2048,8192")
+    ]
+    assert printed == ["True 0 1 524288\n", "True 1 0 524288\n", "True 0 1 2097152\n"]
 
 
 def test_a_mesh_is_worked_out_from_tilings():

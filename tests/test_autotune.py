@@ -1,21 +1,34 @@
 """`autotune` on real programs. A stand-in for the search makes the choices, so nothing is timed."""
 
+import concurrent.futures
+import functools
 import json
+import os
+import resource
+import time
+import warnings
+from pathlib import Path
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
+from jaxgather._dispatch.choice import Target
+from jaxgather._dispatch.choice import choose as choose_for
+from jaxgather._program.tuning import cache
 from jaxgather._program.tuning.search import Search
+from jaxgather._program.tuning.subject import Subject
 from tests import engines, processes
+from tests.programs import sites_in
 
 TABLE = np.arange(4000 * 32, dtype=np.float32).reshape(4000, 32) % 7
 MANY = np.arange(2048 * 8, dtype=np.int32).reshape(2048, 8) * 13 % 4000
 FEW = MANY[:2]
+FILE_SIZE = resource.RLIMIT_FSIZE
 
 
 @pytest.fixture(autouse=True)
@@ -119,14 +132,177 @@ def test_an_entry_that_names_an_unknown_kernel_gives_the_default(tmp_path):
     assert engines.lowered_calls(tuned, TABLE, MANY) == ["reduce"]
 
 
-@pytest.mark.parametrize("text", [b"", b'{"a": ', b"[1]", b'{"a": {"kernels": 3}}', b"\xff\x00"])
-def test_a_damaged_cache_is_rewritten(tmp_path, text):
-    path = tmp_path / "tuned.json"
-    path.write_bytes(text)
-    with finding(native), pytest.warns(RuntimeWarning, match="tuned.json is damaged"):
+def stored_once(path):
+    """The text of a cache with one entry."""
+    with finding(native):
         jg.autotune(bags, TABLE, FEW, cache=path)
-    (entry,) = json.loads(path.read_text()).values()
-    assert "bag sums" in entry["kernels"].values()
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-30],
+        lambda text: text.replace(b'"bag sums"', b"3"),
+        lambda text: text * 2,
+    ],
+    ids=["cut short", "bad entry", "written twice"],
+)
+def test_the_bytes_of_a_damaged_cache_are_kept(tmp_path, damage):
+    path = tmp_path / "tuned.json"
+    sound = stored_once(path)
+    path.write_bytes(damage(sound))
+    path.chmod(0o600)
+    with pytest.warns(RuntimeWarning, match="tuned.json is damaged; it is kept as"):
+        assert stored_once(path) == sound
+    (kept,) = tmp_path.glob("tuned.json.damaged-*")
+    assert (kept.read_bytes(), kept.stat().st_mode & 0o777) == (damage(sound), 0o600)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b'{"lr": 0.1}',
+        b'{"conv": {"about": "a layer", "kernels": null}}',
+        b'{"%s": {"size": 3}}' % (b"a" * 64),
+        b'{"lr": ',
+        b"[1]",
+        b"null",
+        b"\x93NUMPY\x01\x00",
+        b"print(1)\n",
+    ],
+)
+def test_another_kind_of_file_is_refused_before_any_timing(tmp_path, text):
+    (path := tmp_path / "config.json").write_bytes(text)
+    with finding(native) as search, pytest.raises(ValueError, match=r"cache is .*config\.json"):
+        jg.autotune(bags, TABLE, FEW, cache=path)
+    assert (search.call_count, path.read_bytes(), len([*tmp_path.iterdir()])) == (0, text, 1)
+
+
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with pytest.raises(ValueError, match="something other than autotune's results"):
+        jg.autotune(bags, TABLE, FEW, cache=path)
+
+
+def test_links_and_the_mode_survive(tmp_path):
+    real, soft, hard = (tmp_path / name for name in ("real", "soft", "hard"))
+    real.touch(0o600)
+    soft.symlink_to(real)
+    hard.hardlink_to(real)
+    assert stored_once(soft) == real.read_bytes() == hard.read_bytes() != b""
+    assert (soft.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_concurrent_writers_keep_each_others_entries(tmp_path):
+    keys, path = [f"{n:064x}" for n in range(120)], tmp_path / "tuned.json"
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        list(threads.map(lambda k: cache.write(path, k, {"about": "", "kernels": None}), keys))
+    assert sorted(json.loads(path.read_text())) == keys
+
+
+def test_a_failed_write_keeps_the_result_and_the_file(tmp_path):
+    before, limits = stored_once(path := tmp_path / "t.json"), resource.getrlimit(FILE_SIZE)
+    write = cache.write
+
+    def on_a_full_disk(*args):
+        resource.setrlimit(FILE_SIZE, (len(before) + 20, limits[1]))
+        try:
+            write(*args)
+        finally:
+            resource.setrlimit(FILE_SIZE, limits)
+
+    failing = mock.patch.object(cache, "write", on_a_full_disk)
+    with finding(xla), failing, pytest.warns(RuntimeWarning, match="could not store its result"):
+        tuned = jg.autotune(bags, TABLE, MANY, cache=path)
+    assert (engines.lowered_calls(tuned, TABLE, MANY), path.read_bytes()) == ([], before)
+
+
+def test_a_cache_of_version_0_2_0_opens_and_keeps_its_entries(tmp_path):
+    released = (Path(__file__).parent / "stored" / "v2_autotune.json").read_bytes()
+    (path := tmp_path / "tuned.json").write_bytes(released)
+    entries = json.loads(released)
+    assert {key: cache.read(path, key) for key in entries} == entries
+    assert json.loads(stored_once(path)).items() >= entries.items()
+
+
+def counted_in_a_scan(table, picks):
+    return jax.lax.scan(lambda t, i: (t.at[i].add(1), None), table, picks)[0]
+
+
+@pytest.mark.parametrize("choose", [plain, xla, native])
+def test_every_candidate_rounds_once(choose):
+    args = jnp.full((4, 8), 256, jnp.bfloat16), jnp.zeros((64, 1), np.int32)
+    with finding(choose):
+        tuned = jg.autotune(counted_in_a_scan, *args)
+    assert (counted_in_a_scan(*args)[0, 0], jax.jit(tuned)(*args)[0, 0]) == (256, 320)
+
+
+@pytest.mark.parametrize("choose", [plain, xla, lambda kernels: kernels[-1]])
+def test_every_candidate_sums_long_segments_in_blocks(choose):
+    terms, ids = jnp.full(2**21, 0.1), jnp.arange(2**21) % 2
+    for fn in (jg.segment_sum, jax.ops.segment_sum):
+        summed = functools.partial(fn, num_segments=2)
+        with finding(choose):
+            tuned = jg.autotune(summed, terms, ids)
+        assert_allclose(jax.jit(tuned)(terms, ids), 2**20 / 10, rtol=3e-4)
+
+
+def test_no_choice_gives_up_repeatable_sums_on_the_emulator():
+    (site,) = sites_in(lambda x, i: jg.segment_sum(x, i, 9), TABLE, MANY.ravel()[:4000])
+    with engines.using("emulator"):
+        chosen = choose_for(site.job.with_notes(tuned=("cpu", "lax")), site.types, Target("cpu"))
+    assert not chosen.why_xla
+
+
+def test_where_nothing_is_promised_the_plain_candidate_is_jaxs_own_program():
+    with finding(plain):
+        tuned = jg.autotune(bags, TABLE, MANY)
+    assert sites_in(tuned, TABLE, MANY) == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_dropped"),
+    [
+        (lambda x: x * (1 + 1e-6), False),
+        (lambda x: x * 1.02, True),
+        (lambda x: x.at[1, 3].add(1), True),
+        (lambda x: x.at[0, 0].set(np.nan), True),
+    ],
+)
+@pytest.mark.parametrize("into_ref", [False, True])
+def test_a_kernel_with_another_result_is_dropped(fault, is_dropped, into_ref):
+    def fn(table, picks, ref):
+        if into_ref:
+            ref[...] += bags(table, picks)
+        return jax.random.key(0), None if into_ref else bags(table, picks)
+
+    faulty = engines.intercepting(lambda emit, call: [fault(emit(call)[0])])
+    always_wins = mock.patch.object(Search, "_beats", lambda _, __, ___, what: "bag sums" in what)
+    ref = jax.new_ref(jnp.zeros((2, 32)))
+    subject = Subject(fn, (TABLE, FEW, ref), "cpu")
+    group = "gather_sum of 512 from float32[4000,32] to float32[2,32]"
+    only_that = mock.patch.object(subject, "options", return_value={group: ["bag sums"]})
+    with (
+        faulty,
+        always_wins,
+        only_that,
+        warnings.catch_warnings(record=True, action="always") as said,
+    ):
+        found = Search(subject, 60, time.perf_counter, print).run()
+    assert found == ({} if is_dropped else {group: "bag sums"})
+    assert [("autotune drops bag sums" in str(w.message)) for w in said] == [True] * is_dropped
+
+
+def test_a_result_that_changes_by_itself_drops_nothing():
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def fn(table, picks):
+        calls[...] += 1
+        return bags(table, picks), calls[...]
+
+    subject = Subject(fn, (TABLE, MANY), "cpu")
+    assert not subject.build(None).differs_from(subject.build({}))
 
 
 @pytest.mark.parametrize(
@@ -158,12 +334,16 @@ subject._Program.prepared = prepared
 with mock.patch("jaxgather._program.tuning.autotune.time", perf_counter=lambda: now[-1]):
     for _ in range(2):  # only the first process finds the file again
         fn = jg.autotune(lambda t, i: t[i].sum(1), *args, cache=f"{folder}/{jax.process_index()}")
-print(jg.explain(fn, *args).splitlines()[3].strip())
+try:
+    jg.autotune(lambda t, i: t[i], *args, cache=f"{folder}/foreign")
+except ValueError:
+    print(jg.explain(fn, *args).splitlines()[3].strip())
 """
 
 
 @pytest.mark.slow
 def test_two_processes_take_the_same_choices(tmp_path):
+    (tmp_path / "foreign").write_text("both must refuse this")
     first, second = processes.run_two(f"folder = {str(tmp_path)!r}" + WORKER)
     assert first == second == "native: bag sums"
-    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "foreign"]

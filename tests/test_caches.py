@@ -37,4 +37,6 @@ def test_the_sizes_reach_the_call():
 import jax, numpy as np, jaxgather as jg
 print(jax.jit(lambda x: jg.take(x, x, implementation="ffi")).lower(np.arange(9)).as_text())
 """
-    assert "config_cached_bytes = 786432 " in python("-c", code, JAXGATHER_CACHE_KIB="768,4096")
+    assert "config_cached_bytes = 786432 " in python(
+        "-c", code, JAXGATHER_CACHE_KIB="768,4096", JAX_PLATFORMS="cpu"
+    )

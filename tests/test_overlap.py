@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import jaxgather as jg
 from jaxgather._backends import cuda
+from jaxgather._backends.native import CustomCall
 from tests import engines, h100
 
 SIZE = 96
@@ -122,6 +123,56 @@ def test_without_the_barrier_xla_would_overlap_them_on_an_h100():
         compiled = h100.compile_for(fn, CACHE, PICKS, donate_argnums=0)
     jax.clear_caches()
     assert fusions_that_write_in_place(compiled)
+
+
+def with_base(part):
+    """The base is `h`, and one other input is a slice of it."""
+
+    def fn(a, w, i):
+        h = a @ w if part == "indices" else jnp.tanh(a @ w)
+        if part == "accelerated":
+            return jg.accelerate(lambda h: h.at[i].add(h[:1024]))(h)
+        if part == "indices":
+            return jg.scatter_add(h[:, :1], h[:1024, :1], a[:1024, :1], ROWS, implementation="ffi")
+        return jg.scatter_add(h, i[:, None], h[1024:2048], ROWS, implementation="ffi")
+
+    dtype = np.int32 if part == "indices" else jnp.bfloat16
+    types = [((4096, 128), dtype), ((128, 128), dtype), ((1024,), np.int32)]
+    return h100.compile_for(fn, *(jax.ShapeDtypeStruct(*each) for each in types))
+
+
+def fusions_that_slice_for_a_scatter(compiled):
+    parts = [part for part in compiled.as_text().split("\n\n") if "ENTRY" not in part]
+    return [part for part in parts if engines.native_calls(part) and " slice(" in part]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("part", ["accelerated", "updates", "indices"])
+def test_no_input_is_read_inside_the_base_on_an_h100(part, at_any_cost):
+    compiled = with_base(part)
+    assert "scatter_add" in engines.native_calls(compiled.as_text())
+    assert fusions_that_slice_for_a_scatter(compiled) == []
+
+
+@pytest.mark.toolchain
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12, 1), reason="newer XLA makes no such fusion")
+def test_without_the_barriers_xla_would_read_the_updates_there_on_an_h100(at_any_cost):
+    with mock.patch.object(cuda, "apart_from_base", lambda call: call):
+        assert fusions_that_slice_for_a_scatter(with_base("accelerated"))
+
+
+def test_every_input_of_a_scatter_into_a_base_passes_a_barrier():
+    roles = ("base", "indices", "dense", "mask", "weights", "segment_ids", "keys")
+
+    def protected(*arrays):
+        call = CustomCall("", {}, list(zip(roles, arrays, strict=True)), {})
+        return [array for _, array in cuda.apart_from_base(call).arguments]
+
+    jaxpr = jax.make_jaxpr(protected)(*[PICKS] * len(roles)).jaxpr
+    barred = [
+        v for e in jaxpr.eqns if e.primitive.name == "optimization_barrier" for v in e.outvars
+    ]
+    assert jaxpr.outvars == [jaxpr.invars[0], *barred]
 
 
 @pytest.mark.parametrize(

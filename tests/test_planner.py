@@ -20,7 +20,7 @@ ROWS_BYTES = 4096 * 32 * 64 * 4
 @pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
-    traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
+    traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 20)]
     calls = {name for each in traced for name in engines.native_calls(each.lower().as_text())}
     assert {"reduce", "scatter_add"} <= calls or {"dot", "scatter_add"} <= calls
 
@@ -34,6 +34,17 @@ def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
         traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
         assert any("summed=True" in str(each.jaxpr) for each in traced)
         assert not any(engines.native_calls(each.lower().as_text()) for each in traced)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", programs.USES)
+def test_large_random_programs_under_the_real_cost_rule_and_llvm(cpu, use):
+    first = 100 + 20 * list(programs.USES).index(use)
+    traced = [
+        programs.check(seed, use, jg.accelerate, programs.LARGE, engines.OPTIMISED)
+        for seed in range(first, first + 10)
+    ]
+    assert any(engines.native_calls(each.lower().as_text()) for each in traced)
 
 
 def temporary_bytes(fn, *args):

@@ -209,7 +209,8 @@ def test_a_scatter_of_gathered_rows(messages, is_fused):
     [
         (lambda t, i, w: (t[i] * t[i[::-1]]).sum(-1), 0),
         (lambda t, i, w: jnp.einsum("bkd,bkd->kb", take(t, i), take(t, i[::-1], fill_value=0)), 0),
-        (lambda t, i, w: (t[i] * w[..., None] * take(t, i[::-1])).mean((0, 2)), 0),
+        (lambda t, i, w: (t[i] * (w[..., None] > 0) * take(t, i[::-1])).mean((0, 2)), 0),
+        (lambda t, i, w: (t[i] * w[..., None] * take(t, i[::-1])).mean((0, 2)), None),
         (lambda t, i, w: (t.reshape(7, 2, 2)[i] * t.reshape(7, 2, 2)[i[::-1]]).sum(-1), 1),
         (lambda t, i, w: (t[i] * t[i[::-1]] * t[0]).sum(-1), None),
         (lambda t, i, w: (t[i] * t[i[::-1]]).sum(0), None),

@@ -44,6 +44,10 @@ class Program:
         """The kernel "default" changes nothing."""
         return str(self.choices and {g: k for g, k in self.choices.items() if k != "default"})
 
+    def differs_from(self, default):
+        assert default.choices == {}
+        return "wrong" in (self.choices or {}).values()
+
     def prepared(self):
         self.machine.now += 0.004  # as for copying donated arguments
         return self.run
@@ -94,3 +98,10 @@ def test_it_stops_in_time_with_what_it_has():
 
 def test_a_race_that_is_cut_short_changes_nothing():
     assert Machine(GROUPS, plain=0.5).search(seconds=0.01) == {}
+
+
+def test_a_candidate_with_another_result_is_never_timed():
+    machine = Machine({"group": {"wrong": 0.1, "faster": 0.8}})
+    with pytest.warns(RuntimeWarning, match="drops wrong for group, since its result differs"):
+        assert machine.search() == {"group": "faster"}
+    assert not any("wrong" in line for line in machine.lines)

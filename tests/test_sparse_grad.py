@@ -1,6 +1,8 @@
 """`value_and_sparse_grad`: which leaves come out sparse, and that they equal `jax.grad`'s."""
 
 import functools
+import inspect
+import itertools
 import re
 
 import jax
@@ -144,6 +146,104 @@ def test_any_other_leaf_is_dense_and_explain_says_why(name):
     assert "['w']" in leaf
 
 
+FLAT, OFFSETS = PICKS.ravel(), np.int32([0, 3, 3, 20])
+ROW_NUMBERS = lax.GatherDimensionNumbers((1,), (0,), (0,))
+
+
+def floats(*shape):
+    return jnp.asarray(RNG.permutation(np.prod(shape)).reshape(shape) % 23 - 11, np.float32)
+
+
+def reductions():
+    segmented = {
+        "bags": (PICKS, {}),
+        "ids": (FLAT, {"segment_ids": IDS, "num_segments": 3}),
+        "offsets": (FLAT, {"offsets": OFFSETS}),
+    }
+    for (name, (picks, options)), reduce in itertools.product(segmented.items(), REDUCTIONS):
+        call = functools.partial(jg.gather_reduce, reduce=reduce, **options)
+        for row in [(), (6,)]:
+            yield (
+                f"gather_reduce {reduce} by {name}, weights {row}",
+                (lambda t, w, call=call, i=picks: call(t, i, w), TABLE, floats(*picks.shape, *row)),
+            )
+
+
+REDUCTIONS = ["sum", "mean", "max", "min"]
+# Each function with all its float arguments. Some tables have as many rows as there are slots.
+EVERY_FUNCTION = {
+    "gather": (lambda t: jg.gather(t, FLAT[:, None], ROW_NUMBERS, (1, 6)), TABLE),
+    "take": (lambda t: jg.take(t, PICKS, 0), TABLE),
+    "take_along_axis": (lambda t: jg.take_along_axis(t, PICKS[:, :1], 0), TABLE),
+    "gather_elements": (lambda t: jg.gather_elements(t, PICKS, 0), TABLE),
+    "gather_windows": (lambda t: jg.gather_windows(t, FLAT[:, None], (1, 6)), TABLE),
+    "index": (lambda t: jg.index(t, PICKS), TABLE),
+    "scatter_add": (
+        lambda t, u: jg.scatter_add(t, FLAT[:, None], u, lax.ScatterDimensionNumbers(*ROW_NUMBERS)),
+        TABLE,
+        floats(20, 6),
+    ),
+    "segment_sum": (lambda x: jg.segment_sum(x, IDS, 3), floats(20, 6)),
+    "gather_sum": (lambda t, w: jg.gather_sum(t, PICKS, w), TABLE, WEIGHTS),
+    "gather_sum of one bag": (lambda t, w: jg.gather_sum(t, FLAT % 20, w), TABLE[:20], floats(20)),
+    "gather_sum, shared weights": (lambda t, w: jg.gather_sum(t, PICKS, w), TABLE, floats(5, 1)),
+    "gather_sum of scalars": (lambda t, w: jg.gather_sum(t, PICKS % 5, w), floats(5), WEIGHTS),
+    "gather_dot": (lambda a, b: jg.gather_dot(a, FLAT, b, IDS), TABLE, floats(20, 6)),
+    "accelerated bags": (
+        jg.accelerate(lambda t, w: (t[PICKS] * w[..., None]).sum(1)),
+        TABLE,
+        WEIGHTS,
+    ),
+    "accelerated messages": (
+        jg.accelerate(lambda t, w: jax.ops.segment_sum(t[FLAT] * w[:, None], IDS, 3)),
+        TABLE,
+        floats(20),
+    ),
+    **dict(reductions()),
+}
+
+
+@pytest.mark.parametrize("name", EVERY_FUNCTION)
+def test_every_float_argument_of_every_function(name, at_any_cost):
+    fn, *args = EVERY_FUNCTION[name]
+
+    def both(*args):
+        loss, every = lambda *a: squares(fn(*a)), tuple(range(len(args)))
+        return jg.value_and_sparse_grad(loss, every)(*args)[1], jax.grad(loss, every)(*args)
+
+    for got, expected in zip(*jax.jit(both)(*args), strict=True):
+        dense = got.todense() if isinstance(got, jg.SparseRows) else got
+        assert_allclose(dense, expected, rtol=1e-5, atol=1e-3)
+
+
+def test_that_list_has_every_function():
+    others = {"accelerate", "autotune", "explain", "sparse_update", "value_and_sparse_grad"}
+    functions = {name for name in jg.__all__ if inspect.isfunction(getattr(jg, name))}
+    assert functions - others <= {name.split()[0] for name in EVERY_FUNCTION}
+
+
+@pytest.mark.parametrize("narrow", [BF16, np.float16, jnp.float8_e4m3fn])
+def test_a_cast_of_the_gradient_is_applied(narrow):
+    def loss(t):
+        return (t.astype(narrow).astype(np.float32)[PICKS] * WEIGHTS[..., None] / 7).sum()
+
+    gradient = jax.jit(jg.value_and_sparse_grad(loss))(TABLE)[1]
+    assert_array_equal(assert_well_formed(gradient, TABLE, 20), np.unique(PICKS))
+    assert_array_equal(gradient.todense(), jax.grad(loss)(TABLE))
+
+
+@pytest.mark.parametrize("change", [lambda f: f, jg.accelerate], ids=["plain", "accelerated"])
+def test_a_dropped_slot_with_an_infinite_weight_gives_nan_as_in_jax(change, at_any_cost):
+    def loss(t, w):
+        return jax.ops.segment_sum(t[FLAT] * w[:, None], IDS.at[3].set(9), 3).sum()
+
+    weights = floats(20).at[3].set(np.inf)
+    expected = jax.grad(loss)(TABLE, weights)
+    assert np.isnan(expected).sum() == 6
+    found = jax.jit(jg.value_and_sparse_grad(change(loss)))(TABLE, weights)[1]
+    assert_array_equal(found.todense(), expected)
+
+
 def test_explain_sees_into_a_step_that_was_compiled_before():
     step = jax.jit(jg.value_and_sparse_grad(lambda p: squares(p["table"][PICKS] @ p["w"])))
     params = {"table": TABLE, "w": TABLE[:6]}
@@ -173,7 +273,6 @@ def test_a_constant_row_joins_a_lookup_and_a_frozen_table_has_none():
     assert_well_formed(frozen, TABLE, 0)
 
 
-@pytest.mark.kernels
 @pytest.mark.kernels
 def test_narrow_floats_are_added_in_float32(engine):
     def gradient(t, i):

@@ -16,7 +16,13 @@ from jax import lax
 from jaxgather._backends import segments
 from jaxgather._backends.base import Candidate
 from jaxgather._backends.lax_forms import read
-from jaxgather._backends.places import Places, multiplies_zeros, over_windows, places_of, through_gate
+from jaxgather._backends.places import (
+    Places,
+    multiplies_zeros,
+    over_windows,
+    places_of,
+    through_gate,
+)
 from jaxgather._backends.xla import XLA
 from jaxgather._core.access import Access, Output
 from jaxgather._core.inputs import Inputs
@@ -90,6 +96,6 @@ def _nan_dots(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Ar
         in_dense = Places({bag.start: over_windows(access, segments.ids_of(job, inputs))}, None)
         dense = of_rows(segments.dense_side(access), inputs["dense"], in_dense)
     else:
-        dense = lax.expand_dims(is_not_finite(inputs["dense"]), bag)
+        dense = jnp.broadcast_to(lax.expand_dims(is_not_finite(inputs["dense"]), bag), table.shape)
     table = through_gate(access, inputs.table_gate, table, in_table.inside)
     return skipped & lax.squeeze(table | through_gate(access, inputs.dense_gate, dense), row)

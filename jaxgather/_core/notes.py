@@ -6,6 +6,7 @@
 import dataclasses
 import enum
 from fractions import Fraction
+from typing import Literal
 
 from jax import lax
 
@@ -15,6 +16,11 @@ from jaxgather._core.inputs import Inputs
 # An input's *producer* names the operation that XLA could fuse into the job, or is one of these.
 STORED = "memory"
 UNSEEN = "an enclosing function"
+
+
+# What `checkify` looks at. It is every slot if the mask stands for a `where` around JAX's own
+# operation, and none if the indices are our own, and mark unused places by being out of range.
+Checked = Literal["unmasked slots", "every slot", "no slot"]
 
 
 class Reader(enum.Flag):
@@ -44,8 +50,7 @@ class Notes:
     # For the winners of a maximum or a minimum, which are picked element by element: how many rows
     # were looked up for each pick. That bounds the length of a sparse gradient.
     lookups_per_pick: Fraction | None = None
-    # Its indices are our own, and may well be out of range, so `checkify` passes it over.
-    is_unchecked: bool = False
+    checked: Checked = "unmasked slots"
     device_count: int = 1  # over which XLA's partitioner may split it
     # From `autotune`: a platform, and the kernel to run there.
     tuned: tuple[str, str] | None = None
@@ -66,5 +71,5 @@ class Notes:
             fused=self.fused,
             contraction=self.contraction,
             lookups_per_pick=self.lookups_per_pick,
-            is_unchecked=self.is_unchecked,
+            checked=self.checked,
         )

@@ -3,6 +3,7 @@
 Each check is an operation of JAX whose result nothing reads, so the messages are JAX's own.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -14,9 +15,10 @@ from jax import lax
 from jaxgather import _compat
 from jaxgather._backends import places, segments
 from jaxgather._core import primitives, specs
-from jaxgather._core.access import Output, Shape
+from jaxgather._core.access import Access, Output, Shape
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+from jaxgather._core.notes import Notes
 
 
 def register() -> None:
@@ -25,21 +27,29 @@ def register() -> None:
 
 
 def _check(output: Output, result: jax.Array, *args: jax.Array, **params: object) -> None:
-    job, inputs = primitives.unpack(output, args, params)
-    if job.notes.is_unchecked or job.access.is_empty:
+    job, inputs = primitives.unpack(output, [specs.replicated(x) for x in args], params)
+    access = job.access
+    if job.notes.checked == "no slot" or access.is_empty:
         return
-    inputs = inputs.replace(table=None, base=None, dense=None)
-    if not job.access.padded:  # there every index has a meaning
-        _check_indices(job, inputs.map(specs.replicated))
-    if not job.only_copies and jnp.issubdtype(job.dtype, jnp.inexact):
-        _check_for_nan(job, inputs, result)
+    counts = None if job.notes.checked == "every slot" else inputs.mask
+    if inputs.offsets is not None:
+        counts = places.both(counts, _has_segment(job, segments.ids_of(job, inputs)))
+    if not access.padded:  # there every index has a meaning
+        _check_indices(access, inputs, counts)
+    if job.only_copies or not jnp.issubdtype(job.dtype, jnp.inexact):
+        return
+    if inputs.weights is not None or output == "weights":
+        _check_products(job, inputs, counts)
+    if access.reduction == "sum":
+        _check_sums(job, specs.replicated(result))
 
 
-def _check_indices(job: Job, inputs: Inputs[jax.Array]) -> None:
-    access, counts = job.access, inputs.mask
-    if inputs.offsets is not None and access.segments is not None:
-        ids = segments.ids_of(job, inputs)
-        counts = places.both(counts, (ids >= 0) & (ids < access.segments.count))
+def _has_segment(job: Job, ids: jax.Array) -> jax.Array:
+    assert job.access.segments is not None
+    return (ids >= 0) & (ids < job.access.segments.count)
+
+
+def _check_indices(access: Access, inputs: Inputs[jax.Array], counts: jax.Array | None) -> None:
     dtype = np.int64 if places.needs_int64(access) else np.int32
     starts = {
         a: places.start_of(access, column, jnp.asarray(access.table_shape[a], dtype))
@@ -64,14 +74,35 @@ def _look_up(
     lax.gather(jnp.zeros(shape, bool), indices, numbers, slice_sizes, mode="clip")
 
 
-def _check_for_nan(job: Job, inputs: Inputs[jax.Array], result: jax.Array) -> None:
-    """Only a slot that counts can make a NaN, and that one reaches the result."""
-    found = jnp.where(specs.replicated(jnp.isnan(result).any()), np.float32(np.nan), 0)[None]
-    if inputs.weights is not None or job.output == "weights":
-        lax.mul(found, found)
-    elif job.access.reduction != "sum":
-        return
-    elif job.output == "table" or job.access.is_accurate:
+def _check_products(job: Job, inputs: Inputs[jax.Array], counts: jax.Array | None) -> None:
+    """Of the slots that are in range. Each row is read by a job that is not checked again."""
+    access, bag = job.access, job.access.bag_axes
+    counts = places.both(counts, places.slots_inside(job, inputs.indices))
+
+    def rows(side: Access, array: jax.Array, indices: tuple[jax.Array, ...]) -> jax.Array:
+        copies = dataclasses.replace(side, summed=False, segments=None, reduction="sum")
+        lookup = Job("dense", array.dtype, copies, Notes(checked="no slot"))
+        return primitives.bind(lookup, Inputs(array, indices=indices))
+
+    factors = [] if inputs.table is None else [rows(access, inputs.table, inputs.indices)]
+    if inputs.dense is not None and access.segments is None:
+        factors.append(lax.expand_dims(inputs.dense, bag))
+    elif inputs.dense is not None:
+        ids = segments.ids_of(job, inputs)
+        counts = places.both(
+            counts, _has_segment(job, ids if inputs.segment_ids is None else inputs.segment_ids)
+        )
+        factors.append(rows(segments.dense_side(access), inputs.dense, (ids[..., None],)))
+    if inputs.weights is not None:
+        factors.append(places.over_windows(access, inputs.weights))
+    keep = True if counts is None else places.over_windows(access, counts)
+    first, second = (jnp.where(keep, x.astype(job.term_dtype(inputs)), 0) for x in factors)
+    jnp.multiply(first, second)
+
+
+def _check_sums(job: Job, result: jax.Array) -> None:
+    found = jnp.where(jnp.isnan(result).any(), np.float32(np.nan), 0)[None]
+    if job.output == "table" or (job.output == "dense" and job.access.segments):
         found.at[np.zeros(1, np.int32)].add(found)
     else:
         lax.reduce_sum(found, [0])

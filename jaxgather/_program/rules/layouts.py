@@ -49,6 +49,8 @@ class Layout(NamedTuple):
             [*axes, *map(self._axis, self.row)], job.access.indexed, job.access.table_shape
         )
         access = dataclasses.replace(access.without_hints(), summed=True, fill=Fill())
+        if self.site.inputs.mask is None and job.notes.checked == "unmasked slots":
+            job = job.with_notes(checked="every slot")
         return Job(output, dtype, access, job.notes).with_fused(fused)
 
     def rebatched(self, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:

@@ -141,6 +141,8 @@ def _job(layout: Layout, dense: _Lookup, output: Output, dtype: np.dtype, fused:
         mode=dense.mode,
         are_sorted=lookup.indices_are_sorted,
     )
+    if dense.site.inputs.mask is not None:
+        job = job.with_notes(checked=layout.site.job.notes.checked)
     is_sorted = layout.site.job.access.indices_are_sorted
     return job.with_access(
         dataclasses.replace(job.access, segments=ragged, indices_are_sorted=is_sorted)

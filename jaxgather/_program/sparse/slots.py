@@ -30,7 +30,7 @@ from jaxgather._core.notes import Notes
 from jaxgather._core.specs import replicated
 
 DROPPED = np.int32(-1)
-_UNCHECKED = Notes(is_unchecked=True)
+_UNCHECKED = Notes(checked="no slot")
 
 
 @jax.tree_util.register_dataclass

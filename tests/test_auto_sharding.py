@@ -87,9 +87,9 @@ def test_sizes_that_the_mesh_does_not_divide(name, table):
     assert layouts.check(layouts.Case(name, (2, 2), ((17, 9), (11, 5)), (table, P("x")), True))
 
 
-def unevenly(fn, spec, *arrays, mesh_shape=(2, 2)):
+def unevenly(fn, spec, *arrays):
     """`fn` of arrays that are split as `spec`, with sizes that the mesh need not divide."""
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), mesh_shape), ("x", "y"))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("x", "y"))
 
     def placed(*arrays):
         return fn(*lax.with_sharding_constraint(arrays, jax.NamedSharding(mesh, spec)))
@@ -159,6 +159,18 @@ def test_no_padding_reaches_a_result(name, implementation):
     by_slot = unevenly(functools.partial(fn, table), P("x"), picks, weights)
     for found in (by_slot, unevenly(fn, P("y"), table, picks, weights)):
         jax.tree.map(functools.partial(assert_allclose, rtol=1e-5, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("name", ["max by ids", "min by offsets"])
+def test_nor_does_that_of_columns(name, width):
+    def fn(t, i, w):
+        return jax.value_and_grad(lambda t: (UNEVEN[name](t, i[:, 0], w[:, 0]) ** 2).sum())(t)
+
+    rng = np.random.default_rng(0)
+    args = np.float32(rng.integers(1, 9, (13, width))), rng.integers(0, 13, (9, 2)), np.ones((9, 2))
+    for spec in (P(None, "x"), P("y", "x")):
+        jax.tree.map(assert_array_equal, unevenly(fn, spec, *args), jax.jit(fn)(*args))
 
 
 @pytest.mark.parametrize("spec", [P(None, "x"), P("y", "x"), P(None, ("x", "y"))], ids=str)

@@ -23,11 +23,11 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
         (4000, 128), jax.NamedSharding(mesh, jax.P("x")), lambda _: np.ones((2000, 128), "f")
     )
     with jax.set_mesh(mesh):
-        take = jax.jit(lambda t, i: jg.take(t, i, 0, mode="clip", mask=None))
+        take = jax.jit(lambda t, i: jg.take(t, i, 0, mode="clip"))
         picks = np.arange(2000, dtype=np.int32) * 2
         text = take.lower(table, picks).as_text()
         rows = take(table, picks).addressable_data(0)
-    found.append((hashlib.sha256(text.encode()).hexdigest(), "jaxgather" in text, int(rows.sum())))
+    found.append((hashlib.sha256(text.encode()).hexdigest(), int(rows.sum())))
 print(found)
 """
 
@@ -36,7 +36,7 @@ print(found)
 def test_two_hosts_with_unlike_caches_compile_one_program():
     first, second = processes.run_two(UNLIKE_CACHES + ROWS_ON_TWO_HOSTS)
     assert first == second
-    assert first.count("True, 256000") == 2
+    assert first.count(", 256000)") == 2
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jaxgather import _compat
 from jaxgather._backends.places import Places, both, select, steps_along, through_gate
@@ -30,7 +29,10 @@ def may_merge_wrongly(indices: jax.Array) -> bool:
 
 
 def may_be_padded(extent: int, devices: int) -> bool:
-    """Whether an axis may be split unevenly over some of the devices, and copied to the rest."""
+    """Whether an axis of slots may be split unevenly over some devices, and copied to the rest.
+
+    XLA's partitioner then gives the padding the index 0, and scatters whatever its updates hold.
+    """
     shards = (n for n in range(2, devices) if devices % n == 0)
     return isinstance(extent, int) and extent < 2**31 and any(extent % n for n in shards)
 
@@ -47,27 +49,34 @@ class LaxForm(NamedTuple):
         """Keeps an array that the operation reads or makes from its neighbours, if need be."""
         return lax.optimization_barrier(array) if may_merge_wrongly(self.indices) else array
 
-    def scatter(
-        self,
-        op: Scatter,
-        base: jax.Array,
-        updates: jax.Array,
-        identity: ArrayLike,
-        devices: int,
-        **hints: bool,
-    ) -> jax.Array:
-        """`op` is `lax.scatter_add` or one of its kind, and `identity` changes nothing under it.
-
-        Where several of the `devices` hold each shard of the slots, and the shards do not divide
-        them, XLA's partitioner gives the padding the index 0. So make its updates harmless.
-        """
+    def scatter(self, op: Scatter, base: jax.Array, updates: jax.Array, **hints: bool) -> jax.Array:
+        """`op` is `lax.scatter_add` or one of its kind."""
         numbers = lax.ScatterDimensionNumbers(*self.numbers)
         updates = lax.transpose(updates, self.order)
-        for d, extent in enumerate(updates.shape):
-            if d not in numbers.update_window_dims and may_be_padded(extent, devices):
-                is_real = lax.broadcasted_iota(np.int32, updates.shape, d) < extent
-                updates = select(is_real, updates, identity)
         return op(base, self.indices, updates, numbers, mode="drop", **hints)
+
+    def with_padding_zeroed(self, updates: jax.Array, devices: int) -> tuple["LaxForm", jax.Array]:
+        """Selects zeros past the end of each axis of slots, which only a shard's padding reaches.
+
+        XLA would fold that away on an axis of size 1, so such an axis is dropped.
+        """
+        windows, paired = self.numbers.offset_dims, self.numbers.start_indices_batching_dims
+        updates = lax.transpose(updates, self.order)
+        slots = [d for d in range(updates.ndim) if d not in windows]
+        uneven = [d for d in slots if may_be_padded(updates.shape[d], devices)]
+        for d in uneven:
+            is_real = lax.broadcasted_iota(np.int32, updates.shape, d) < updates.shape[d]
+            updates = select(is_real, updates, np.zeros((), updates.dtype))
+        lone = [d for d in uneven if updates.shape[d] == 1]
+        lone_in_batch = list(map(slots.index, lone))
+        numbers = self.numbers._replace(
+            offset_dims=tuple(d - sum(x < d for x in lone) for d in windows),
+            start_indices_batching_dims=tuple(
+                b - sum(x < b for x in lone_in_batch) for b in paired
+            ),
+        )
+        indices, updates = lax.squeeze(self.indices, lone_in_batch), lax.squeeze(updates, lone)
+        return LaxForm(numbers, self.slice_sizes, indices, list(range(updates.ndim))), updates
 
 
 def lax_form(access: Access, coordinates: dict[int, jax.Array]) -> LaxForm:
@@ -169,14 +178,12 @@ class _Updates(NamedTuple):
             first, start = next(iter(coordinates.items()))
             end = jnp.asarray(access.table_shape[first], start.dtype)
             coordinates[first], access = jnp.where(self.keep, start, end), access.without_hints()
-        form = lax_form(access, coordinates)
+        form, values = lax_form(access, coordinates).with_padding_zeroed(self.values, devices)
         zeros = jnp.zeros(access.table_shape, self.values.dtype)
         return form.scatter(
             lax.scatter_add,
             zeros if base is None else form.isolated(base),
-            self.values,
-            np.zeros((), self.values.dtype),
-            devices,
+            values,
             unique_indices=access.unique_indices,
             indices_are_sorted=access.indices_are_sorted,
         )

@@ -53,7 +53,7 @@ def ids_from_offsets(offsets: jax.Array, slots: int, axis: int) -> jax.Array:
     """Counts the offsets up to each slot, so the ids never fall, whatever the offsets do."""
 
     def marks(bounds: jax.Array) -> jax.Array:
-        # Place 0 is spare, since XLA may add a shard's padding there; see `LaxForm.scatter`.
+        # Place 0 is spare, since XLA may add a shard's padding there; see `may_be_padded`.
         places = jnp.clip(bounds, 0, slots) + 1
         return jnp.zeros(slots + 2, np.int32).at[places].add(1, mode="promise_in_bounds")[1:-1]
 

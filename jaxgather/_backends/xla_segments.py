@@ -1,5 +1,6 @@
 """A ragged job as `lax` operations: a gather from one side, and a scatter into the other."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
         keep = with_zero_products(job, inputs, both(mask, inside))
         result = add(job, access, inputs.base, in_table, terms, keep)
     elif access.reduction != "sum":
-        result = _extremes(access, terms, ids, keep, job.notes.device_count)
+        result = _extremes(access, terms, ids, keep)
     elif access.segments.count == 1:
         keep = with_zero_products(job, inputs, keep)
         result = _reduced(access, "sum", select(keep, terms, np.zeros((), wide)))
@@ -85,7 +86,7 @@ def _reduced(access: Access, name: str, values: jax.Array) -> jax.Array:
 
 
 def _extremes(
-    access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None, devices: int
+    access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None
 ) -> jax.Array:
     assert access.segments is not None
     dense_side, bag, count = segments.dense_side(access), access.bag_axes, access.segments.count
@@ -96,9 +97,11 @@ def _extremes(
         values = select(counts, values, worst)
         if count == 1:
             return _reduced(access, name, values)
-        start = jnp.full(dense_side.table_shape, worst)
-        form = lax_form(dense_side, places.coordinates)
-        return form.scatter(getattr(lax, f"scatter_{name}"), start, values, worst, devices)
+        # Segment 0 is spare, since XLA may scatter a shard's padding there; see `may_be_padded`.
+        shape = tuple(n + (a == bag.start) for a, n in enumerate(dense_side.table_shape))
+        form = lax_form(dataclasses.replace(dense_side, table_shape=shape), {bag.start: ids + 1})
+        found = form.scatter(getattr(lax, f"scatter_{name}"), jnp.full(shape, worst), values)
+        return lax.slice_in_dim(found, 1, None, axis=bag.start)
 
     best = extreme(access.reduction.removeprefix("arg"), terms, keep)
     position = sum(

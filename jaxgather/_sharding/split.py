@@ -103,7 +103,10 @@ def split_of(job: Job, given: Inputs[Spec], wanted: Spec, mesh: Mapping[str, int
     def options(splitters: Iterable[tuple[Role, Spec]]) -> list[list[MeshAxes]]:
         proposed = zip(specs.proposals(job, splitters), access.axes, strict=True)
         whole = () if only_adds else access.bag_axes
-        return [[] if a.table in access.indexed or a.batch in whole else f for f, a in proposed]
+        return [
+            [] if axis.extent == 1 or axis.table in access.indexed or axis.batch in whole else found
+            for found, axis in proposed
+        ]
 
     work = specs.completed([()] * len(access.axes), options([("table", table)]))
     others = options([*given.items(), (job.output, wanted)])

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -24,6 +25,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-by-default", action="store_true", help=engines.gpu_by_default.__doc__)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def default_platform(request):
+    is_rehearsal = request.config.getoption("--gpu-by-default")
+    with engines.gpu_by_default() if is_rehearsal else contextlib.nullcontext():
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -13,12 +13,14 @@ import sys
 from unittest import mock
 
 import jax
+import numpy as np
 
 from jaxgather._backends import platforms
 from jaxgather._backends.cpu import CpuBackend
 from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
 from jaxgather._dispatch import cost
+from jaxgather._dispatch.choice import Target
 from tests import emulator
 
 # Asking JAX would start its backends before conftest.py has configured them.
@@ -167,6 +169,24 @@ def using(spec, kernels=()):
             stack.enter_context(mock.patch.dict(platforms.NATIVE, {platform: backend}))
             stack.enter_context(_fresh_caches())
         yield Engine(name)
+
+
+@contextlib.contextmanager
+def gpu_by_default():
+    """Reports a GPU as the default, and runs on the emulator what is not placed on the CPU."""
+    real = Target.backend.fget
+
+    def backend(target):
+        is_placed = jax.config.jax_default_device is not None or np.size(target.device_groups) > 1
+        if is_placed or target.platform != "cpu":
+            return real(target)
+        return EmulatedBackend(emulator.load())
+
+    with (
+        mock.patch.object(Target, "backend", property(backend)),
+        mock.patch.object(jax, "default_backend", return_value="gpu"),
+    ):
+        yield
 
 
 @contextlib.contextmanager

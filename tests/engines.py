@@ -174,16 +174,22 @@ def using(spec, kernels=()):
 @contextlib.contextmanager
 def gpu_by_default():
     """Reports a GPU as the default, and runs on the emulator what is not placed on the CPU."""
-    real = Target.backend.fget
+    real_backend, real_lower = Target.backend.fget, jax.stages.Traced.lower
+    emulated = EmulatedBackend(emulator.load())
 
     def backend(target):
         is_placed = jax.config.jax_default_device is not None or np.size(target.device_groups) > 1
-        if is_placed or target.platform != "cpu":
-            return real(target)
-        return EmulatedBackend(emulator.load())
+        is_default = target.platform == "cpu" and not (is_placed or target.is_exported)
+        return emulated if is_default else real_backend(target)
+
+    def lower(traced, **options):
+        is_named = options.get("lowering_platforms") == ("cpu",)
+        with using("cpu") if is_named else contextlib.nullcontext():
+            return real_lower(traced, **options)
 
     with (
         mock.patch.object(Target, "backend", property(backend)),
+        mock.patch.object(jax.stages.Traced, "lower", lower),
         mock.patch.object(jax, "default_backend", return_value="gpu"),
     ):
         yield

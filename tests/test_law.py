@@ -82,14 +82,15 @@ def test_a_difference_is_taken_before_it_is_summed(edges):
 
 
 @SIZES
-def test_a_product_of_float16_overflows_as_in_jax(edges):
+def test_a_product_of_float16_overflows_as_in_jax(cpu, edges):
     def fn(h, w, s):
         return (h[s.reshape(-1, 5)] * w.reshape(-1, 5, 1)).astype(np.float32).sum(1)
 
     h, w, s, _ = graph(edges)
     args = np.float16(h * 200), np.float16(w * 200), s
-    assert np.isinf(fn(*args)).any()
-    assert_array_equal(accelerated(fn, *args), fn(*args))
+    expected = jax.jit(fn)(*args)
+    assert np.isinf(expected).any()
+    assert_array_equal(accelerated(fn, *args), expected)
 
 
 def in_heads(x):
@@ -145,12 +146,12 @@ def spoiled(edges):
 
 @SIZES
 @pytest.mark.parametrize("name", ZERO_PRODUCTS)
-def test_zero_times_infinity_is_nan_at_every_size(name, edges):
+def test_zero_times_infinity_is_nan_at_every_size(cpu, name, edges):
     fn = ZERO_PRODUCTS[name]
     plain = jax.jit(with_gradients(fn))
     for ours in (jg.accelerate(with_gradients(fn)), with_gradients(jg.accelerate(fn))):
         compiled = jax.jit(ours).lower(*next(spoiled(edges))).compile()
-        assert engines.native_calls(compiled.as_text()) or edges == 5 or engines.ON_GPU
+        assert engines.native_calls(compiled.as_text()) or edges == 5
         for args in spoiled(edges):
             jax.tree.map(assert_array_equal, compiled(*args), plain(*args))
 

@@ -66,7 +66,9 @@ text = str(traced.jaxpr) + traced.lower(lowering_platforms=("cuda",)).as_text()
 print(hashlib.sha256(text.encode()).hexdigest())
 """
     sizes = ("512,32768", "64,64", "8192,999999")
-    printed = {processes.python("-c", code, JAXGATHER_CACHE_KIB=kib) for kib in sizes}
+    printed = {
+        processes.python("-c", code, JAXGATHER_CACHE_KIB=kib, JAX_PLATFORMS="cpu") for kib in sizes
+    }
     assert len(printed) == 1
 
 

@@ -25,6 +25,7 @@ from jaxgather._backends.places import (
 )
 from jaxgather._backends.xla import XLA
 from jaxgather._core.access import Access, Output
+from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
@@ -56,7 +57,8 @@ def _may_be_nan(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.
         return skipped.any()
 
     def any_is_not_finite() -> jax.Array:
-        return ~jnp.stack([jnp.isfinite(factor).all() for factor in factors]).all()
+        # A sum is XLA's fastest pass. If it overflows, that only costs time.
+        return ~jnp.isfinite(sum(factor.sum(dtype=sum_dtype(factor.dtype)) for factor in factors))
 
     return lax.cond(skipped.any(), any_is_not_finite, lambda: jnp.asarray(False))
 

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jaxgather._backends import places
 from jaxgather._core import primitives
 from jaxgather._core.access import Fill
-from jaxgather._core.dtypes import really_rounded, sum_dtype, widened
+from jaxgather._core.dtypes import really_rounded, sum_dtype
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._program.graph import Graph, Rewrite, rewrite_as
@@ -67,8 +67,7 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     job = site.job.with_dtype(wide).with_fused(_CAST)
 
     def scattered(*args: jax.Array) -> jax.Array:
-        arrays = with_roles(site.inputs.roles, args)
         with site.at_its_line():
-            return primitives.bind(job, arrays.replace(dense=widened(arrays["dense"], wide)))
+            return primitives.bind(job, with_roles(site.inputs.roles, args))
 
     return rewrite_as(eqn, scattered, site.inputs.flat)

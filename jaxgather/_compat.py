@@ -263,6 +263,49 @@ else:
 INLINE_WHILE_TRACING: bool = getattr(_optional("jax", "Inline"), "JAX_EARLY", True)
 
 
+def without_constants(program: ClosedJaxpr) -> ClosedJaxpr:
+    """The same program, which takes its constants as its first arguments."""
+    body: Any = program if isinstance(program, Jaxpr) else program.jaxpr
+    if body is program:
+        return cast(Any, body).with_consts(())
+    inputs, unnamed = [*body.constvars, *body.invars], body.debug_info._replace(arg_names=None)
+    return ClosedJaxpr(body.replace(constvars=[], invars=inputs, debug_info=unnamed), ())
+
+
+def key_array_raising(refuse: Callable[..., object]) -> Callable[[Any], object]:
+    """A function that gives a concrete array of PRNG keys `refuse` for the methods that it lacks.
+
+    JAX's own error for those says only that the method is abstract.
+    """
+    homes = (
+        _optional(module, "PRNGKeyArray") for module in ("jax._src.random.prng", "jax._src.prng")
+    )
+    base: Any = next(filter(None, homes), None)
+    tables = [
+        _optional("jax._src.core", "pytype_aval_mappings"),
+        _optional("jax._src.interpreters.pxla", "shard_arg_handlers"),
+        _optional("jax._src.interpreters.mlir", "_constant_handlers"),
+    ]
+    accept = _optional("jax._src.dtypes", "register_canonicalize_value_handler")
+    dispatched = _optional("jax._src.tree_util", "dispatch_registry")
+    if None in (base, accept, dispatched) or not all(base in (table or ()) for table in tables):
+        return lambda keys: keys
+    lacking = ("astype", "sum", "mean", "max", "min", "std", "var", "clip", "conj", "dot", "round")
+    members = dict.fromkeys((*lacking, "any", "all", "prod", "tolist", "__array__"), refuse)
+    raising = type(
+        "Indices", (base,), {**members, "real": property(refuse), "imag": property(refuse)}
+    )
+    for table in tables:
+        table[raising] = table[base]
+    accept(raising, None)
+    dispatched.register_node(
+        raising,
+        lambda keys: ((keys._base_array,), keys._impl),
+        lambda impl, data: base(impl, *data),
+    )
+    return lambda keys: raising(keys._impl, keys._base_array) if type(keys) is base else keys
+
+
 def is_of_current_trace(tracer: Tracer) -> bool:
     return tracer._trace is core.find_top_trace(())
 

@@ -279,44 +279,6 @@ def test_opaque_results_without_new_arrays_pass():
     assert backward(rows)[0].sum() == 3 * rows.sum()
 
 
-def test_a_flax_nnx_model_with_state():
-    # NNX imports JAX's internals, so for a while after each release of JAX it may fail to load.
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-    def make():
-        rngs = nnx.Rngs(0)
-        layers = (
-            nnx.Embed(6, 8, rngs=rngs),
-            nnx.BatchNorm(8, rngs=rngs),
-            nnx.Dropout(0.5, rngs=rngs),
-        )
-        return nnx.Sequential(*layers)
-
-    def loss(model, tokens):
-        return (model(tokens) ** 3).sum()
-
-    for misuse in (
-        lambda m: jg.accelerate(loss)(m, PICKS),
-        lambda m: jg.accelerate(lambda: loss(m, PICKS))(),
-    ):
-        with pytest.raises(Exception, match="Models with state"):
-            misuse(make())
-
-    def pure_loss(graph, params, state, tokens):
-        model = nnx.merge(graph, params, state, copy=True)
-        return loss(model, tokens), nnx.state(model, nnx.Not(nnx.Param))
-
-    ours, plain = make(), make()
-    gradient = jax.jit(jax.value_and_grad(jg.accelerate(pure_loss), 1, has_aux=True))
-    assert "scatter_add" in engines.lowered_calls(gradient, *nnx.split(ours, nnx.Param, ...), PICKS)
-    for _ in range(3):
-        (value, state), grads = gradient(*nnx.split(ours, nnx.Param, ...), PICKS)
-        nnx.update(ours, state)
-        expected = nnx.value_and_grad(loss)(plain, PICKS), nnx.state(plain, nnx.BatchStat)
-        got = (value, grads), nnx.state(ours, nnx.BatchStat)
-        jax.tree.map(functools.partial(assert_allclose, rtol=1e-3, atol=1e-3), got, expected)
-
-
 def test_a_flax_model_trained_with_optax():
     linen, optax = pytest.importorskip("flax.linen"), pytest.importorskip("optax")
     model = linen.Sequential([linen.Embed(50, 16), linen.LayerNorm(), linen.Dense(50)])

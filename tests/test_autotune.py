@@ -294,6 +294,16 @@ def test_a_kernel_with_another_result_is_dropped(fault, is_dropped, into_ref):
     assert [("autotune drops bag sums" in str(w.message)) for w in said] == [True] * is_dropped
 
 
+def test_a_result_that_is_only_rounding_drops_nothing_and_needs_no_transfer():
+    def fn(table, picks):
+        sums = bags(table / 7, picks)
+        return sums, (sums - sums.mean(0)).mean(0)
+
+    subject = Subject(fn, (TABLE, MANY), "cpu")
+    with jax.transfer_guard("disallow"):
+        assert not subject.build(None).differs_from(subject.build({}))
+
+
 def test_a_result_that_changes_by_itself_drops_nothing():
     calls = jax.new_ref(jnp.zeros(()))
 

@@ -13,7 +13,7 @@ from jax.ops import segment_sum
 from numpy.testing import assert_array_equal
 
 import jaxgather as jg
-from tests import engines, programs
+from tests import engines, programs, settings
 
 TABLE = jnp.arange(40.0).reshape(10, 4) % 7
 PICKS = jnp.int32([[0, 3, -1], [9, 2, 2]])
@@ -26,6 +26,7 @@ INPUTS = {
     "too large": (TABLE, PICKS.at[1, 1].set(12), WEIGHTS),
     "too small": (TABLE, PICKS.at[0, 1].set(-13), WEIGHTS),
     "infinity times zero": (TABLE.at[3, 1].set(np.inf), PICKS, WEIGHTS),
+    "NaN in a row": (TABLE.at[3, 1].set(np.nan), PICKS, WEIGHTS),
     "infinity less infinity": (TABLE.at[9, 0].set(np.inf).at[2, 0].set(-np.inf), PICKS, WEIGHTS),
 }
 
@@ -57,6 +58,10 @@ PROGRAMS = {
     "bags": bags,
     "einsum": lambda t, i, w: jnp.einsum("bk,bkd->bd", w, jnp.take(t, i, 0)),
     "hidden products": lambda t, i, w: jnp.where(w[..., None] > 0, t[i] * w[..., None], 0).sum(1),
+    "hidden rows": lambda t, i, w: (jnp.where(w[..., None] > 0, t[i], 0) * w[..., None]).sum(1),
+    "hidden messages": lambda t, i, w: segment_sum(
+        jnp.where(w.reshape(-1, 1) > 0, t[i.ravel()], 0) * w.reshape(-1, 1), IDS, 3
+    ),
     "heads": lambda t, i, w: t[i.ravel()].reshape(2, 3, 2, 2).sum(1),
     "scatter": lambda t, i, w: t.at[i].add(w[..., None] * t[3]),
     "messages": lambda t, i, w: segment_sum(t[i.ravel()] * w.reshape(-1, 1), IDS, 3),
@@ -110,6 +115,15 @@ def test_a_function_that_was_traced_before_and_an_eager_call():
         error, result = checkify.checkify(fn, checkify.index_checks)(*args)
         assert "index 12 is out of bounds for axis 0 with size 10" in error.get()
         assert_array_equal(result, expected)
+
+
+def test_the_kept_equations_use_no_key_and_no_sparse_matrix():
+    with settings.changed(jax_debug_key_reuse=True):
+        drawn = jax.jit(jg.accelerate(lambda key: TABLE[jax.random.randint(key, (3,), 0, 9)]))
+        assert drawn(jax.random.key(0)).shape == (3, 4)
+    sparse = pytest.importorskip("jax.experimental.sparse")
+    product = sparse.sparsify(jg.accelerate(lambda matrix, t: matrix @ t[PICKS[0]]))
+    assert_array_equal(product(sparse.BCOO.fromdense(WEIGHTS), TABLE), WEIGHTS @ TABLE[PICKS[0]])
 
 
 def test_an_effect_happens_once():

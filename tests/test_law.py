@@ -111,6 +111,8 @@ ZERO_PRODUCTS = {
     "masked products": lambda h, w, s, r, m: segment_sum(jnp.where(m, h[s] * w, 0), r, NODES),
     "rows of zeros": lambda h, w, s, r, m: segment_sum(zero_filled(h, s) * w, r, NODES),
     "rows of NaN": lambda h, w, s, r, m: segment_sum(jnp.take(h, s, 0) * w, r, NODES),
+    "a mask as a factor": lambda h, w, s, r, m: segment_sum(h[s] * m * w, r, NODES),
+    "scores times a mask": lambda h, w, s, r, m: (h[s] * h[r] * m).sum(-1),
     "heads": lambda h, w, s, r, m: segment_sum(
         zero_filled(in_heads(h), s) * jnp.stack([w, jnp.ones_like(w)], 1), r, NODES
     ),

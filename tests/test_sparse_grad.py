@@ -320,6 +320,20 @@ def test_arguments_and_auxiliary_results_eagerly():
     assert_allclose(gradients[1].todense(), bias)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_constant_results_and_a_frozen_scalar(wrap):
+    def loss(t, s):
+        return squares(t[PICKS]) * jnp.take(lax.stop_gradient(s)[None], PICKS * 0).sum(), jnp.array(
+            0.0
+        )
+
+    (_, aux), (rows, scalar) = wrap(jg.value_and_sparse_grad(loss, (0, 1), True))(
+        TABLE, jnp.float32(2)
+    )
+    assert (aux, scalar) == (0, 0)
+    assert_allclose(rows.todense(), jax.grad(loss, has_aux=True)(TABLE, jnp.float32(2))[0])
+
+
 def test_under_vmap_and_a_second_derivative():
     def loss(t, i):
         return (t[i].sum(0) ** 3).sum()
@@ -348,5 +362,7 @@ def test_bad_arguments():
         jg.value_and_sparse_grad(TABLE)
     with pytest.raises(TypeError, match="argnums is 1, but the call has 1 positional argument;"):
         jg.value_and_sparse_grad(jnp.sum, 1)(TABLE)
+    with pytest.raises(TypeError, match="real- or complex-valued inputs"):
+        jg.value_and_sparse_grad(lambda i: TABLE[i].sum())(PICKS)
     with pytest.raises(TypeError, match="scalar-output"):
         jg.value_and_sparse_grad(lambda t: t[PICKS])(TABLE)

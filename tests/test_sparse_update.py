@@ -1,6 +1,7 @@
 """`sparse_update`: its steps, what they cost in the compiled program, and on several devices."""
 
 import functools
+import gc
 import re
 
 import jax
@@ -65,21 +66,20 @@ def test_exact_optimizers_equal_the_dense_steps(optimizer):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "is_split"),
+    "optimizer",
     [
-        (optax.adamw(0.1), True),
-        (optax.chain(optax.clip_by_global_norm(0.1), optax.adagrad(0.3)), True),
-        (optax.chain(optax.add_noise(0.1, 0.5, 0), optax.sgd(0.1, 0.9)), True),
-        (optax.lamb(0.1), False),
+        optax.adamw(0.1),
+        optax.chain(optax.clip_by_global_norm(0.1), optax.adagrad(0.3)),
+        optax.chain(optax.add_noise(0.1, 0.5, 0), optax.sgd(0.1, 0.9)),
     ],
-    ids=["adamw", "clipped", "noisy", "lamb"],
+    ids=["adamw", "clipped", "noisy"],
 )
-def test_many_rows_are_changed_by_blocks(monkeypatch, optimizer, is_split):
+def test_many_rows_are_changed_by_blocks(monkeypatch, optimizer):
     expected = trained(step, optimizer)
-    monkeypatch.setattr(in_place, "FRESH_TABLE_BYTES", 0)
+    monkeypatch.setattr(in_place, "FEWEST_BLOCKS", 2)
     monkeypatch.setattr(in_place, "BLOCK_BYTES", 7 * 16)
     one = jax.make_jaxpr(functools.partial(step, optimizer, loss))
-    assert ("f32[7,4]" in str(one((PARAMS, optimizer.init(PARAMS)), BATCHES[0]))) == is_split
+    assert "f32[7,4]" in str(one((PARAMS, optimizer.init(PARAMS)), BATCHES[0]))
     got = trained(step, optimizer)
     assert_close((got[0][0], got[1]), (expected[0][0], expected[1]))
 
@@ -171,6 +171,90 @@ def test_nothing_in_a_step_has_the_size_of_the_table(cpu, platform, name, dtype)
     assert compiled.memory_analysis().temp_size_in_bytes < HUGE
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_rows_are_written_with_plain_stores_on_an_h100(dtype):
+    optimizer = optax.adam(0.1)
+    params = {"table": jax.ShapeDtypeStruct((2**22, 128), dtype), "w": np.ones(128, "f")}
+    args = (params, jax.eval_shape(optimizer.init, params)), np.zeros((256, 8), np.int32)
+    compiled = h100.compile_for(functools.partial(step, optimizer, loss), *args, donate_argnums=0)
+    writes = re.findall(r"= \S*\[4194304,128\]\S* scatter\(.*", compiled.as_text())
+    assert len(writes) == 3
+    assert all("unique_indices=true" in write for write in writes)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
+def test_any_value_can_be_kept_or_replaced(dtype):
+    table = jnp.asarray([[-np.inf, 1, np.nan, -0.0], [np.inf, -np.inf, 2, 3], [np.nan] * 4], dtype)
+    rows = jg.SparseRows(np.int32([0, 1, 3]), jnp.ones((3, 4), dtype).at[2].set(0), (3, 4))
+    remembers = optax.GradientTransformation(lambda p: p, lambda g, *_: (-g, g))
+    new, state = jax.jit(functools.partial(jg.sparse_update, remembers))(rows, table, table)
+    assert_array_equal(np.float32(new), np.float32(table - rows.todense()))
+    assert_array_equal(np.float32(state), [[1] * 4, [1] * 4, [np.nan] * 4])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_long_scan_needs_memory_only_for_the_table(cpu, nested):
+    def in_scan(p, i):
+        return lax.map(lambda x: (loss if x.ndim == 2 else in_scan)(p, x), i).sum()
+
+    params = {"table": np.resize(PARAMS["table"], (4000, 16)), "w": np.ones(16, "f")}
+    picks = RNG.integers(0, 3000, (20, 10, 512, 8) if nested else (200, 512, 8), np.int32)
+    picks[picks == 7] = 8
+    ours, plain = (
+        jax.jit(f(in_scan)).lower(params, picks).compile()
+        for f in (jg.value_and_sparse_grad, jax.value_and_grad)
+    )
+    scratch, plain_scratch = (c.memory_analysis().temp_size_in_bytes for c in (ours, plain))
+    assert scratch < plain_scratch + 6 * params["table"].nbytes
+    rows = ours(params, picks)[1]["table"]
+    assert_array_equal(rows.indices[rows.indices < 4000], np.unique(picks))
+    assert_allclose(rows.todense(), plain(params, picks)[1]["table"], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_eager_steps_compile_once_and_keep_no_array(wrap):
+    def in_scan(p, i):
+        return lax.map(lambda k: jax.nn.relu(p["table"][k] @ p["w"]).sum(), i).sum()
+
+    optimizer, compiled = optax.adam(0.1), []
+    one = functools.partial(step, optimizer, wrap(in_scan))
+    carry = jax.device_put((PARAMS, optimizer.init(PARAMS)))
+    carry = one(one(carry, BATCHES[0])[0], BATCHES[0])[0]
+    live = len(jax.live_arrays())
+
+    def listen(name, *_, **__):
+        compiled.extend([name] * ("backend_compile" in name))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        for picks in BATCHES:
+            before, carry = carry, one(carry, picks)[0]
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert compiled == []
+    assert_close(carry, jax.jit(one)(before, picks)[0])
+    del before
+    gc.collect()
+    assert len(jax.live_arrays()) <= live
+
+
+def test_an_eager_call_sees_a_closure_that_has_changed():
+    settings = {}
+    gradient = jg.value_and_sparse_grad(
+        lambda t: settings["fn"](t[BATCHES[0]] * settings["by"]).sum()
+    )
+    for settings["fn"], settings["by"] in [
+        (jnp.sin, 2.0),
+        (jnp.sin, 3.0),
+        (jax.nn.relu, 3.0),
+        (jax.nn.softplus, 3.0),
+        (jnp.sin, np.ones(4)),
+        (jnp.sin, np.arange(4)),
+    ]:
+        expected = jax.grad(gradient.__wrapped__)(jnp.asarray(PARAMS["table"]))
+        assert_close(gradient(PARAMS["table"])[1].todense(), expected)
+
+
 def test_a_bag_s_rows_are_not_stored(cpu):
     def in_scan(p, i):
         return lax.map(functools.partial(loss, p), i.reshape(2, -1, 64)).sum()
@@ -256,8 +340,6 @@ def test_gradients_and_state_that_do_not_match():
         update(grads["table"], state, PARAMS)
     with pytest.raises(ValueError, match=r"grads\['table'\] has shape \(64, 4\), but params"):
         update(grads, state, PARAMS | {"table": PARAMS["table"][1:]})
-    with pytest.raises(TypeError, match=r"grads\['table'\].indices holds float32"):
-        update(jax.tree.map(lambda g: g / 2, grads), state, PARAMS)
     with pytest.raises(ValueError, match="pass this optimizer's own state"):
         update(grads, OPTIMIZER.init(PARAMS), PARAMS)
     with pytest.raises(TypeError, match="optimizer must have init and update"):

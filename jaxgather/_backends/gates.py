@@ -29,7 +29,7 @@ from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
-FEW_HEADS = 16  # with more, a pass over the weights would rival the sum itself
+FEW_HEADS = 16  # with more, the weights are so many that they are read only if a slot was skipped
 
 
 def with_nans(job: Job, inputs: Inputs[jax.Array], result: jax.Array) -> jax.Array:
@@ -49,6 +49,7 @@ def with_nans(job: Job, inputs: Inputs[jax.Array], result: jax.Array) -> jax.Arr
 
 
 def _may_be_nan(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
+    """A test that may raise a false alarm, and reads much less than the job did."""
     access, weights = job.access, inputs.weights
     if weights is not None and math.prod(access.batch_shape[access.bag_axes.stop :]) <= FEW_HEADS:
         return (skipped & ~jnp.isfinite(weights)).any()
@@ -82,6 +83,7 @@ def _nan_sums(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Ar
 
 
 def _nan_dots(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:
+    """The skipped slots in which zeros meet a row that is not finite."""
     access, bag = job.access.without_hints(), job.access.bag_axes
     in_table, row = places_of(job, inputs.indices), access.dimension_numbers.offset_dims
 

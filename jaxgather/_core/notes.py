@@ -6,7 +6,6 @@
 import dataclasses
 import enum
 from fractions import Fraction
-from typing import Literal
 
 from jax import lax
 
@@ -18,9 +17,13 @@ STORED = "memory"
 UNSEEN = "an enclosing function"
 
 
-# What `checkify` looks at. It is every slot if the mask stands for a `where` around JAX's own
-# operation, and none if the indices are our own, and mark unused places by being out of range.
-Checked = Literal["unmasked slots", "every slot", "no slot"]
+class Checked(enum.Flag):
+    """What `checkify` looks at in a job."""
+
+    INDICES = enum.auto()
+    MASKED_INDICES = enum.auto()  # its mask stands for a `where` around a lookup that JAX checks
+    PRODUCTS = enum.auto()
+    SUMS = enum.auto()
 
 
 class Reader(enum.Flag):
@@ -50,7 +53,7 @@ class Notes:
     # For the winners of a maximum or a minimum, which are picked element by element: how many rows
     # were looked up for each pick. That bounds the length of a sparse gradient.
     lookups_per_pick: Fraction | None = None
-    checked: Checked = "unmasked slots"
+    checked: Checked = ~Checked.MASKED_INDICES
     device_count: int = 1  # over which XLA's partitioner may split it
     # From `autotune`: a platform, and the kernel to run there.
     tuned: tuple[str, str] | None = None

@@ -16,9 +16,9 @@ from jaxgather import _compat
 from jaxgather._backends import places, segments
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Access, Output, Shape
-from jaxgather._core.inputs import Inputs
+from jaxgather._core.inputs import GATES, Inputs
 from jaxgather._core.job import Job
-from jaxgather._core.notes import Notes
+from jaxgather._core.notes import Checked, Notes
 
 
 def register() -> None:
@@ -28,19 +28,19 @@ def register() -> None:
 
 def _check(output: Output, result: jax.Array, *args: jax.Array, **params: object) -> None:
     job, inputs = primitives.unpack(output, [specs.replicated(x) for x in args], params)
-    access = job.access
-    if job.notes.checked == "no slot" or access.is_empty:
+    access, checked = job.access, job.notes.checked
+    if access.is_empty:
         return
-    counts = None if job.notes.checked == "every slot" else inputs.mask
+    counts = inputs.mask
     if inputs.offsets is not None:
         counts = places.both(counts, _has_segment(job, segments.ids_of(job, inputs)))
-    if not access.padded:  # there every index has a meaning
-        _check_indices(access, inputs, counts)
+    if Checked.INDICES in checked and not access.padded:  # there every index has a meaning
+        _check_indices(access, inputs, None if Checked.MASKED_INDICES in checked else counts)
     if job.only_copies or not jnp.issubdtype(job.dtype, jnp.inexact):
         return
-    if inputs.weights is not None or output == "weights":
+    if Checked.PRODUCTS in checked and (inputs.weights is not None or output == "weights"):
         _check_products(job, inputs, counts)
-    if access.reduction == "sum":
+    if Checked.SUMS in checked and access.reduction == "sum":
         _check_sums(job, specs.replicated(result))
 
 
@@ -75,13 +75,13 @@ def _look_up(
 
 
 def _check_products(job: Job, inputs: Inputs[jax.Array], counts: jax.Array | None) -> None:
-    """Of the slots that are in range. Each row is read by a job that is not checked again."""
+    """Of the slots that count, or if the job has gates of every slot, as JAX multiplies them."""
     access, bag = job.access, job.access.bag_axes
     counts = places.both(counts, places.slots_inside(job, inputs.indices))
 
     def rows(side: Access, array: jax.Array, indices: tuple[jax.Array, ...]) -> jax.Array:
         copies = dataclasses.replace(side, summed=False, segments=None, reduction="sum")
-        lookup = Job("dense", array.dtype, copies, Notes(checked="no slot"))
+        lookup = Job("dense", array.dtype, copies, Notes(checked=Checked(0)))
         return primitives.bind(lookup, Inputs(array, indices=indices))
 
     factors = [] if inputs.table is None else [rows(access, inputs.table, inputs.indices)]
@@ -95,8 +95,14 @@ def _check_products(job: Job, inputs: Inputs[jax.Array], counts: jax.Array | Non
         factors.append(rows(segments.dense_side(access), inputs.dense, (ids[..., None],)))
     if inputs.weights is not None:
         factors.append(places.over_windows(access, inputs.weights))
-    keep = True if counts is None else places.over_windows(access, counts)
-    first, second = (jnp.where(keep, x.astype(job.term_dtype(inputs)), 0) for x in factors)
+    gates = {"table": inputs.table_gate, "dense": inputs.dense_gate, "weights": None}
+    keeps = [gate for role, gate in gates.items() if role != job.output]
+    if {*GATES}.isdisjoint(inputs.roles):
+        keeps = [counts, counts]
+    first, second = (
+        x if keep is None else jnp.where(places.over_windows(access, keep), x, 0)
+        for x, keep in zip((x.astype(job.term_dtype(inputs)) for x in factors), keeps, strict=True)
+    )
     jnp.multiply(first, second)
 
 

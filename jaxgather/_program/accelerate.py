@@ -11,6 +11,7 @@ import numpy as np
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._program import flax_nnx
 from jaxgather._program.flow import Boundary, Source
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.planner import Planner
@@ -20,12 +21,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
-
-_STATE_REMEDY = (
-    "Pass the state in as an argument and return its new value. With Flax NNX, call nnx.split "
-    "outside the accelerated function, nnx.merge(..., copy=True) and nnx.state inside it, and "
-    'nnx.update after it; docs/api.md has the recipe under "Models with state".'
-)
 
 
 Plan = Callable[[ClosedJaxpr], ClosedJaxpr]
@@ -93,16 +88,19 @@ def with_plan(fn: Callable[P, R], plan_for: Callable[[Arguments], Plan]) -> Call
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
         if compiled is not None and _compat.is_eager():
             return compiled(*args, **kwargs)
+        objects, names = flax_nnx.Objects((args, kwargs)), list(kwargs)
         try:
             # JAX's arrays go in as they are, so that a custom derivative may close over them.
-            traced = _trace(fn, (args, kwargs), is_traceable_numpy)
+            traced = _trace(fn, objects, names, is_traceable_numpy)
         except (TypeError, IndexError):
             if not any(map(is_concrete_mask, _arrays_of((args, kwargs)))):
                 raise
             # The shape of `x[~mask]` depends on the mask's values. So try again, and compute at
             # once whatever depends on masks alone.
-            traced = _trace(_folding_constants(fn), (args, kwargs), _is_array_but_no_mask)
-        return traced.run(plan_for((args, kwargs))(traced.jaxpr))
+            traced = _trace(_folding_constants(fn), objects, names, _is_array_but_no_mask)
+        result, changes = traced.run(plan_for((args, kwargs))(traced.jaxpr))
+        objects.apply(changes)
+        return result
 
     return accelerated
 
@@ -140,24 +138,31 @@ def _folding_constants(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def _trace(
-    fn: Callable[..., R], arguments: Arguments, is_traced: Callable[[object], bool]
-) -> TracedCall[R]:
-    leaves = Leaves(arguments, is_traced)
+    fn: Callable[..., R],
+    objects: flax_nnx.Objects,
+    names: list[str],
+    is_traced: Callable[[object], bool],
+) -> TracedCall[tuple[R, dict[int, object]]]:
+    """`names` are those of the keyword arguments, in their order."""
+    leaves = Leaves(objects.tree, is_traced)
 
-    def with_tracers(*tracers: jax.Array) -> R:
-        args, kwargs = copy = leaves.merge(tracers)
-        before = _arrays_of(copy)
+    def with_tracers(*tracers: jax.Array) -> tuple[R, dict[int, object]]:
+        args, kwargs = copy = objects.copied_into(leaves.merge(tracers))
+        before = _arrays_of(flax_nnx.Objects(copy).tree)
         try:
-            result = fn(*args, **{name: kwargs[name] for name in arguments[1]})  # in their order
+            result = fn(*args, **{name: kwargs[name] for name in names})
         except Exception as error:
             if type(error).__name__ == "TraceContextError":  # Flax's, for a model in a closure
-                error.add_note(f"jaxgather.accelerate traces fn, as jit does. {_STATE_REMEDY}")
+                error.add_note(
+                    "jaxgather.accelerate traces fn, as jit does. Pass the model as an argument; "
+                    'see "Models with state" in docs/api.md.'
+                )
             raise
-        if list(map(id, _arrays_of(copy))) != list(map(id, before)):
+        if list(map(id, _arrays_of(flax_nnx.Objects(copy).tree))) != list(map(id, before)):
             raise ValueError(
-                "fn changed one of its arguments in place, as Flax NNX does in Dropout, BatchNorm "
-                f"and its own transforms, and accelerate cannot pass that on. {_STATE_REMEDY}"
+                "fn changed one of its arguments in place, and accelerate cannot pass that on; "
+                "return the new value"
             )
-        return result
+        return result, objects.changes()
 
     return TracedCall(with_tracers, leaves.arrays)

@@ -1,25 +1,22 @@
 """Has `checkify` check a program as the user wrote it, and not as we rewrote it.
 
-`checkify` walks a program after it was traced, so a rewrite cannot know that it will. Two
-primitives serve it. One holds the original equations, which run only under `checkify`. The other
-hides an operation of ours that it would object to.
+`checkify` walks a program after it was traced, so a rewrite cannot know that it will. The equations
+that a rewrite removed are therefore kept in a primitive of ours, and run only under `checkify`.
+They come before their replacements, which are checked too, since a gradient has only those.
 """
 
+import collections
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ShapedArray, Zero
-from jaxgather._core.primitives import varying_alike
-from jaxgather._program.graph import bind_equation, live
-
-# --- The original equations ---
+from jaxgather._compat import ShapedArray
+from jaxgather._program.graph import bind_equation
 
 _ORIGINAL = Primitive("jaxgather_original")
 _ORIGINAL.multiple_results = True  # there are none, so JAX drops it before lowering
@@ -37,34 +34,76 @@ def is_original(eqn: JaxprEqn) -> bool:
     return eqn.primitive is _ORIGINAL
 
 
-def with_originals(rewritten: Sequence[JaxprEqn], original: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-    """`rewritten`, whose checks are now preceded by those of `original`.
+def with_originals(
+    rewritten: Sequence[JaxprEqn], original: Sequence[JaxprEqn], unmade: Container[Var] = ()
+) -> list[JaxprEqn]:
+    """`rewritten`, with the equations of `original` that it lacks, where they stood.
 
-    An equation with an effect must run only once. Both lists have the same ones, so the originals
-    go between them.
+    Both lists have the same effects. `unmade` are variables of `rewritten` that get no array.
     """
-    stretches, eqns = _stretches(original), []
-    eqns += next(stretches)
+    makers = {var: eqn for eqn in rewritten for var in eqn.outvars if var not in unmade}
+
+    def survives(eqn: JaxprEqn) -> bool:
+        new = next((makers[var] for var in eqn.outvars if var in makers), None)
+        return bool(eqn.effects) or (
+            new is not None and new.primitive is eqn.primitive and _reads_the_same(new, eqn)
+        )
+
+    groups = _groups({n: eqn for n, eqn in enumerate(original) if not survives(eqn)}, makers)
+    positions = {var: n for n, eqn in enumerate(original) for var in eqn.outvars}
+    effects = (n for n, eqn in enumerate(original) if eqn.effects)
+    eqns: list[JaxprEqn] = []
+    helpers: list[JaxprEqn] = []  # new equations, which belong to the next one with a position
     for eqn in rewritten:
-        eqns += [eqn, *next(stretches)] if eqn.effects else [eqn]
-    return eqns
+        known = (
+            [next(effects)]
+            if eqn.effects
+            else [positions[v] for v in eqn.outvars if v in positions]
+        )
+        helpers.append(eqn)
+        if known:
+            while groups and groups[0][0] <= known[0]:
+                eqns += _held(groups.popleft()[1])
+            eqns += helpers
+            helpers = []
+    return [*eqns, *helpers, *(held for _, group in groups for held in _held(group))]
 
 
-def _stretches(original: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
-    """An equation, or none, for what comes before the first effect and after each."""
-    ends = [n for n, eqn in enumerate(original) if eqn.effects]
-    for last_effect, end in itertools.pairwise([-1, *ends, len(original)]):
-        own = original[last_effect + 1 : end]
-        earlier = [eqn for eqn in original[: last_effect + 1] if not eqn.effects]
-        eqns = [*live(earlier, [atom for eqn in own for atom in eqn.invars]), *own]
-        made = {var for eqn in eqns for var in eqn.outvars}
-        read = (atom for eqn in eqns for atom in eqn.invars if isinstance(atom, Var))
-        inputs = [var for var in dict.fromkeys(read) if var not in made]
-        if not own or not all(type(var.aval) is ShapedArray for var in inputs):
-            yield []
-            continue
-        params = {"original": _Original(functools.partial(_run, eqns, inputs))}
-        yield [own[0].replace(primitive=_ORIGINAL, invars=[*inputs], outvars=[], params=params)]
+def _reads_the_same(new: JaxprEqn, old: JaxprEqn) -> bool:
+    return list(map(id, new.invars)) == list(map(id, old.invars))
+
+
+def _groups(
+    removed: dict[int, JaxprEqn], existing: Container[Var]
+) -> collections.deque[tuple[int, list[JaxprEqn]]]:
+    """The equations that pass values which no longer exist, with the position of the last."""
+    makers = {var: n for n, eqn in removed.items() for var in eqn.outvars if var not in existing}
+    later = {n: n for n in removed}  # leads to the last member of a group
+
+    def last(n: int) -> int:
+        while later[n] != n:
+            later[n] = later[later[n]]
+            n = later[n]
+        return n
+
+    for n, eqn in removed.items():
+        for atom in eqn.invars:
+            if isinstance(atom, Var) and atom in makers:
+                later[last(makers[atom])] = n
+    groups = collections.defaultdict(list)
+    for n, eqn in removed.items():
+        groups[last(n)].append(eqn)
+    return collections.deque(sorted(groups.items(), key=lambda pair: pair[0]))
+
+
+def _held(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = (atom for eqn in eqns for atom in eqn.invars if isinstance(atom, Var))
+    inputs = [var for var in dict.fromkeys(read) if var not in made]
+    if not all(type(var.aval) is ShapedArray for var in inputs):
+        return []  # a type from `hijax` would need rules of its own
+    params = {"original": _Original(functools.partial(_run, eqns, inputs))}
+    return [eqns[0].replace(primitive=_ORIGINAL, invars=[*inputs], outvars=[], params=params)]
 
 
 def _run(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: jax.Array) -> None:
@@ -95,47 +134,3 @@ _compat.set_derivative_rules(
     lambda _, args, __, original: [None] * len(args),
 )
 _compat.set_checkify_rule(_ORIGINAL, lambda _, *args, original: original.run(*args))
-
-# --- Operations of our own ---
-
-_UNCHECKED = Primitive("jaxgather_unchecked")
-
-Update = Callable[..., jax.Array]
-
-
-def unchecked(update: Update, *arrays: jax.Array) -> jax.Array:
-    """`update(*arrays)`, which has the type of the first, where `checkify` does not look."""
-    return _UNCHECKED.bind(*varying_alike(arrays), update=update)
-
-
-_mapped = functools.cache(jax.vmap)  # so that eager calls find their compiled program
-
-
-def _batch_unchecked(
-    mapped: _compat.MappedAxis,
-    args: Sequence[jax.Array],
-    dims: Sequence[int | None],
-    update: Update,
-) -> tuple[jax.Array, int | None]:
-    if all(dim is None for dim in dims):
-        return unchecked(update, *args), None
-    stacks = (_compat.mapped_axis_first(x, dim, mapped) for x, dim in zip(args, dims, strict=True))
-    return unchecked(_mapped(update), *stacks), 0
-
-
-def _jvp_unchecked(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | Zero], update: Update
-) -> tuple[jax.Array, jax.Array]:
-    return jax.jvp(update, tuple(primals), tuple(map(_compat.instantiate_zeros, tangents)))
-
-
-def _lower_unchecked(equation: _compat.Equation, *values: Any, update: Update) -> Any:
-    return equation.emit(update, values, equation.plain_inputs)
-
-
-_compat.compile_when_eager(_UNCHECKED)
-_UNCHECKED.def_abstract_eval(lambda first, *_, update: first.update(weak_type=False))
-_compat.set_lowering_rule(_UNCHECKED, _lower_unchecked)
-_compat.set_partitioning_rule(_UNCHECKED, lambda _, *arrays, update: update(*arrays))
-_compat.set_batching_rule(_UNCHECKED, _batch_unchecked)
-_compat.set_derivative_rules(_UNCHECKED, _jvp_unchecked)

@@ -13,8 +13,13 @@ Tree = TypeVar("Tree")
 class Leaves(Generic[Tree]):
     """A pytree as the leaves that `is_array` accepts, and everything else."""
 
-    def __init__(self, tree: Tree, is_array: Callable[[object], bool]) -> None:
-        leaves, self.structure = jax.tree.flatten(tree)
+    def __init__(
+        self,
+        tree: Tree,
+        is_array: Callable[[object], bool],
+        is_leaf: Callable[[object], bool] | None = None,
+    ) -> None:
+        leaves, self.structure = jax.tree.flatten(tree, is_leaf)
         chosen = [is_array(leaf) for leaf in leaves]
         self.arrays = [leaf for leaf, taken in zip(leaves, chosen, strict=True) if taken]
         # None marks the place of an array. It is never a leaf itself.

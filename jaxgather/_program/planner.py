@@ -121,7 +121,7 @@ class Planner:
         draft.apply(gradients.join_scatters)
         eqns, flow = draft.analysed()
         eqns = [self._entered(self._noted(eqn, flow), flow) for eqn in eqns]
-        eqns = with_originals(eqns, jaxpr.eqns)
+        eqns = with_originals(eqns, draft.original)
         return jaxpr.replace(eqns=eqns, outvars=draft.results, debug_info=jaxpr.debug_info)
 
     def _entered(self, eqn: JaxprEqn, flow: Flow) -> JaxprEqn:
@@ -173,9 +173,9 @@ class _Draft:
 
     def __init__(self, jaxpr: Jaxpr, boundary: Boundary) -> None:
         self._jaxpr, self._boundary = jaxpr, boundary
-        eqns, self.results = inlining.inlined(jaxpr)
+        self.original, self.results = inlining.inlined(jaxpr)
         arguments = {*jaxpr.constvars, *jaxpr.invars}
-        self._eqns = [as_site(eqn, arguments) for eqn in eqns]
+        self._eqns = [as_site(eqn, arguments) for eqn in self.original]
         self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
 
     def apply(self, rule: Rule, on_trial: bool = False) -> None:

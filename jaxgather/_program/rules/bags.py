@@ -27,6 +27,7 @@ from jaxgather._program.rules.products import (
     Factor,
     Values,
     are_surely_finite,
+    as_factor,
     product_of,
     spanned_by,
     summed_product,
@@ -127,7 +128,7 @@ def fuse_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         counts = values.kept(product.masks, bags.batch)
         if is_dot:
             result = _dots(bags, fill, inputs, values.product(dense, bags.dense, wide), wide)
-            result = result if weights is None else result * weights
+            result = result if weights is None else result * as_factor(weights)
             result = places.select(counts, result, np.zeros((), wide))
         else:
             exact = wide if remaining else dtype

@@ -15,6 +15,7 @@ from jaxgather._backends import places
 from jaxgather._core.access import Access, Axis, Fill, Output
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+from jaxgather._core.notes import Checked
 from jaxgather._program.graph import Labels, arranged
 from jaxgather._program.rules.products import is_plain_float
 from jaxgather._program.sites import Site
@@ -49,8 +50,8 @@ class Layout(NamedTuple):
             [*axes, *map(self._axis, self.row)], job.access.indexed, job.access.table_shape
         )
         access = dataclasses.replace(access.without_hints(), summed=True, fill=Fill())
-        if self.site.inputs.mask is None and job.notes.checked == "unmasked slots":
-            job = job.with_notes(checked="every slot")
+        if self.site.inputs.mask is None:
+            job = job.with_notes(checked=job.notes.checked | Checked.MASKED_INDICES)
         return Job(output, dtype, access, job.notes).with_fused(fused)
 
     def rebatched(self, inputs: Inputs[jax.Array]) -> Inputs[jax.Array]:

@@ -110,7 +110,7 @@ def times(*sides: Product) -> Product | None:
 
 
 def _is_surely_finite(graph: Graph, factor: Factor) -> bool:
-    """Whether it is such a constant, or was cast from integers. It then has no gradient either."""
+    """True of a finite constant and of a cast of integers, which have no gradient either."""
     atom, dtype = factor.value.atom, factor.rounded_to or type_of(factor.value.atom).dtype
     if (value := graph.constant(atom)) is not None and value.dtype.kind != "c":
         with np.errstate(over="ignore"):
@@ -168,6 +168,12 @@ def _dot_operands(dot: JaxprEqn, labels: Labels) -> list[Labelled]:
     return operands
 
 
+def as_factor(array: jax.Array) -> jax.Array:
+    """The same values. If XLA saw that they were booleans, it would select, and lose a NaN."""
+    info = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, info.nexp, info.nmant)
+
+
 class Values:
     """Computes parts of a product while a rewrite is traced, with their axes in a given order."""
 
@@ -195,4 +201,6 @@ class Values:
             array = 1 / array if factor.divides else array
             kept = self.kept(factor.masks, order)
             each.append(array if kept is None else jnp.where(kept, array, 0))
-        return functools.reduce(lax.mul, each) if each else None
+        if len(each) > 1:
+            return functools.reduce(lax.mul, map(as_factor, each))
+        return each[0] if each else None

@@ -23,6 +23,7 @@ from jaxgather._core.access import Output, Segments
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
+from jaxgather._core.notes import Checked
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, rewrite_as
 from jaxgather._program.rules.layouts import Layout, can_sum, has_moving_window, row_of
 from jaxgather._program.rules.products import (
@@ -30,6 +31,7 @@ from jaxgather._program.rules.products import (
     Product,
     Values,
     are_surely_finite,
+    as_factor,
     product_of,
     spanned_by,
     summed_product,
@@ -188,6 +190,8 @@ def fuse_messages(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         return None
     given = site.inputs.replace(dense=None)
     job = _job(layout, dense, "table", site.job.dtype, "a lookup of the updates")
+    if not others:  # any weights then stand for a fill
+        job = job.with_notes(checked=job.notes.checked & ~Checked.PRODUCTS)
 
     def fused(*args: jax.Array) -> jax.Array:
         own, looked_up = _split(args, given, dense.site.inputs)
@@ -204,7 +208,7 @@ def fuse_messages(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         weights = None if weights is None else widened(weights, wide)
         if dense.fills_nan:
             ones = dense.nan_factor(layout, looked_up, values)
-            weights = ones if weights is None else weights * ones
+            weights = ones if weights is None else as_factor(weights) * ones
         if weights is not None:
             heads = layout.extents(layout.heads)
             weights = jnp.broadcast_to(
@@ -256,7 +260,7 @@ def fuse_dots(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         )
         dots = primitives.bind(job, inputs)
         weights = values.product(others, layout.batch, wide)
-        dots = dots if weights is None else dots * widened(weights, wide)
+        dots = dots if weights is None else dots * as_factor(widened(weights, wide))
         for lookup, given in ((table, own), (dense, looked_up)):
             if lookup.fills_nan:
                 dots *= lookup.nan_factor(layout, given, values)

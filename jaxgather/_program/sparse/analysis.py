@@ -11,6 +11,7 @@ from typing import NamedTuple
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxgather._core.access import Shape
 from jaxgather._program import inlining
 from jaxgather._program.checks import with_originals
 from jaxgather._program.constructs import first_carry, open_jaxpr
@@ -59,10 +60,9 @@ class Level:
     """A jaxpr with its plain calls inlined, and what has been found in it."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        eqns, self.results = inlining.inlined(jaxpr)
-        self.original = jaxpr.eqns
+        self._original, self.results = inlining.inlined(jaxpr)
         self.inputs = [*jaxpr.constvars, *jaxpr.invars]
-        self.graph = Graph(list(map(as_site, eqns)), self.results)
+        self.graph = Graph(list(map(as_site, self._original)), self.results)
         self.sparse: dict[Var, Sparse] = {}
         self._inner: dict[Var, list[Level]] = {}
 
@@ -99,13 +99,18 @@ class Level:
                 newly_masked.add(made)
             else:
                 eqns.append(eqn)
-        return with_originals(live(eqns, self.results), self.original), newly_masked
+        unmade = {var for var, found in self.sparse.items() if found.step is not Step.CONSTRUCT}
+        return with_originals(live(eqns, self.results), self._original, unmade), newly_masked
+
+
+def has_rows(shape: Shape) -> bool:
+    return bool(shape) and all(isinstance(size, int) and size > 0 for size in shape)
 
 
 def mark_sparse(level: Level, gradient: Atom) -> None:
     """Marks the values that make `gradient`, or raises `Dense` and marks none."""
     shape = type_of(gradient).shape
-    if not shape or 0 in shape or not all(isinstance(size, int) for size in shape):
+    if not has_rows(shape):
         raise Dense("it has no rows, or its sizes are symbolic")
     walk = _Walk(shape[0])
     if walk.back(level, gradient):

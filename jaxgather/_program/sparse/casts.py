@@ -15,7 +15,6 @@ from jaxgather._program.constructs import (
     open_jaxpr,
     with_inner_rewritten,
 )
-from jaxgather._program.graph import live
 from jaxgather._program.sites import Atom, type_of
 
 _ENTERED = ("jit", "remat2", "scan", "cond", "shard_map")
@@ -47,7 +46,7 @@ def with_casts_at_readers(jaxpr: Jaxpr, tables: set[Var]) -> Jaxpr:
                 casts[eqn.outvars[0]] = eqn
             elif name in _BEFORE_A_CAST:
                 tables.add(eqn.outvars[0])
-    return jaxpr.replace(eqns=live(eqns, results), outvars=results, debug_info=jaxpr.debug_info)
+    return jaxpr.replace(eqns=eqns, outvars=results, debug_info=jaxpr.debug_info)
 
 
 def _entered(eqn: JaxprEqn, tables: set[Var], casts: dict[Atom, JaxprEqn]) -> JaxprEqn:

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather import _compat
+from jaxgather._compat import ShapedArray
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
 from jaxgather._program.checks import is_original
@@ -74,9 +75,7 @@ def _sparse_value(
         return [Slots.of_rows(row.astype(np.int32)[None], values)]
     parts = [part for operand in operands for part in parts_of(operand)]
     if step is Step.SUM_OVER_DEVICES:
-        return [
-            jax.tree.map(functools.partial(_from_all_devices, eqn), p).unstacked() for p in parts
-        ]
+        return [part.from_all_devices(tuple(eqn.params["axes"])) for part in parts]
     if eqn.primitive.name == "reshard":  # it may also change the types of the mesh's axes
         return jax.reshard(parts, type_of(eqn.outvars[0]).sharding.update(spec=jax.P()))
     if step is Step.TRANSPOSE and parts:
@@ -106,14 +105,6 @@ def _rounds_to(cast: JaxprEqn) -> np.dtype | None:
     return before if sum_dtype(before) != before and before != jnp.bfloat16 else None
 
 
-def _from_all_devices(psum: JaxprEqn, array: jax.Array) -> jax.Array:
-    axes = psum.params["axes"]
-    if psum.primitive.name == "psum":
-        return lax.all_gather(array, axes)
-    missing = tuple(a for a in axes if a not in jax.typeof(array).manual_axis_type.varying)
-    return lax.all_gather(lax.pcast(array, missing, to="varying"), axes, to="invarying")
-
-
 def _results(level: Level, eqn: JaxprEqn, body: Level, args: Sequence[Value]) -> list[Value]:
     """Of one of the programs in `eqn`, with a list for each that is sparse outside."""
     pairs = zip(eqn.outvars, evaluate(body, args), strict=True)
@@ -128,26 +119,66 @@ def _call(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
 
 
 def _scan(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
-    """A sparse total is not carried. Each step hands out its slots instead."""
-    (body,) = level.inside(eqn)
+    """Each step hands out its slots. If all of them would outgrow the table, it adds into one."""
+    (body,), length = level.inside(eqn), eqn.params["length"]
     start, count = first_carry(eqn), carry_count(eqn)
     totals = [c for c, var in enumerate(eqn.outvars) if var in level.sparse]
+    consts, first, xs = args[:start], args[start : start + count], args[start + count :]
 
     def without_totals(carry: Sequence[Value]) -> list[Value]:
         return [[] if c in totals else value for c, value in enumerate(carry)]
 
-    def step(carry: list[Value], xs: list[Value]) -> tuple[list[Value], Any]:
-        results = _results(level, eqn, body, [*args[:start], *carry, *xs])
+    @functools.partial(jax.jit, inline=_compat.INLINE_WHILE_TRACING)
+    def run_body(carry: list[Value], x: list[Value]) -> list[Value]:
+        results = _results(level, eqn, body, [*consts, *carry, *x])
         # XLA:CPU would convert a whole stack of narrow floats at every step.
-        added = jax.tree.map(lambda x: widened(x, sum_dtype(x.dtype)), [results[c] for c in totals])
-        return without_totals(results[:count]), (results[count:], added)
+        wide = jax.tree.map(lambda x: widened(x, sum_dtype(x.dtype)), [results[c] for c in totals])
+        return [dict(zip(totals, wide, strict=True)).get(c, x) for c, x in enumerate(results)]
 
-    first = args[start : start + count]
+    one_step = [type_of(var) for var in body.inputs[start + count :]]
+    types = jax.eval_shape(run_body, without_totals(first), one_step)
+    tables = {
+        c: _empty_table(type_of(eqn.outvars[c]), level.sparse[eqn.outvars[c]].rows, types[c])
+        for c in totals
+        if _outgrows(types[c], length, type_of(eqn.outvars[c]))
+    }
+
+    def step(carry: tuple[list[Value], Any], x: list[Value]) -> tuple[Any, Any]:
+        results, sums = run_body(carry[0], x), dict(carry[1])
+        for c in sums:
+            for part in results[c]:
+                sums[c] = slots.added_to(sums[c][0], sums[c][1], part)
+        handed_out = {c: results[c] for c in totals if c not in sums}
+        return (without_totals(results[:count]), sums), (results[count:], handed_out)
+
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    last, (ys, added) = lax.scan(step, without_totals(first), args[start + count :], **options)
-    for c, parts in zip(totals, added, strict=True):
-        last[c] = parts_of(first[c]) + [part.unstacked() for part in parts if options["length"]]
+    (last, tables), (ys, stacks) = lax.scan(step, (without_totals(first), tables), xs, **options)
+    for c, parts in stacks.items():
+        last[c] = parts_of(first[c]) + [part.unstacked() for part in parts if length]
+    for c, (sums, touched) in tables.items():
+        rows = jnp.where(touched > 0, lax.iota(np.int32, len(touched)), slots.DROPPED)
+        last[c] = [
+            *parts_of(first[c]),
+            Slots.of_rows(rows, sums, slots.implementation_of(types[c])),
+        ]
     return [*last, *ys]
+
+
+def _outgrows(parts: Sequence[Slots], steps: int, table: ShapedArray) -> bool:
+    each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(parts))
+    return steps * each > table.size * sum_dtype(table.dtype).itemsize
+
+
+def _empty_table(
+    table: ShapedArray, rows: int, parts: Sequence[Slots]
+) -> tuple[jax.Array, jax.Array]:
+    """Zeros for `slots.added_to`. Its counts are floats, which never wrap round to zero."""
+    dtype = jnp.result_type(*(part.dense.dtype for part in parts))
+    zeros = jnp.zeros((rows, table.size // rows), dtype), jnp.zeros(rows, np.float32)
+    varying = frozenset().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(parts))
+    )
+    return lax.pcast(zeros, tuple(sorted(varying, key=str)), to="varying") if varying else zeros
 
 
 def _cond(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:

@@ -9,24 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Var
+from jax.tree_util import keystr
 
-from jaxgather._compat import ClosedJaxpr, ShapedArray
-from jaxgather._core import specs
+from jaxgather import _compat
+from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, Reader
 from jaxgather._program import wording
 from jaxgather._program.accelerate import default_plan
-from jaxgather._program.checks import is_original
+from jaxgather._program.compiled import run_compiled_if_eager
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.flow import Boundary, Flow
-from jaxgather._program.graph import live
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.sparse import ordering, slots, verdicts
-from jaxgather._program.sparse.analysis import Dense, Level, mark_sparse
+from jaxgather._program.sparse.analysis import Dense, Level, has_rows, mark_sparse
 from jaxgather._program.sparse.casts import with_casts_at_readers
 from jaxgather._program.sparse.evaluation import evaluate, parts_of
 from jaxgather._program.sparse.rows import SparseRows
-from jaxgather._program.sparse.slots import Slots
 from jaxgather._program.tracing import TracedCall
 
 
@@ -36,12 +35,12 @@ def value_and_sparse_grad(
     """`jax.value_and_grad`, except that an embedding table's gradient is a `SparseRows`.
 
     That holds for each leaf that `fn` reads only by gathers of whole rows along axis 0. Any other
-    leaf gets its dense gradient, and `explain` says why. `fn` is traced as `jax.jit` traces it, and
+    leaf gets its dense gradient, and `explain` says why. One that holds no floats gets None.
+    `fn` is traced as `jax.jit` traces it, and
     runs as under `accelerate`. Pass the gradients to `sparse_update`.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
-    dense = jax.value_and_grad(fn, argnums, has_aux)
     is_one = not isinstance(argnums, Sequence)
     numbers = list(map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums]))
 
@@ -55,56 +54,82 @@ def value_and_sparse_grad(
             )
         chosen = [args[n] for n in numbers]
         named, structure = jax.tree.flatten_with_path(chosen[0] if is_one else tuple(chosen))
-        leaves, names = [leaf for _, leaf in named], [jax.tree_util.keystr(p) for p, _ in named]
-        others: list[Leaves[Any]] = []
+        leaves = [leaf for _, leaf in named]
+        moved = _differentiated(leaves)
 
-        def flat(*tracers: jax.Array) -> list[jax.Array]:
-            given, trees = list(args), jax.tree.unflatten(structure, tracers)
+        def with_arrays(arrays: Sequence[Any], others: Sequence[Any]) -> Any:
+            given = dict(zip(moved, arrays, strict=True))
+            return jax.tree.unflatten(structure, (given.get(n, x) for n, x in enumerate(others)))
+
+        def loss(arrays: Sequence[jax.Array]) -> Any:
+            given, trees = list(args), with_arrays(arrays, leaves)
             for n, tree in zip(numbers, [trees] if is_one else trees, strict=True):
                 given[n] = tree
-            value, gradients = dense(*given, **kwargs)
-            others.append(Leaves(value, lambda leaf: isinstance(leaf, jax.Array)))
-            return [*jax.tree.leaves(gradients), *others[0].arrays]
+            return fn(*given, **kwargs)
 
-        jaxpr = jax.make_jaxpr(flat)(*leaves)
-        sparse = TracedCall(functools.partial(_run_sparsely, jaxpr, names), leaves)
-        gradients, arrays = sparse.run(default_plan(_without_dead_code(sparse.jaxpr)))
-        return others[0].merge(arrays), jax.tree.unflatten(structure, gradients)
+        values: list[Leaves[Any]] = []
+
+        def flat(*tracers: jax.Array) -> list[jax.Array]:
+            value, gradients = jax.value_and_grad(loss, has_aux=has_aux)(tracers)
+            values.append(Leaves(value, lambda leaf: isinstance(leaf, jax.Array)))
+            return [*gradients, *values[0].arrays]
+
+        arrays, names = [leaves[n] for n in moved], tuple(keystr(named[n][0]) for n in moved)
+        program = jax.make_jaxpr(flat)(*arrays)
+        gradients, results = run_compiled_if_eager(_run, program, names, *program.consts, *arrays)
+        return values[0].merge(results), with_arrays(gradients, [None] * len(leaves))
 
     return value_and_gradients
 
 
-def _without_dead_code(program: ClosedJaxpr) -> ClosedJaxpr:
-    body = open_jaxpr(program)
-    needed = set(map(id, live(body.eqns, body.outvars)))
-    kept = body.replace(eqns=[eqn for eqn in body.eqns if id(eqn) in needed or is_original(eqn)])
-    return cast(ClosedJaxpr, kept) if body is program else program.replace(jaxpr=kept)
+def _differentiated(leaves: Sequence[object]) -> list[int]:
+    """Their numbers. If `jax.grad` would refuse some leaf, only the arrays of floats count."""
+
+    def holds_floats(leaf: object) -> bool:
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        return is_array and jnp.issubdtype(cast(Any, leaf).dtype, jnp.inexact)
+
+    arrays = [n for n, leaf in enumerate(leaves) if holds_floats(leaf)]
+    are_all_floats = all(holds_floats(leaf) or isinstance(leaf, float | complex) for leaf in leaves)
+    return list(range(len(leaves))) if are_all_floats or not arrays else arrays
+
+
+def _run(
+    program: ClosedJaxpr, names: Sequence[str], *arrays: jax.Array
+) -> tuple[list[jax.Array | SparseRows], list[jax.Array]]:
+    """`arrays` are the program's constants, and then the leaves to differentiate."""
+    consts, leaves = arrays[: len(arrays) - len(names)], arrays[len(arrays) - len(names) :]
+    jaxpr = open_jaxpr(_compat.without_constants(program))
+    sparse = TracedCall(functools.partial(_run_sparsely, jaxpr, names, consts), leaves)
+    return sparse.run(default_plan(sparse.jaxpr))
 
 
 def _run_sparsely(
-    program: ClosedJaxpr, names: Sequence[str], *leaves: jax.Array
+    jaxpr: Jaxpr, names: Sequence[str], consts: Sequence[jax.Array], *leaves: jax.Array
 ) -> tuple[list[jax.Array | SparseRows], list[jax.Array]]:
-    """`program` makes a gradient for each of its inputs, and then other results."""
-    jaxpr = open_jaxpr(program)
-    level, reasons = _analysed(jaxpr)
-    tables = {var for var, reason in zip(jaxpr.invars, reasons, strict=True) if reason is None}
-    if tables:
-        level, reasons = _analysed(with_casts_at_readers(jaxpr, tables))
-        level.original = jaxpr.eqns
-    results = evaluate(level, [*program.consts, *leaves])
-    made = zip(results, jaxpr.outvars, reasons, strict=False)
-    gradients = [
-        value if reason else _as_sparse_rows(parts_of(value), type_of(atom))
-        for value, atom, reason in made
+    """`jaxpr` makes a gradient for each of the `leaves`, and then other results."""
+    level, reasons = _analysed(jaxpr, len(leaves))
+    inputs = jaxpr.invars[len(consts) :]
+    if tables := {var for var, reason in zip(inputs, reasons, strict=True) if reason is None}:
+        level, reasons = _analysed(with_casts_at_readers(jaxpr, tables), len(leaves))
+    results = evaluate(level, [*consts, *leaves])
+    types = [type_of(atom) for atom in jaxpr.outvars]
+    sparse = {n for n, reason in enumerate(reasons) if reason is None}
+    made: list[Any] = [
+        slots.as_rows(parts_of(value), types[n]) if n in sparse else jnp.asarray(value)
+        for n, value in enumerate(results)
     ]
-    gradients = list(map(verdicts.labelled, gradients, names, reasons))
-    indices = [g.indices for g in gradients if isinstance(g, SparseRows) and g.indices.size]
-    both = gradients, results[len(leaves) :]
-    return ordering.all_at_once(both, indices) if indices else both
+    if indices := [made[n][0] for n in sorted(sparse) if made[n][0].size]:
+        made = ordering.all_at_once(made, indices)
+    gradients = [
+        SparseRows(value[0], value[1], types[n].shape) if n in sparse else value
+        for n, value in enumerate(made[: len(leaves)])
+    ]
+    return list(map(verdicts.labelled, gradients, names, reasons)), made[len(leaves) :]
 
 
-def _analysed(jaxpr: Jaxpr) -> tuple[Level, list[Dense | None]]:
-    """With the reason that each gradient is dense, if it is."""
+def _analysed(jaxpr: Jaxpr, count: int) -> tuple[Level, list[Dense | None]]:
+    """With the reason that the gradient of each of the last `count` inputs is dense, if it is."""
     level = Level(jaxpr)
     boundary = Boundary.around(jaxpr, STORED, Reader.MEMORY)
     flow = Flow(jaxpr, level.graph.eqns, level.results, boundary)
@@ -115,20 +140,7 @@ def _analysed(jaxpr: Jaxpr) -> tuple[Level, list[Dense | None]]:
         except Dense as dense:
             is_looked_up = bool(flow.readers(leaf)) and flow.is_only_gathered(leaf)
             is_frozen = is_looked_up and level.graph.is_zeros(gradient)
-            return None if is_frozen else dense
+            return None if is_frozen and has_rows(type_of(gradient).shape) else dense
         return None
 
-    return level, list(map(reason, jaxpr.invars, level.results))
-
-
-def _as_sparse_rows(parts: Sequence[Slots], gradient: ShapedArray) -> SparseRows:
-    rows, *row = gradient.shape
-    if parts:
-        indices, sums = slots.summed(parts, rows, gradient.dtype)
-    else:
-        indices, sums = jnp.zeros(0, np.int32), jnp.zeros(0, gradient.dtype)
-    values = sums.reshape(len(indices), *row)
-    if (sharding := specs.sharding_to_match(gradient)) is not None:
-        columns = jax.P(None, *sharding.spec.partitions[1:])
-        values = jax.reshard(values, sharding.update(spec=columns))
-    return SparseRows(indices, values, gradient.shape)
+    return level, list(map(reason, jaxpr.invars[len(jaxpr.invars) - count :], level.results))

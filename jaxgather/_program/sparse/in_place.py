@@ -1,102 +1,199 @@
-"""Changes some rows of several tables, and touches no others."""
+"""Runs an optimizer's step on the touched rows of each table, and writes them back."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn, Var
 
 from jaxgather import _compat
-from jaxgather._backends.cpu_costs import FRESH_TABLE_BYTES
-from jaxgather._program.sparse.blocks import ByBlocks
-from jaxgather._program.sparse.rows import with_rows_set
-from jaxgather._program.sparse.slots import add_rows, take_rows
+from jaxgather._core import specs
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.primitives import varying_alike
+from jaxgather._program.graph import Graph, Labelled, arranged, bind_equation, live
+from jaxgather._program.regions.evaluate import bind_resized
+from jaxgather._program.sites import Atom, type_of
+from jaxgather._program.sparse.assign import with_rows_set
+from jaxgather._program.sparse.optimizer import Table
+from jaxgather._program.sparse.slots import take_rows
+from jaxgather._program.sparse.untouched import Untouched
 
-BLOCK_BYTES = 2**20  # of each table's rows; less would not keep XLA's threads busy
+# On CPU, many rows are changed a block at a time, so that each is still in the cache when it is
+# written back. Less than this of each array would not keep XLA's threads busy.
+BLOCK_BYTES = 2**20
+FEWEST_BLOCKS = 4
+
+_COMBINE = {
+    "sum": jnp.add,
+    "prod": jnp.multiply,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "and": jnp.bitwise_and,
+    "or": jnp.bitwise_or,
+}
+
+Values = dict[Var, Any]
 
 
-class Group(NamedTuple):
-    """The numbers of the arrays in which the same rows change."""
+def run_step(
+    graph: Graph, whole: Values, touched: dict[Table, tuple[jax.Array, jax.Array]]
+) -> dict[Var, jax.Array]:
+    """Returns the new value of each table's arrays, by their old one.
 
-    rows: jax.Array
-    members: list[int]
+    `whole` holds the step's inputs, and gets every value that is not made row by row. `touched` has
+    each table's indices, and the gradient at those.
+    """
+    parts = [_Rows(table, graph, whole, *arrays) for table, arrays in touched.items()]
+    owners = {id(eqn): part for part in parts for eqn in part.table.eqns}
+    for eqn in graph.eqns:
+        part = owners.get(id(eqn))
+        if part is None:
+            operands = [whole[x] if isinstance(x, Var) else x.val for x in eqn.invars]
+            whole.update(zip(eqn.outvars, bind_equation(eqn, operands), strict=True))
+        elif eqn.outvars[0] in part.table.contributions:
+            whole[eqn.outvars[0]] = part.reduced(eqn)
+    return {old: new for part in parts for old, new in _changed(part).items()}
 
 
-def with_rows_changed(
-    change: Callable[[Sequence[jax.Array]], list[jax.Array]],
-    arrays: Sequence[jax.Array],
-    groups: Sequence[Group],
-) -> list[jax.Array]:
-    """`change` gets and returns only a group's rows of its members, and all of any other array."""
-    before = list(arrays)
-    for group in groups:
-        for n in group.members:
-            before[n] = _read(arrays[n], group.rows)
-    is_large = [_is_large([before[n] for n in group.members]) for group in groups]
-    by_blocks = ByBlocks(change, before) if any(is_large) else None
-    after = list(change(before) if by_blocks is None else by_blocks.whole_results)
+class _Rows:
+    """A table's values at some of its rows. Each is computed when it is first needed."""
 
-    def at_once(group: Group) -> list[jax.Array]:
-        return [_written(arrays[n], group.rows, after[n]) for n in group.members]
+    def __init__(
+        self, table: Table, graph: Graph, whole: Values, rows: jax.Array, gradient: jax.Array
+    ) -> None:
+        self.table, self.graph, self.whole, self.rows = table, graph, whole, rows
+        self.values: Values = {table.gradient: gradient}
 
-    for group, large in zip(groups, is_large, strict=True):
-        if by_blocks is not None and large and by_blocks.can_split(group.members):
-            tables = [jnp.asarray(arrays[n]) for n in group.members]
-            written = lax.platform_dependent(
-                cpu=functools.partial(_changed_by_blocks, by_blocks, group, tables),
-                default=functools.partial(at_once, group),
-            )
+    def at(self, rows: jax.Array, gradient: jax.Array, arrays: Values) -> "_Rows":
+        return _Rows(self.table, self.graph, self.whole | arrays, rows, gradient)
+
+    def of(self, atom: Atom, axis: int | None) -> jax.Array:
+        if not isinstance(atom, Var) or axis is None:
+            whole = self.whole[atom] if isinstance(atom, Var) else atom.val
+            return whole if axis is None else self._taken(jnp.asarray(whole), axis)
+        if atom not in self.table.by_row:
+            return self._of_whole(atom, axis)
+        for eqn in [] if atom in self.values else live(self.table.eqns, [atom]):
+            if eqn.outvars[0] in self.table.by_row and eqn.outvars[0] not in self.values:
+                self.values.update(zip(eqn.outvars, self._bind(eqn), strict=True))
+        if atom not in self.values:
+            self.values[atom] = self._taken(self.whole[atom], axis)
+        return self.values[atom]
+
+    def _operands(self, eqn: JaxprEqn) -> list[jax.Array]:
+        return list(map(self.of, eqn.invars, self.table.region.links[id(eqn)].operands))
+
+    def _bind(self, eqn: JaxprEqn) -> Sequence[jax.Array]:
+        return bind_resized(
+            eqn, self.table.region.links[id(eqn)], self._operands(eqn), self._resize
+        )
+
+    def _resize(self, size: int) -> int:
+        return size // self.table.length * len(self.rows)
+
+    def _of_whole(self, var: Var, axis: int) -> jax.Array:
+        """A broadcast along the rows is made again, so that it never has the table's size."""
+        source, aval = self.graph.origin(Labelled.of(var)), type_of(var)
+        if axis in source.labels:
+            return self._taken(self.whole[var], axis)
+        shape = [self._resize(n) if d == axis else n for d, n in enumerate(aval.shape)]
+        array = arranged(jnp.asarray(self.of(source.atom, None)), source.labels, range(aval.ndim))
+        spec = jax.P(
+            *(None if d == axis else n for d, n in enumerate(aval.sharding.spec.partitions))
+        )
+        sharding = specs.sharding_to_match(aval) and aval.sharding.update(spec=spec)
+        made = jnp.broadcast_to(array.astype(aval.dtype), shape, out_sharding=sharding)
+        return varying_alike([made, self.whole[var]])[0]
+
+    def _taken(self, array: jax.Array, axis: int) -> jax.Array:
+        """An unused place reads the last row. Nothing that is made of it reaches a result."""
+        rows, each = self.rows, array.shape[axis] // self.table.length
+        if each != 1:
+            rows = jnp.minimum(rows, self.table.length - 1)
+            rows = (rows[:, None] * each + lax.iota(np.int32, each)).ravel()
+        return jnp.moveaxis(take_rows(jnp.moveaxis(array, axis, 0), rows, "clip"), 0, axis)
+
+    def reduced(self, eqn: JaxprEqn) -> jax.Array:
+        """Over all the table's rows: the touched ones, and what each of the others contributes."""
+        table, is_used = self.table, self.rows < self.table.length
+        link, dtype = table.region.links[id(eqn)], type_of(eqn.outvars[0]).dtype
+        operands = []
+        for array, axis in zip(self._operands(eqn), link.operands, strict=True):
+            assert axis is not None
+            counts = jnp.repeat(is_used, array.shape[axis] // len(is_used))
+            counts = lax.expand_dims(counts, [d for d in range(array.ndim) if d != axis])
+            operands.append(jnp.where(counts, array, _identity(link.reducer, array.dtype)))
+        (touched,) = bind_equation(eqn, operands)
+        if link.reducer == "sum" and table.contributions[eqn.outvars[0]] is Untouched.ZERO:
+            return touched
+
+        others = table.length - is_used.sum(dtype=np.int32)
+        if table.contributions[eqn.outvars[0]] is Untouched.ZERO:
+            each = jnp.zeros_like(touched)
         else:
-            written = at_once(group)
-        for n, table in zip(group.members, written, strict=True):
-            after[n] = table
-    return after
+            zeros = jnp.zeros_like(self.values[table.gradient][:1])
+            (each,) = self.at(self.rows[:1], zeros, {})._bind(eqn)
+        if link.reducer in ("sum", "prod"):
+            wide = each.astype(sum_dtype(dtype))
+            repeat = jnp.multiply if link.reducer == "sum" else jnp.power
+            each = repeat(wide, others.astype(wide.dtype)).astype(dtype)
+        return jnp.where(others > 0, _COMBINE[link.reducer](touched, each), touched)
+
+    def written(self) -> Values:
+        """Each of the table's arrays, with these rows replaced by their new values."""
+        arrays = {}
+        for old, new in self.table.held:
+            axis, array = self.table.region.axes[old], self.whole[old]
+            if new is not old:
+                values = jnp.moveaxis(self.of(new, axis).astype(array.dtype), axis, 0)
+                array = with_rows_set(jnp.moveaxis(array, axis, 0), self.rows, values)
+                array = jnp.moveaxis(array, 0, axis)
+            arrays[old] = array
+        return arrays
 
 
-def _is_large(rows: Sequence[jax.Array]) -> bool:
-    """Whether the rows, before and after, would take fresh pages at every step on a CPU."""
-    is_static = all(isinstance(n, int) for n in rows[0].shape)
-    is_local = all(jax.typeof(each).sharding.mesh.empty for each in rows)
-    if not (is_static and is_local and _compat.is_being_compiled()):
-        return False
-    return 2 * sum(each.nbytes for each in rows) >= FRESH_TABLE_BYTES
+def _identity(reducer: str, dtype: np.dtype) -> np.ndarray:
+    if reducer in ("max", "min") and dtype != np.bool_:
+        is_integer = jnp.issubdtype(dtype, jnp.integer)
+        low, high = (
+            (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
+        )
+        return np.asarray(low if reducer == "max" else high, dtype)
+    return np.asarray({"prod": 1, "and": -1, "min": 1}.get(reducer, 0)).astype(dtype)
 
 
-def _changed_by_blocks(
-    by_blocks: ByBlocks, group: Group, tables: list[jax.Array]
-) -> list[jax.Array]:
-    count, row_bytes = len(group.rows), math.prod(tables[0].shape[1:]) * tables[0].dtype.itemsize
-    length = min(max(BLOCK_BYTES // row_bytes, 1), count)
+def _changed(part: _Rows) -> Values:
+    gradient = part.values[part.table.gradient]
+    length = max(BLOCK_BYTES // max(math.prod(gradient.shape[1:]) * gradient.dtype.itemsize, 1), 1)
+    is_local = jax.typeof(gradient).sharding.mesh.empty
+    if not (is_local and _compat.is_being_compiled() and len(gradient) >= FEWEST_BLOCKS * length):
+        return part.written()
+    # Each branch is traced on its own, so neither may keep values in `part`.
+    at_once = part.at(part.rows, gradient, {})
+    arrays = lax.platform_dependent(
+        cpu=functools.partial(_by_blocks, part, length),
+        default=lambda: list(at_once.written().values()),
+    )
+    return dict(zip((old for old, _ in part.table.held), arrays, strict=True))
 
-    def change_block(tables: list[jax.Array], first: jax.Array) -> tuple[list[jax.Array], None]:
+
+def _by_blocks(part: _Rows, length: int) -> list[jax.Array]:
+    olds, count = [old for old, _ in part.table.held], len(part.rows)
+    gradient = part.values[part.table.gradient]
+
+    def change_block(arrays: list[jax.Array], first: jax.Array) -> tuple[list[jax.Array], None]:
         # The last block is moved back to fit, and leaves out the rows that are done.
         start = jnp.minimum(first, count - length)
-        rows = lax.dynamic_slice_in_dim(group.rows, start, length)
-        rows = jnp.where(lax.iota(np.int32, length) < first - start, len(tables[0]), rows)
-        after = by_blocks.block_results(group.members, [_read(t, rows) for t in tables], start)
-        return [_written(t, rows, new) for t, new in zip(tables, after, strict=True)], None
+        rows, own = (lax.dynamic_slice_in_dim(x, start, length) for x in (part.rows, gradient))
+        rows = jnp.where(lax.iota(np.int32, length) < first - start, part.table.length, rows)
+        return list(
+            part.at(rows, own, dict(zip(olds, arrays, strict=True))).written().values()
+        ), None
 
-    return lax.scan(change_block, tables, jnp.arange(0, count, length, np.int32))[0]
-
-
-def _read(array: jax.Array, rows: jax.Array) -> jax.Array:
-    """An unused place reads zeros, so that it adds nothing to a norm."""
-    return take_rows(jnp.asarray(array), rows, "fill")
-
-
-def _written(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    array = jnp.asarray(array)
-    values = values.astype(array.dtype)
-    assigned = functools.partial(with_rows_set, array, rows, values)
-
-    def cleared_and_added() -> jax.Array:
-        cleared = add_rows(array, rows, -_read(array, rows))
-        return add_rows(cleared, rows, values)
-
-    if _compat.WIDENS_BFLOAT16 and array.dtype == jnp.bfloat16:
-        return lax.platform_dependent(cpu=cleared_and_added, default=assigned)
-    return assigned()
+    firsts = jnp.arange(0, count, length, np.int32)
+    return lax.scan(change_block, [part.whole[old] for old in olds], firsts)[0]

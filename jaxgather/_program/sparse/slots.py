@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 import jax
@@ -21,16 +21,18 @@ from jaxgather._backends.places import (
     places_of,
     select,
 )
+from jaxgather._compat import ShapedArray
 from jaxgather._core import compact, primitives, specs
 from jaxgather._core.access import Access, Implementation, Shape, flat_access
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, Typed, with_roles
 from jaxgather._core.job import Job
-from jaxgather._core.notes import Notes
+from jaxgather._core.notes import Checked, Notes
 from jaxgather._core.specs import replicated
 
 DROPPED = np.int32(-1)
-_UNCHECKED = Notes(checked="no slot")
+# Our own indices mark an unused place by being out of range.
+_UNCHECKED = Notes(checked=Checked(0))
 
 
 @jax.tree_util.register_dataclass
@@ -52,7 +54,7 @@ class Slots:
         cls, rows: jax.Array, values: jax.Array, implementation: Implementation = None
     ) -> "Slots":
         count = len(rows)
-        dense = replicated(values).reshape(count, -1)
+        dense = replicated(values).reshape(count, values.size // max(count, 1))
         return cls(rows, lax.iota(np.int32, count), dense, None, count, implementation)
 
     def unstacked(self) -> "Slots":
@@ -62,7 +64,19 @@ class Slots:
         stacks = dataclasses.replace(
             self, sources=sources, most_rows=steps * self.most_rows, is_summed=False
         )
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacks)
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacks)
+
+    def from_all_devices(self, axes: tuple[Hashable, ...]) -> "Slots":
+        """The slots of every member of these mapped axes."""
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+
+        def stacked(array: jax.Array) -> jax.Array:
+            if not all(axis in manual for axis in axes):  # as under `vmap`
+                return lax.all_gather(array, axes)
+            missing = tuple(a for a in axes if a not in jax.typeof(array).manual_axis_type.varying)
+            return lax.all_gather(lax.pcast(array, missing, to="varying"), axes, to="invarying")
+
+        return jax.tree.map(stacked, self).unstacked()
 
     def all_dropped(self) -> "Slots":
         """Of the same types. `self` may hold only types."""
@@ -208,19 +222,14 @@ def _no_more_than_slots(
     return replicated(taken).reshape(count, width), lax.iota(np.int32, count)
 
 
-def _by_rows(table: jax.Array, rows: jax.Array, mode: str) -> Access:
+def by_rows(table: jax.Array, rows: jax.Array, mode: str) -> Access:
     return Access(*take_geometry(table.shape, rows.shape, 0), mode=mode)
 
 
 def take_rows(table: jax.Array, rows: jax.Array, mode: str) -> jax.Array:
     """With mode "fill", a row out of range is zeros."""
-    job = Job("dense", table.dtype, _by_rows(table, rows, mode), _UNCHECKED)
+    job = Job("dense", table.dtype, by_rows(table, rows, mode), _UNCHECKED)
     return primitives.bind(job, Inputs(table, indices=(rows[:, None],)))
-
-
-def add_rows(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    job = Job("table", table.dtype, _by_rows(table, rows, "fill"), _UNCHECKED)
-    return primitives.bind(job, Inputs(base=table, indices=(rows[:, None],), dense=values))
 
 
 def _of_winners(job: Job, inputs: Inputs[jax.Array], rows: int) -> Slots:
@@ -258,6 +267,48 @@ def from_sums(
     return dataclasses.replace(slots, is_summed=True)
 
 
+def as_rows(parts: Sequence[Slots], gradient: ShapedArray) -> tuple[jax.Array, jax.Array]:
+    """The indices and values of a `SparseRows`, for a dense gradient of this type."""
+    rows, *row = gradient.shape
+    if parts := [part for part in parts if len(part.rows)]:
+        indices, sums = summed(parts, rows, gradient.dtype)
+    else:
+        indices, sums = jnp.zeros(0, np.int32), jnp.zeros(0, gradient.dtype)
+    values = sums.reshape(len(indices), *row)
+    if (sharding := specs.sharding_to_match(gradient)) is not None:
+        columns = jax.P(None, *sharding.spec.partitions[1:])
+        values = jax.reshard(values, sharding.update(spec=columns))
+    return indices, values
+
+
+def added_to(sums: jax.Array, touched: jax.Array, slots: Slots) -> tuple[jax.Array, jax.Array]:
+    """Adds into a whole table, as a matrix, and makes `touched` positive at those rows."""
+    job, inputs = _as_scatter(slots, len(sums), sums.dtype)
+    sums = primitives.bind(job, inputs.replace(base=sums.reshape(job.shape))).reshape(sums.shape)
+    counting = Job("table", touched.dtype, by_rows(touched, slots.rows, "fill"), _UNCHECKED)
+    ones = Inputs(
+        base=touched, indices=(slots.rows[:, None],), dense=jnp.ones_like(slots.rows, touched.dtype)
+    )
+    return sums, primitives.bind(counting, ones)
+
+
+def _as_scatter(slots: Slots, rows: int, dtype: np.dtype) -> tuple[Job, Inputs[jax.Array]]:
+    heads = 1 if slots.weights is None else slots.weights.shape[1]
+    dense = slots.dense.reshape(len(slots.dense), heads, -1)
+    access = dataclasses.replace(
+        flat_access(len(slots.rows), (rows, *dense.shape[1:]), len(dense)),
+        is_accurate=True,
+        implementation=slots.implementation,
+    )
+    inputs = Inputs(
+        indices=(slots.rows[:, None, None],),
+        dense=dense,
+        weights=slots.weights,
+        segment_ids=slots.sources[:, None],
+    )
+    return Job("table", dtype, access, _UNCHECKED), inputs
+
+
 def implementation_of(parts: Sequence[Slots]) -> Implementation:
     asked = {part.implementation for part in parts}
     return "xla" if "xla" in asked else "ffi" if "ffi" in asked else None
@@ -278,23 +329,10 @@ def summed(parts: Sequence[Slots], rows: int, dtype: np.dtype) -> tuple[jax.Arra
         return summed(each, rows, dtype)
 
     slots = _joined(parts)
-    heads = 1 if slots.weights is None else slots.weights.shape[1]
-    dense = slots.dense.reshape(len(slots.dense), heads, -1)
-    access = dataclasses.replace(
-        flat_access(len(slots.rows), (rows, *dense.shape[1:]), len(dense)),
-        is_accurate=True,
-        implementation=slots.implementation,
-    )
     # The kernels round to a narrower type as they store, but do not widen.
-    wide = sum_dtype(dense.dtype)
-    stored = dtype if sum_dtype(dtype) == wide else wide
-    job = Job("table", stored, access, _UNCHECKED, capacity=min(slots.most_rows, rows))
-    inputs = Inputs(
-        indices=(slots.rows[:, None, None],),
-        dense=dense,
-        weights=slots.weights,
-        segment_ids=slots.sources[:, None],
-    )
+    wide = sum_dtype(slots.dense.dtype)
+    job, inputs = _as_scatter(slots, rows, dtype if sum_dtype(dtype) == wide else wide)
+    job = dataclasses.replace(job, capacity=min(slots.most_rows, rows))
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
         return compact.sum_distinct_rows(job, with_roles(inputs.roles, arrays))

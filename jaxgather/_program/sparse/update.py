@@ -1,22 +1,26 @@
-"""`sparse_update`: runs an optimizer on the rows that a gradient touches."""
+"""`sparse_update`: checks its arguments, and traces the dense step that it is to equal."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn, Var
 from jax.tree_util import keystr
 
-from jaxgather._program.sparse.in_place import Group, with_rows_changed
-from jaxgather._program.sparse.rows import SparseRows
+from jaxgather._compat import ClosedJaxpr, ShapedArray, without_constants
+from jaxgather._program.compiled import run_compiled_if_eager
+from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.graph import Graph
+from jaxgather._program.leaves import Leaves
+from jaxgather._program.regions.flatten import run_flat
+from jaxgather._program.sparse.in_place import run_step
+from jaxgather._program.sparse.optimizer import Leaf, tables_of
+from jaxgather._program.sparse.rows import SparseRows, check_shapes
 
 Params = TypeVar("Params")
 State = TypeVar("State")
-
-# An axis of a stand-in table is about this long, so that an optimizer that factors large arrays
-# shows it. Nothing is allocated.
-_LARGE = 1021
 
 
 class Optimizer(Protocol):
@@ -27,116 +31,149 @@ class Optimizer(Protocol):
     def update(self, updates: Any, state: Any, params: Any) -> tuple[Any, Any]: ...
 
 
+class _Layout(NamedTuple):
+    """Of a step whose inputs are the gradients, the parameters and the state's arrays."""
+
+    leaves: tuple[Leaf, ...]
+    successors: tuple[int | None, ...]
+
+
 def sparse_update(
-    optimizer: Optimizer, grads: object, state: State, params: Params
+    optimizer: Optimizer, grads: object, state: State, params: Params, **extra_args: object
 ) -> tuple[Params, State]:
     """`optimizer.update` and `optax.apply_updates`, which returns the new `params` and `state`.
 
-    Where `grads` has a `SparseRows`, only those rows of the parameter and of its state are read and
-    written, in place if they are donated. That equals the dense step for SGD and Adagrad. With
-    momentum, Adam or weight decay it is the lazy variant, in which other rows do not move.
+    Where `grads` has a `SparseRows`, those rows of the parameter and of its state get the dense
+    step's values, in place if they are donated, and the other rows stay. That is the dense step for
+    SGD and Adagrad, and the lazy one for momentum, Adam and weight decay. An optimizer that needs
+    the other rows is a `ValueError`. `extra_args` go to `optimizer.update`.
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must have init and update, as optax.adam(...) has; got "
             f"{type(optimizer).__name__}"
         )
-    tables, structure = jax.tree.flatten(params)
-    gradients = _gradients_for(params, grads)
-    rows = [g.indices if isinstance(g, SparseRows) else None for g in gradients]
-    held, state_structure = jax.tree.flatten(state)
-    arrays, count = [*tables, *held], len(tables)
-    sparse = [None if own is None else n for n, own in enumerate(rows)]
-    owners = [*sparse, *_owners(optimizer, state, params, rows)]
-    values = [g.values if isinstance(g, SparseRows) else g for g in gradients]
-    new_structures = []
+    named, gradients, structure = _paired(params, grads)
+    trained = [n for n, gradient in enumerate(gradients) if gradient is not None]
+    own = [jnp.asarray(named[n][1]) for n in trained]
+    held = Leaves(state, _is_array)
+    count = len(trained)
+    new_states: list[Leaves[State]] = []
+    places: dict[str, int] = {}  # of the new state's arrays among the results, by their paths
 
-    def stepped(before: Sequence[jax.Array]) -> list[jax.Array]:
+    def as_tree(arrays: Sequence[jax.Array]) -> Any:
+        given = dict(zip(trained, arrays, strict=True))
+        return jax.tree.unflatten(structure, map(given.get, range(len(named))))
+
+    def dense_step(*arrays: jax.Array) -> list[jax.Array]:
+        old = arrays[count : 2 * count]
         updates, changed = optimizer.update(
-            jax.tree.unflatten(structure, values),
-            jax.tree.unflatten(state_structure, before[count:]),
-            jax.tree.unflatten(structure, before[:count]),
+            as_tree(arrays[:count]), held.merge(arrays[2 * count :]), as_tree(old), **extra_args
         )
-        pairs = zip(before[:count], jax.tree.leaves(updates), strict=True)
-        after = [jnp.asarray(old + update).astype(jnp.result_type(old)) for old, update in pairs]
-        new_structures.append(jax.tree.structure(changed))
-        return [*after, *jax.tree.leaves(changed)]
+        updates = structure.flatten_up_to(updates)
+        new = [
+            x if updates[n] is None else (x + updates[n]).astype(x.dtype)
+            for n, x in zip(trained, old, strict=True)
+        ]
+        new_states.append(Leaves(changed, _is_array))
+        places.update((path, count + n) for n, path in enumerate(_array_paths(changed)))
+        return [*new, *new_states[0].arrays]
 
-    groups = [
-        Group(own, [k for k, owner in enumerate(owners) if owner == n])
-        for n, own in enumerate(rows)
-        if own is not None
+    types = [_dense_type(gradients[n], x) for n, x in zip(trained, own, strict=True)]
+    try:
+        program = jax.make_jaxpr(dense_step)(*types, *own, *held.arrays)
+    except (TypeError, ValueError, AttributeError):
+        _check_state(optimizer, state, as_tree(own))
+        raise
+    leaves = [
+        Leaf(keystr(named[n][0]), k, count + k)
+        for k, n in enumerate(trained)
+        if isinstance(gradients[n], SparseRows)
     ]
-    new = with_rows_changed(stepped, arrays, groups)
-    new_params = jax.tree.unflatten(structure, new[:count])
-    return new_params, jax.tree.unflatten(new_structures[0], new[count:])
+    successors = (*[None] * count, *range(count), *map(places.get, _array_paths(state)))
+    arrays = [*program.consts, *(gradients[n] for n in trained), *own, *held.arrays]
+    results = run_compiled_if_eager(_run, program, _Layout(tuple(leaves), successors), *arrays)
+    new = dict(zip(trained, results, strict=False))
+    new_params = [new.get(n, leaf) for n, (_, leaf) in enumerate(named)]
+    return jax.tree.unflatten(structure, new_params), new_states[0].merge(results[count:])
 
 
-def _gradients_for(params: object, grads: object) -> list[jax.Array | SparseRows]:
-    """One for each leaf of `params`."""
-    named, structure = jax.tree.flatten_with_path(params)
-    gradients, found = jax.tree.flatten(grads, is_leaf=lambda x: isinstance(x, SparseRows))
+def _check_state(optimizer: Optimizer, state: object, params: object) -> None:
+    given, fresh = map(jax.tree.structure, (state, jax.eval_shape(optimizer.init, params)))
+    if cast(object, given) != fresh:
+        raise ValueError(
+            f"state has the structure {given}, but optimizer.init(params) gives {fresh}; pass this "
+            "optimizer's own state"
+        )
+
+
+def _run(program: ClosedJaxpr, layout: _Layout, *arrays: Any) -> list[jax.Array]:
+    program = without_constants(program)
+    constants = len(arrays) - len(layout.successors)
+    sparse = [arrays[constants + leaf.gradient] for leaf in layout.leaves]
+    lengths = {rows.shape[0] for rows in sparse}
+
+    def may_have_rows(eqn: JaxprEqn) -> bool:
+        shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
+        return any(size and size % n == 0 for shape in shapes for size in shape for n in lengths)
+
+    flat = jax.make_jaxpr(lambda *args: run_flat(program, args, may_have_rows))(*program.in_avals)
+    jaxpr = open_jaxpr(without_constants(flat))
+    graph, whole = (
+        Graph(jaxpr.eqns, jaxpr.outvars),
+        dict(zip(jaxpr.invars, [*flat.consts, *arrays], strict=True)),
+    )
+    tables = tables_of(jaxpr, graph, layout.leaves, layout.successors)
+    changed = run_step(graph, whole, dict(zip(tables, map(_with_a_place, sparse), strict=True)))
+    inputs = jaxpr.invars[len(jaxpr.invars) - len(layout.successors) :]
+    written = {
+        n: changed[x] for x, n in zip(inputs, layout.successors, strict=True) if x in changed
+    }
+    return [
+        written[n] if n in written else whole[x] if isinstance(x, Var) else jnp.asarray(x.val)
+        for n, x in enumerate(jaxpr.outvars)
+    ]
+
+
+def _with_a_place(rows: SparseRows) -> tuple[jax.Array, jax.Array]:
+    """Its arrays. If they are empty they get one unused place, since a maximum needs an entry."""
+    indices, values = rows.indices, jnp.asarray(rows.values)
+    if len(indices):
+        return indices, values
+    return jnp.full(1, rows.shape[0], np.int32), jnp.zeros_like(values, shape=(1, *rows.shape[1:]))
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def _array_paths(tree: object) -> list[str]:
+    return [keystr(path) for path, leaf in jax.tree.leaves_with_path(tree) if _is_array(leaf)]
+
+
+def _dense_type(gradient: Any, parameter: jax.Array) -> ShapedArray:
+    if not isinstance(gradient, SparseRows):
+        return jax.typeof(gradient)
+    like = jax.typeof(parameter)
+    return jax.typeof(gradient.values).update(shape=like.shape, sharding=like.sharding)
+
+
+def _paired(params: object, grads: object) -> tuple[list[Any], list[Any], Any]:
+    """The leaves of `params` with their paths, a gradient or None for each, and their structure."""
+    named, structure = jax.tree.flatten_with_path(params, lambda x: x is None)
+    gradients, found = jax.tree.flatten(grads, lambda x: x is None or isinstance(x, SparseRows))
     if cast(object, found) != structure:
         raise ValueError(
             f"grads must have the structure of params, {structure}, but has {found}; pass the "
             "gradients that value_and_sparse_grad returned for these params"
         )
     for (path, leaf), gradient in zip(named, gradients, strict=True):
-        name, shape = f"grads{keystr(path)}", np.shape(leaf)
-        if np.shape(gradient) != shape:
+        name = f"grads{keystr(path)}"
+        if gradient is not None and np.shape(gradient) != np.shape(leaf):
             raise ValueError(
-                f"{name} has shape {np.shape(gradient)}, but params{keystr(path)} has {shape}; "
-                "pass the gradients of these params"
+                f"{name} has shape {np.shape(gradient)}, but params{keystr(path)} has "
+                f"{np.shape(leaf)}; pass the gradients of these params"
             )
-        if not isinstance(gradient, SparseRows):
-            continue
-        indices, values = gradient.indices, gradient.values
-        if not jnp.issubdtype(indices.dtype, jnp.integer):
-            raise TypeError(
-                f"{name}.indices holds {indices.dtype}, as after arithmetic on every leaf of "
-                "grads; change only .values, or chain optax.scale into the optimizer"
-            )
-        if indices.ndim != 1 or values.shape != (len(indices), *shape[1:]):
-            raise ValueError(
-                f"{name} has indices of shape {indices.shape} and values of shape {values.shape}; "
-                f"it needs a vector of indices, and a row of shape {shape[1:]} for each"
-            )
-    return gradients
-
-
-def _owners(
-    optimizer: Optimizer, state: object, params: object, rows: Sequence[jax.Array | None]
-) -> list[int | None]:
-    """For each leaf of `state`, the number of the sparse leaf of `params` that it belongs to.
-
-    Each of those is given a shape of its own, to see which leaves of a fresh state follow it.
-    """
-    held, state_structure = jax.tree.flatten_with_path(state)
-    leaves, structure = jax.tree.flatten(params)
-    sparse = [n for n, own in enumerate(rows) if own is not None]
-    if not sparse:
-        return [None] * len(held)
-    beyond = max(_LARGE, *(len(x) for x in leaves if np.ndim(x))) + 1
-    owner_of = {(beyond + n, *[_LARGE] * (np.ndim(leaves[n]) - 1)): n for n in sparse}
-    stand_ins = list(leaves)
-    for shape, n in owner_of.items():
-        stand_ins[n] = jax.ShapeDtypeStruct(shape, leaves[n].dtype)
-    fresh, found = jax.tree.flatten(
-        jax.eval_shape(optimizer.init, jax.tree.unflatten(structure, stand_ins))
-    )
-    if len(fresh) != len(held):
-        raise ValueError(
-            f"state has the structure {state_structure}, but optimizer.init(params) gives {found}; "
-            "pass this optimizer's own state, and let its masks and labels go by name, not by shape"
-        )
-    owners = [owner_of.get(leaf.shape) for leaf in fresh]
-    for (path, leaf), own, owner in zip(held, fresh, owners, strict=True):
-        if np.shape(leaf) != (own.shape if owner is None else np.shape(leaves[owner])):
-            raise ValueError(
-                f"state{keystr(path)}, of shape {np.shape(leaf)}, cannot be cut by rows: it does "
-                "not hold a number for each element of its table. Either state is not this "
-                "optimizer's, or the optimizer is not elementwise, as Adafactor is not. Give the "
-                "tables another one with optax.multi_transform, or call .todense() on their "
-                "gradients"
-            )
-    return owners
+        if isinstance(gradient, SparseRows):
+            check_shapes(name, gradient)
+    return named, gradients, structure

@@ -41,7 +41,7 @@ def _parsed(path: Path, text: bytes) -> dict[str, Any] | None:
     """None for a cache that is damaged."""
     try:
         entries = json.loads(text) if text.strip() else {}
-    except ValueError:
+    except (ValueError, RecursionError):
         if _OPENING.match(text):
             return None
         raise NotOursError(path) from None
@@ -67,7 +67,7 @@ def read(path: Path, key: str) -> Entry | None:
 def write(path: Path, key: str, entry: Entry) -> None:
     """In place and under a lock, which keeps links, the mode and other writers' entries."""
     try:
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        Path(os.path.realpath(path)).parent.mkdir(parents=True, exist_ok=True)
         with FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             before = file.readall()

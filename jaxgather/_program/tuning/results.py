@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from jaxgather._core.dtypes import sum_dtype
+
 # By the bytes of the narrowest float in a program. That of float32 allows for a GPU's matrix
 # products, which round their operands to ten bits.
 _TOLERANCES = {8: 1e-8, 4: 2e-3, 2: 2**-5, 1: 2**-2}
+_NOISE = 0.01  # the share of the largest mean size that counts toward every array's
 
 
 def tolerance_of(jaxpr: Jaxpr) -> float:
@@ -27,16 +30,33 @@ def _float_sizes(jaxpr: Jaxpr) -> Iterator[int]:
 
 
 @jax.jit
-def are_close(found: jax.Array, expected: jax.Array, tolerance: float) -> jax.Array:
-    """An element may also be off by a share of the mean size, since its terms may have cancelled.
+def are_close(
+    found: list[jax.Array], expected: list[jax.Array], tolerance: float
+) -> list[jax.Array]:
+    """For each pair of arrays. Integers, NaN and infinity must be equal.
 
-    Integers, NaN and infinity must be equal.
+    An element's terms may have cancelled, so it may also be off by a share of its array's mean
+    size. So may those of a whole array, as in the gradient of a bias before a normalisation.
     """
-    if not jnp.issubdtype(expected.dtype, jnp.inexact):
-        return jnp.all(found == expected)
-    if expected.dtype.itemsize < 4:
-        found, expected = found.astype(np.float32), expected.astype(np.float32)
-    sizes = jnp.where(jnp.isfinite(expected), jnp.abs(expected), 0)
-    mean = (sizes / jnp.maximum(jnp.count_nonzero(sizes), 1).astype(sizes.dtype)).sum()
-    is_near = jnp.abs(found - expected) <= tolerance * (sizes + mean)
-    return jnp.all(is_near | (found == expected) | (jnp.isnan(found) & jnp.isnan(expected)))
+    means = {
+        n: _mean_size(x) for n, x in enumerate(expected) if jnp.issubdtype(x.dtype, jnp.inexact)
+    }
+    largest = jnp.asarray([0.0, *(means[n] for n in means if expected[n].ndim)]).max()
+
+    def is_close(n: int) -> jax.Array:
+        if n not in means:
+            return jnp.all(found[n] == expected[n])
+        a, b = (x[n].astype(sum_dtype(x[n].dtype)) for x in (found, expected))
+        size = jnp.where(jnp.isfinite(b), jnp.abs(b), 0) + means[n] + _NOISE * largest
+        return jnp.all(
+            (jnp.abs(a - b) <= tolerance * size) | (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+        )
+
+    return list(map(is_close, range(len(expected))))
+
+
+def _mean_size(array: jax.Array) -> jax.Array:
+    """Of the elements that are finite and not zero."""
+    array = array.astype(sum_dtype(array.dtype))
+    sizes = jnp.where(jnp.isfinite(array), jnp.abs(array), 0)
+    return (sizes / jnp.maximum(jnp.count_nonzero(sizes), 1).astype(sizes.dtype)).sum()

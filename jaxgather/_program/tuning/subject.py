@@ -90,9 +90,10 @@ class _Program:
         expected = default._results()
 
         def is_off(program: _Program) -> list[bool]:
-            pairs = zip(program._results(), expected, strict=True)
-            close = (results.are_close(*pair, default._tolerance) for pair in pairs)
-            return [_compat.in_any_process(not each) for each in close]
+            found = program._results()
+            with jax.transfer_guard("allow"):
+                close = results.are_close(found, expected, default._tolerance)
+                return [_compat.in_any_process(not each) for each in close]
 
         ours = is_off(self)
         return any(ours) and any(a and not b for a, b in zip(ours, is_off(default), strict=True))

@@ -1,0 +1,1 @@
+"""Which values share an axis, and how a program runs with that axis at another length."""

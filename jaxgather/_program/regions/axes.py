@@ -1,0 +1,119 @@
+"""The table of how each kind of primitive treats the axes of its operands.
+
+A *link* joins axes of an equation's operands and results, as a letter does in an `einsum`. The
+equation treats the entries along a link independently, or reduces over them. It *mixes* the entries
+of any axis that is in no link, and so an unknown primitive mixes them all.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from jaxgather._core.access import Shape
+
+Axes = tuple[
+    int | None, ...
+]  # one for each array; None where the array is the same for all entries
+
+
+class Link(NamedTuple):
+    operands: Axes
+    results: Axes
+    reducer: str = ""  # such as "sum" or "max", if the results lack the axis
+
+
+ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("sqrt", "rsqrt", "cbrt", "square", "pow", "integer_pow", "exp", "exp2", "expm1", "log"),
+    *("log1p", "logistic", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
+    *("tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma"),
+    *("floor", "ceil", "round", "nextafter", "is_finite", "select_n", "reduce_precision"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count"),
+    *("real", "imag", "conj", "complex", "convert_element_type", "bitcast_convert_type"),
+    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
+}
+
+REDUCERS = {f"reduce_{name}": name for name in ("sum", "prod", "max", "min", "and", "or")}
+
+# These keep their operands' axes in place. Each function gives the axes that the equation mixes.
+_MIXED: dict[str, Callable[[Mapping[str, Any], Shape], list[int]]] = {
+    **dict.fromkeys(
+        ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split"), lambda p, _: [p["axis"]]
+    ),
+    **dict.fromkeys(("sort", "concatenate"), lambda p, _: [p["dimension"]]),
+    "top_k": lambda p, shape: [p.get("axis", -1) % len(shape)],
+    "rev": lambda p, _: list(p["dimensions"]),
+    "pad": lambda p, _: [d for d, sides in enumerate(p["padding_config"]) if any(sides)],
+    # These read or write a part, and so mix just the axes whose size differs between their arrays.
+    **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice"), lambda p, _: []),
+}
+
+
+def links_of(eqn: JaxprEqn) -> list[Link]:
+    name, params = eqn.primitive.name, eqn.params
+    before, after = (
+        [getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (eqn.invars, eqn.outvars)
+    )
+    if name in ELEMENTWISE:
+        return list(_elementwise(before, after[0]))
+    if name in _MIXED:
+        mixed, ranked = _MIXED[name](params, before[0]), [s for s in (*before, *after) if s]
+        return [
+            Link(tuple(d if shape else None for shape in before), (d,) * len(after))
+            for d in range(len(before[0]))
+            if d not in mixed and len({shape[d] for shape in ranked}) == 1
+        ]
+    if name == "broadcast_in_dim":
+        places = enumerate(params["broadcast_dimensions"])
+        sources = {d: a for a, d in places if before[0][a] == after[0][d]}
+        return [Link((sources.get(d),), (d,)) for d in range(len(after[0]))]
+    if name == "transpose":
+        return [Link((a,), (d,)) for d, a in enumerate(params["permutation"])]
+    if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+        return list(_reshaped(before[0], after[0]))
+    if name in REDUCERS or name in ("argmax", "argmin"):
+        kept = [a for a in range(len(before[0])) if a not in params["axes"]]
+        reduced = params["axes"] if name in REDUCERS else ()
+        return [
+            *(Link((a,), (d,)) for d, a in enumerate(kept)),
+            *(Link((a,), (None,), REDUCERS[name]) for a in reduced),
+        ]
+    return list(_contracted(eqn, before)) if name == "dot_general" else []
+
+
+def _elementwise(operands: list[Shape], result: Shape) -> Iterator[Link]:
+    """A cast of bits to another width adds or drops a last axis, which is left out."""
+    for d, size in enumerate(result):
+        axes = tuple(d if len(shape) > d and shape[d] == size else None for shape in operands)
+        if any(axis is not None for axis in axes):
+            yield Link(axes, (d,))
+
+
+def _reshaped(before: Shape, after: Shape) -> Iterator[Link]:
+    """Links the axes that start at the same place.
+
+    Their sizes may differ. Each entry of the shorter is then several neighbours of the longer.
+    """
+
+    def starts(shape: Shape) -> dict[int, int]:
+        return {math.prod(shape[:d]): d for d, size in enumerate(shape) if size != 1}
+
+    old, new = starts(before), starts(after)
+    return (Link((old[start],), (new[start],)) for start in old if start in new)
+
+
+def _contracted(dot: JaxprEqn, operands: list[Shape]) -> Iterator[Link]:
+    contracted, batch = dot.params["dimension_numbers"]
+    free: list[Axes] = [
+        (a, None) if side == 0 else (None, a)
+        for side, shape in enumerate(operands)
+        for a in range(len(shape))
+        if a not in (*contracted[side], *batch[side])
+    ]
+    for d, axes in enumerate([*zip(*batch, strict=True), *free]):
+        yield Link(axes, (d,))
+    for axes in zip(*contracted, strict=True):
+        yield Link(axes, (None,), "sum")

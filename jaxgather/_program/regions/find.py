@@ -1,0 +1,65 @@
+"""Follows one axis through a program, backward and forward, by the links of its equations."""
+
+import collections
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._program.regions.axes import Link, links_of
+
+Place = tuple[Var, int]  # an axis of a value
+
+
+class Region(NamedTuple):
+    """The values that share an axis, and the equations that link them."""
+
+    axes: dict[Var, int]
+    links: dict[int, Link]  # by the `id` of the equation
+    # The equations that hold the axis twice, as `x @ x.T` does, and so mix its entries after all.
+    crossed: set[int]
+
+    def link(self, eqn: JaxprEqn) -> Link | None:
+        """None if the equation mixes the entries, or does not have the axis."""
+        return None if id(eqn) in self.crossed else self.links.get(id(eqn))
+
+
+class Axes:
+    """A program's links, indexed so that finding a region takes time only for its own size."""
+
+    def __init__(self, eqns: Iterable[JaxprEqn], same: Iterable[tuple[Var, Var]] = ()) -> None:
+        """Each pair in `same` shares all its axes, as a loop's input and output do."""
+        self._links: dict[Place, list[tuple[JaxprEqn, Link]]] = collections.defaultdict(list)
+        for eqn in eqns:
+            for link in links_of(eqn):
+                for place in _places(eqn, link):
+                    self._links[place].append((eqn, link))
+        self._twins: dict[Var, list[Var]] = collections.defaultdict(list)
+        for first, second in same:
+            self._twins[first].append(second)
+            self._twins[second].append(first)
+
+    def region(self, seeds: Sequence[Place], ends: Container[Var] = ()) -> Region:
+        """It takes in the values in `ends`, but does not go on to their other readers."""
+        region, waiting = Region(dict(seeds), {}, set()), collections.deque(seeds)
+        while waiting:
+            var, axis = waiting.popleft()
+            for twin in self._twins.get(var, ()):
+                if twin not in region.axes:
+                    region.axes[twin] = axis
+                    waiting.append((twin, axis))
+            for eqn, link in () if var in ends else self._links.get((var, axis), ()):
+                places = _places(eqn, link)
+                is_crossed = any(region.axes.get(other, a) != a for other, a in places)
+                if region.links.setdefault(id(eqn), link) != link or is_crossed:
+                    region.crossed.add(id(eqn))
+                    continue
+                new = [place for place in dict.fromkeys(places) if place[0] not in region.axes]
+                region.axes.update(new)
+                waiting += new
+        return region
+
+
+def _places(eqn: JaxprEqn, link: Link) -> list[Place]:
+    pairs = zip((*eqn.invars, *eqn.outvars), (*link.operands, *link.results), strict=True)
+    return [(atom, axis) for atom, axis in pairs if axis is not None and isinstance(atom, Var)]

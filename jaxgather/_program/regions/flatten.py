@@ -1,0 +1,65 @@
+"""Traces a program again without the calls and branches that would hide an axis."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compat import ClosedJaxpr
+from jaxgather._core.primitives import varying_alike
+from jaxgather._program.constructs import called_body, open_jaxpr
+from jaxgather._program.graph import at_its_place, bind_equation
+from jaxgather._program.inlining import placed_at
+
+
+def run_flat(
+    program: ClosedJaxpr,
+    args: Sequence[jax.Array],
+    matters: Callable[[JaxprEqn], bool],
+    call: JaxprEqn | None = None,
+) -> list[jax.Array]:
+    """Opens each call that `matters`. Such a `cond` runs all its branches, as under `vmap`."""
+    body = open_jaxpr(program)
+    consts = getattr(program, "consts", ())
+    values: dict[Var, Any] = dict(
+        zip([*body.constvars, *body.invars], [*consts, *args], strict=True)
+    )
+
+    def read(atoms: Sequence[Any]) -> list[jax.Array]:
+        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+    for own in body.eqns:
+        eqn = own if call is None else placed_at(call, body, own)
+        operands, inner = read(eqn.invars), _called_program(eqn)
+        results: Sequence[jax.Array]
+        if inner is not None and matters(eqn):
+            results = run_flat(inner, operands, matters, eqn)
+        elif _is_plain_cond(eqn) and matters(eqn):
+            each = [
+                run_flat(branch, operands[1:], matters, eqn) for branch in eqn.params["branches"]
+            ]
+            with at_its_place(eqn):
+                results = [
+                    lax.select_n(*varying_alike([operands[0], *map(jnp.asarray, cases)]))
+                    for cases in zip(*each, strict=True)
+                ]
+        else:
+            results = bind_equation(eqn, operands)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(body.outvars)
+
+
+def _called_program(eqn: JaxprEqn) -> Any:
+    """With its constants. Inside a `shard_map` the axes mean something else."""
+    body = None if eqn.primitive.name == "shard_map" else called_body(eqn)
+    held = (value for value in eqn.params.values() if getattr(value, "jaxpr", value) is body)
+    return None if body is None else next(held)
+
+
+def _is_plain_cond(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "cond" and not (
+        eqn.effects or eqn.params.get("branches_platforms")
+    )

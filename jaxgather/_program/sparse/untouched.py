@@ -1,0 +1,81 @@
+"""What a value of the optimizer holds in the rows that the gradient does not touch.
+
+A statistic over all rows can be had from the touched ones if the rest are known. State and
+parameters are taken to be finite, and divisors to be non-zero, as the dense step needs them to be.
+"""
+
+import enum
+from collections.abc import Iterable
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._program.graph import Graph
+from jaxgather._program.regions.axes import REDUCERS, Link
+from jaxgather._program.regions.find import Region
+from jaxgather._program.sites import Atom
+
+
+class Untouched(enum.IntEnum):
+    ZERO = 0
+    ALIKE = 1  # every such row holds the same
+    UNKNOWN = 2
+
+
+_ZERO_IF_ALL_ARE = {
+    *("add", "add_any", "sub", "neg", "abs", "sign", "sqrt", "cbrt", "square", "expm1", "log1p"),
+    *("sin", "tan", "sinh", "tanh", "asinh", "atan", "erf", "floor", "ceil", "round"),
+    *("real", "imag", "conj", "complex", "convert_element_type", "reduce_precision"),
+    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
+    *("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "concatenate", "split"),
+    *REDUCERS,
+}
+
+
+def untouched_rows(
+    graph: Graph, eqns: Iterable[JaxprEqn], region: Region, gradient: Var
+) -> dict[Var, Untouched]:
+    """For the values that `eqns` make. Any other is unknown."""
+    found = {gradient: Untouched.ZERO}
+    for eqn in eqns:
+        link = region.link(eqn)
+        if link is not None and not link.reducer:
+            kind = result_of(graph, eqn, link, found)
+            found.update(dict.fromkeys(eqn.outvars, kind))
+    return found
+
+
+def result_of(graph: Graph, eqn: JaxprEqn, link: Link, found: dict[Var, Untouched]) -> Untouched:
+    """For an equation that reduces over the rows, this is what each of them contributes."""
+
+    def of(atom: Atom, axis: int | None) -> Untouched:
+        if graph.constant(atom) == 0:
+            return Untouched.ZERO
+        if axis is None or not isinstance(atom, Var):
+            return Untouched.ALIKE
+        return found.get(atom, Untouched.UNKNOWN)
+
+    kinds = list(map(of, eqn.invars, link.operands))
+    is_zero = _keeps_zero(graph, eqn, [kind is Untouched.ZERO for kind in kinds])
+    return Untouched.ZERO if is_zero else max(Untouched.ALIKE, *kinds)
+
+
+def _keeps_zero(graph: Graph, eqn: JaxprEqn, zeros: list[bool]) -> bool:
+    name = eqn.primitive.name
+
+    def has_sign(n: int, sign: int) -> bool:
+        value = graph.constant(eqn.invars[n])
+        return zeros[n] or (value is not None and float(value) * sign > 0)
+
+    if name in ("mul", "dot_general"):
+        return any(zeros)
+    if name == "div" or (name == "integer_pow" and eqn.params["y"] > 0):
+        return zeros[0]
+    if name == "pow":
+        return zeros[0] and not zeros[1] and has_sign(1, 1)
+    if name == "select_n":
+        return all(zeros[1:])
+    if name in ("max", "min"):
+        return any(zeros) and all(has_sign(n, -1 if name == "max" else 1) for n in (0, 1))
+    if name == "clamp":
+        return zeros[1] and has_sign(0, -1) and has_sign(2, 1)
+    return name in _ZERO_IF_ALL_ARE and all(zeros)

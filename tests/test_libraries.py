@@ -108,7 +108,7 @@ def nnx_sparse_gradients(nnx, model, tokens):
 
 
 def test_an_nnx_step_with_sparse_gradients(nnx):
-    @nnx.jit
+    @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, tokens):
         value, params, grads = nnx_sparse_gradients(nnx, model, tokens)
         assert isinstance(nnx.pure(grads)["layers"][0]["embedding"], jg.SparseRows)
@@ -173,7 +173,7 @@ def test_numpyro_with_an_accelerated_kernel():
         numpyro.sample("data", normal(means[groups]), obs=data)
 
     def samples(change):
-        kernel = infer.HMC(model, step_size=0.1, adapt_step_size=False, trajectory_length=0.5)
+        kernel = infer.NUTS(model, step_size=0.1, adapt_step_size=False, max_tree_depth=3)
         kernel.sample = change(kernel.sample)
         mcmc = infer.MCMC(kernel, num_warmup=2, num_samples=5, progress_bar=False)
         mcmc.run(jax.random.key(0), TOKENS.ravel(), np.ones((36, 2), np.float32))

@@ -1,7 +1,7 @@
 """Runs an optimizer's step on the touched rows of each table, and writes them back."""
 
 import functools
-import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather import _compat
+from jaxgather._backends.cpu_costs import FRESH_TABLE_BYTES
 from jaxgather._core import specs
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike
@@ -23,10 +24,7 @@ from jaxgather._program.sparse.optimizer import Table
 from jaxgather._program.sparse.slots import take_rows
 from jaxgather._program.sparse.untouched import Untouched
 
-# On CPU, many rows are changed a block at a time, so that each is still in the cache when it is
-# written back. Less than this of each array would not keep XLA's threads busy.
-BLOCK_BYTES = 2**20
-FEWEST_BLOCKS = 4
+BLOCK_BYTES = 2**20  # of each array's rows; less would not keep XLA's threads busy
 
 _COMBINE = {
     "sum": jnp.add,
@@ -57,7 +55,8 @@ def run_step(
             whole.update(zip(eqn.outvars, bind_equation(eqn, operands), strict=True))
         elif eqn.outvars[0] in part.table.contributions:
             whole[eqn.outvars[0]] = part.reduced(eqn)
-    return {old: new for part in parts for old, new in _changed(part).items()}
+    is_large = _scratch_bytes(parts) >= FRESH_TABLE_BYTES
+    return {old: new for part in parts for old, new in _changed(part, is_large).items()}
 
 
 class _Rows:
@@ -167,11 +166,19 @@ def _identity(reducer: str, dtype: np.dtype) -> np.ndarray:
     return np.asarray({"prod": 1, "and": -1, "min": 1}.get(reducer, 0)).astype(dtype)
 
 
-def _changed(part: _Rows) -> Values:
+def _scratch_bytes(parts: Sequence[_Rows]) -> int:
+    """About what XLA:CPU needs to hold all the touched rows, before and after the step."""
+    sizes = [part.values[part.table.gradient].nbytes for part in parts]
+    counts = [2 * len(part.table.held) - 1 for part in parts]
+    return sum(map(operator.mul, sizes, counts)) + max(sizes, default=0)
+
+
+def _changed(part: _Rows, is_large: bool) -> Values:
+    """On CPU a large scratch is fresh pages at every step, and going by blocks is twice as fast."""
     gradient = part.values[part.table.gradient]
-    length = max(BLOCK_BYTES // max(math.prod(gradient.shape[1:]) * gradient.dtype.itemsize, 1), 1)
+    length = max(BLOCK_BYTES * len(gradient) // max(gradient.nbytes, 1), 1)
     is_local = jax.typeof(gradient).sharding.mesh.empty
-    if not (is_local and _compat.is_being_compiled() and len(gradient) >= FEWEST_BLOCKS * length):
+    if not (is_large and is_local and _compat.is_being_compiled() and len(gradient) > length):
         return part.written()
     # Each branch is traced on its own, so neither may keep values in `part`.
     at_once = part.at(part.rows, gradient, {})

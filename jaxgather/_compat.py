@@ -71,15 +71,13 @@ class Total:
 def set_derivative_rules(
     primitive: Primitive,
     jvp: Callable[..., object],
-    transpose: Callable[..., Sequence[object]] | None = None,
+    transpose: Callable[..., Sequence[object]],
 ) -> None:
     """`transpose(cotangent, args, totals, **params)` returns a cotangent for each argument.
 
     If it is given a `Total` for one, it may add into that and return None.
     """
     ad.primitive_jvps[primitive] = jvp
-    if transpose is None:
-        return
     ad.primitive_transposes[primitive] = lambda cotangent, *args, **params: transpose(
         cotangent, args, [None] * len(args), **params
     )

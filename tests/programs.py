@@ -363,11 +363,9 @@ def check(seed, use, accelerate, scale=1, options=None):
         use = "values"  # JAX rounds each of the many steps of such a gradient
     args, has_gradient = (program.floats, program.indices), use.startswith("grad")
     traced, plain = (jax.jit(USES[use](f, program)).trace(*args) for f in (accelerate, lambda f: f))
-    got = traced.lower().compile(options)(*args)
-    # XLA may itself drop a cast that another follows, and the reference must not.
-    expected = plain.lower().compile({**(options or {}), "xla_allow_excess_precision": False})(
-        *args
-    )
+    # XLA may itself drop a cast that another follows at once, in either program.
+    options = {**(options or {}), "xla_allow_excess_precision": False}
+    got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
     for a, b in zip(got, expected, strict=True):
         name = f"seed {seed}, {use}, scale {scale}, {program.values} values"
         assert jax.typeof(a) == jax.typeof(b), name

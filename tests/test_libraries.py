@@ -91,6 +91,8 @@ def test_what_cannot_be_passed_on_is_refused(nnx):
     model, _ = nnx_model(nnx)
     with pytest.raises(Exception, match="Pass the model as an argument"):
         jg.accelerate(lambda: nnx_loss(model, TOKENS[0]))()
+    with pytest.raises(ValueError, match="pass only the parameters there"):
+        jg.value_and_sparse_grad(nnx_loss)(model, TOKENS[0])
     with pytest.raises(ValueError, match="changed the structure"):
         jg.accelerate(lambda m: m.sow(nnx.Intermediate, "seen", m(TOKENS[0])))(model)
 

@@ -69,7 +69,7 @@ def refusal(optimizer):
             functools.partial(sparse_step, optimizer), (PARAMS, optimizer.init(PARAMS)), BATCHES[0]
         )
     except ValueError as error:
-        assert "params['table'] cannot be cut by rows, since" in str(error)
+        assert "params['table'] cannot be cut by rows" in str(error)
         assert "optax.multi_transform" in str(error)
         return str(error)
     return None
@@ -115,7 +115,7 @@ MUST_WORK = {
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("make", exported())
+@pytest.mark.parametrize("make", list(exported()))
 def test_all_that_optax_exports(make, request):
     optimizer = make()
     try:
@@ -186,6 +186,9 @@ EXACT = {
     "a rate by position": optax.stateless_with_tree_map(
         lambda g, _: -g / (9 + jax.lax.broadcasted_iota(g.dtype, g.shape, 0))
     ),
+    "a frozen column": optax.stateless_with_tree_map(lambda g, _: -0.1 * g.at[..., 0].set(0)),
+    "picked columns": scaled_by(lambda g: g[..., np.int32([2, 0, 0, 1])]),
+    "a row's median": scaled_by(lambda g: jnp.median(g, -1, keepdims=True)),
     "mean": scaled_by(lambda g: (g + 0.5).mean()),
     "variance": scaled_by(jnp.std),
     "maximum": scaled_by(lambda g: (-jnp.abs(g) - (g != 0)).max() + g.min()),
@@ -209,7 +212,7 @@ def test_these_equal_the_dense_step(name):
     [
         optax.adam(optax.join_schedules([lambda _: 0.0, lambda _: 0.1], [2])),
         optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.1, mu_dtype=jnp.bfloat16)),
-        optax.conditionally_mask(optax.adam(0.1), lambda step: step % 2 == 0),
+        optax.conditionally_mask(optax.adam(0.1), lambda step: step > 1),
         stateful(jnp.zeros_like, lambda g, _: (-0.1 * g, g)),
     ],
 )
@@ -226,13 +229,36 @@ def test_these_are_lazy(optimizer):
         (optax.MultiSteps(optax.sgd(0.1), 3), "saves gradients up"),
         (optax.MultiSteps(optax.adam(0.1), 3), "saves gradients up"),
         (optax.chain(optax.apply_every(2), optax.sgd(0.1)), "saves gradients up"),
-        (scaled_by(lambda g: jnp.cumsum(g, 0)), r"cumsum mixes the rows \(test_optimizers.py:\d+"),
-        (scaled_by(lambda g: g[::-1]), "rev mixes the rows"),
-        (scaled_by(lambda g: g[0]), "slice mixes the rows"),
-        (scaled_by(lambda g: jnp.sum(g @ g.T)), "dot_general mixes the rows"),
-        (scaled_by(lambda g: g.reshape(2, -1).sum(1).max()), "reshape mixes the rows"),
+        (
+            scaled_by(lambda g: jnp.cumsum(g, 0)),
+            r"cumsum may mix the rows \(test_optimizers.py:\d+",
+        ),
+        (optax.MultiSteps(optax.sgd(0.1), 2, should_skip_update_fn=optax.skip_not_finite), "saves"),
+        (optax.apply_if_finite(optax.apply_every(2), 2), "saves gradients up"),
+        (optax.conditionally_transform(optax.apply_every(2), lambda step: step > 0), "saves"),
+        (stateful(jnp.zeros_like, lambda g, last: (-last, g)), "saves gradients up"),
+        (scaled_by(lambda g: g[::-1]), "rev may mix the rows"),
+        (scaled_by(lambda g: g[0]), "slice may mix the rows"),
+        (scaled_by(lambda g: jnp.sum(g @ g.T)), "dot_general may mix the rows"),
+        (scaled_by(lambda g: g.reshape(2, -1).sum(1).max()), "reshape may mix the rows"),
     ],
 )
 def test_these_are_refused(optimizer, reason):
     with pytest.raises(ValueError, match=reason):
         sparse_step(optimizer, (PARAMS, optimizer.init(PARAMS)), BATCHES[0])
+
+
+def test_two_tables_of_one_size_may_share_a_value_for_each_row():
+    def update(grads, state, _):
+        rates = jnp.asarray(BY_ROW)[:, None] / 2
+        return [-g * rates for g in grads], state
+
+    tables = [jnp.asarray(PARAMS["table"])] * 2
+    _, grads = jg.value_and_sparse_grad(lambda ts: (ts[0][BATCHES[0]] * ts[1][BATCHES[1]]).sum())(
+        tables
+    )
+    found, _ = jg.sparse_update(
+        optax.GradientTransformation(lambda _: (), update), grads, (), tables
+    )
+    for new, old, rows in zip(found, tables, grads, strict=True):
+        assert_allclose(new, old - rows.todense() * BY_ROW[:, None] / 2, rtol=1e-5, atol=1e-6)

@@ -39,6 +39,9 @@ LAST = {
     "update": (lambda x: lax.dynamic_update_slice(x, -x[:, :2], (0, 1, 0)), 2),
     "concatenate": (lambda x: lax.concatenate([x, -x], 1), 2),
     "split": (lambda x: lax.split(x, (1, 3), 1), 2),
+    "gather": (lambda x: x[:, np.int32([[1, 0]])], 2),
+    "along an axis": (lambda x: jnp.take_along_axis(x, x.argsort(1), 1, "clip"), 2),
+    "scatter": (lambda x: x.at[:, :, np.int32([4, 4])].add(x[..., :2]), 2),
     "unknown": (jnp.fft.fft, 0),
 }
 
@@ -51,8 +54,9 @@ def flat(fn):
 @pytest.mark.parametrize("name", LAST)
 def test_the_entries_along_a_link_are_independent(name):
     fn, count = LAST[name]
-    x, eqns, _ = flat(fn)
-    values = {id(x): X}
+    program = jax.make_jaxpr(fn)(X)
+    x, (eqns, _) = program.jaxpr.invars[0], inlined(open_jaxpr(program))
+    values = {id(x): X, **dict(zip(map(id, program.jaxpr.constvars), program.consts, strict=True))}
     for eqn in eqns:
         operands = [a.val if hasattr(a, "val") else values[id(a)] for a in eqn.invars]
         results = bind_equation(eqn, operands)

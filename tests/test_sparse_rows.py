@@ -157,6 +157,24 @@ def test_psum(how):
     assert_equals(*found)
 
 
+def test_a_replicated_table_with_a_loss_for_each_device():
+    def local(table, picks):
+        value, rows = jg.value_and_sparse_grad(lambda t: t[picks].sum())(table)
+        return value[None], rows
+
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(P(), P("x")), out_specs=(P("x"), P()))
+    assert_equals(jax.jit(mapped)(jnp.ones(SHAPE), PICKS)[1], jnp.zeros(SHAPE).at[PICKS].add(1))
+
+
+def test_todense_can_be_transposed():
+    rows, _ = two()
+    dense = jax.linear_transpose(
+        lambda v: dataclasses.replace(rows, values=v).todense(), rows.values
+    )
+    assert_array_equal(dense(jnp.arange(80.0).reshape(SHAPE))[0][:, 0], [2, 4, 6, 0])
+
+
 def test_data_parallelism_exchanges_no_table():
     def local(table, picks):
         table = lax.pcast(table, "x", to="varying")

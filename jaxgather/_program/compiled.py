@@ -1,7 +1,7 @@
 """Compiles once for eager calls that trace to the same program.
 
-Such a function must be traced at every call, since its closure may have changed. JAX would take
-each trace for a new program.
+A user's loss or optimizer must be traced at every call, since its closure may have changed. JAX
+would take each trace for a new program.
 """
 
 import functools

@@ -41,8 +41,8 @@ class Objects:
         graph, after = self._split_copies()
         if graph != self._graph:
             raise ValueError(
-                "fn changed the structure of a Flax NNX object, as Module.sow does, and accelerate "
-                "can pass on only new values of its variables; return such values from fn"
+                "fn changed the structure of a Flax NNX object, as sow() and eval() do, and "
+                "accelerate can pass on only new values of its variables; make that change outside"
             )
         return {n: new for n, new in enumerate(after) if new is not self._before[n]}
 

@@ -81,7 +81,22 @@ def links_of(eqn: JaxprEqn) -> list[Link]:
             *(Link((a,), (d,)) for d, a in enumerate(kept)),
             *(Link((a,), (None,), REDUCERS[name]) for a in reduced),
         ]
+    if name == "gather" or name.partition("-")[0] == "scatter":
+        return list(_not_indexed(params["dimension_numbers"], before, after[0]))
     return list(_contracted(eqn, before)) if name == "dot_general" else []
+
+
+def _not_indexed(numbers: Any, operands: list[Shape], result: Shape) -> Iterator[Link]:
+    """The axes of a gather's or a scatter's table that are taken whole, or paired with a batch."""
+    windows, collapsed, indexed, paired, batch = numbers
+    table, is_gather = operands[0], len(operands) == 2
+    dense = result if is_gather else operands[2]
+    slots = [d for d in range(len(dense)) if d not in windows]
+    seen = (a for a in range(len(table)) if a not in (*collapsed, *paired))
+    whole = [(a, None, d) for a, d in zip(seen, windows, strict=True) if table[a] == dense[d]]
+    for a, b, d in (*whole, *((a, b, slots[b]) for a, b in zip(paired, batch, strict=True))):
+        if a not in indexed:
+            yield Link((a, b), (d,)) if is_gather else Link((a, b, d), (a,))
 
 
 def _elementwise(operands: list[Shape], result: Shape) -> Iterator[Link]:

@@ -11,7 +11,7 @@ from jaxgather._program.graph import bind_equation
 from jaxgather._program.regions.axes import Link
 
 # The parameters that hold a size for each axis of the result.
-_SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes")
+_SIZES = ("shape", "new_sizes", "limit_indices")
 
 
 def bind_resized(
@@ -25,6 +25,10 @@ def bind_resized(
     def changed(name: str, value: Any) -> Any:
         if name in _SIZES:
             return (*value[:axis], resize(value[axis]), *value[axis + 1 :])
+        if name == "slice_sizes":  # for each axis of the first operand
+            is_paired = eqn.primitive.name == "gather" and link.operands[1] is not None
+            own = None if is_paired else link.operands[0]
+            return tuple(resize(n) if a == own else n for a, n in enumerate(value))
         if isinstance(value, NamedSharding):
             entries = [None if d == axis else n for d, n in enumerate(value.spec.partitions)]
             return value.update(spec=value.spec.update(partitions=entries))

@@ -40,15 +40,17 @@ class Axes:
             self._twins[second].append(first)
 
     def region(self, seeds: Sequence[Place], ends: Container[Var] = ()) -> Region:
-        """It takes in the values in `ends`, but does not go on to their other readers."""
+        """From a value in `ends` it goes back to what made it, but not on to its other readers."""
         region, waiting = Region(dict(seeds), {}, set()), collections.deque(seeds)
         while waiting:
             var, axis = waiting.popleft()
-            for twin in self._twins.get(var, ()):
+            for twin in () if var in ends else self._twins.get(var, ()):
                 if twin not in region.axes:
                     region.axes[twin] = axis
                     waiting.append((twin, axis))
-            for eqn, link in () if var in ends else self._links.get((var, axis), ()):
+            for eqn, link in self._links.get((var, axis), ()):
+                if var in ends and var not in eqn.outvars:
+                    continue
                 places = _places(eqn, link)
                 is_crossed = any(region.axes.get(other, a) != a for other, a in places)
                 if region.links.setdefault(id(eqn), link) != link or is_crossed:

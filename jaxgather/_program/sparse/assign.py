@@ -5,6 +5,7 @@ It is a primitive so that `checkify` does not take those places for indices out 
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.extend.mlir import ir
 from jaxgather import _compat
 from jaxgather._backends.native import custom_call_for
 from jaxgather._backends.platforms import native_backend
-from jaxgather._compat import Zero
+from jaxgather._compat import UndefinedPrimal, Zero
 from jaxgather._core import specs
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
@@ -87,7 +88,15 @@ def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array | Zero]
 ) -> tuple[jax.Array, jax.Array]:
     array, _, values = map(_compat.instantiate_zeros, tangents)
-    return with_rows_set(*primals), _on_xla(array, primals[1], values)
+    return with_rows_set(*primals), with_rows_set(array, primals[1], values)
+
+
+def _transpose(cotangent: Any, args: Sequence[Any], _: object) -> list[jax.Array | None]:
+    array, rows, values = (x.aval if isinstance(x, UndefinedPrimal) else x for x in args)
+    transposed = jax.linear_transpose(lambda a, v: _on_xla(a, rows, v), array, values)
+    of_array, of_values = transposed(_compat.instantiate_zeros(cotangent))
+    pairs = zip(args, (of_array, None, of_values), strict=True)
+    return [found if isinstance(x, UndefinedPrimal) else None for x, found in pairs]
 
 
 _compat.compile_when_eager(_PRIMITIVE)
@@ -95,4 +104,4 @@ _PRIMITIVE.def_abstract_eval(lambda array, *_: array.update(weak_type=False))
 _compat.set_lowering_rule(_PRIMITIVE, _lower)
 _compat.set_partitioning_rule(_PRIMITIVE, lambda _, *arrays: _on_xla(*arrays))
 _compat.set_batching_rule(_PRIMITIVE, _batch)
-_compat.set_derivative_rules(_PRIMITIVE, _jvp)
+_compat.set_derivative_rules(_PRIMITIVE, _jvp, _transpose)

@@ -1,8 +1,9 @@
 """Finds an optimizer that saves gradients up, to apply them at a later step.
 
 Its program is as elementwise as momentum's. But the later step touches other rows, so what was
-saved would never be applied. Two things give it away, each under some scalar condition: a step
-stores the gradient and does not apply it, and a step clears what was stored.
+saved would never be applied. Some step of it stores the gradient and does not apply it. So does
+Adam while a schedule holds its rate at zero, but that never clears its state, and does not count
+its steps modulo a period.
 """
 
 import operator
@@ -18,8 +19,11 @@ from jaxgather._program.sites import Atom, type_of
 _FOLDED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("convert_element_type", "broadcast_in_dim", "pvary", "copy"), float),
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne")},
-    "not": operator.not_,
+    **{"not": operator.not_, "and": min, "or": max},
 }
+_ABSORBING = {"mul": 0.0, "and": 0.0, "or": 1.0}
+
+Reads = Callable[[Atom], set[Var]]
 
 
 def defers(
@@ -27,26 +31,52 @@ def defers(
 ) -> bool:
     """`parameter` is the new one, and `state` has each array's old and new value."""
     eqns = live(eqns, [parameter, *(new for _, new in state)])
-    scalars = (var for eqn in eqns for var in eqn.outvars if type_of(var).shape == ())
-    conditions = [var for var in scalars if type_of(var).dtype == np.bool_] if state else []
     sources = {gradient, *(old for old, _ in state)}
-    stores_only, clears = set(), set()
-    for assumed in ({condition: value} for condition in conditions for value in (0.0, 1.0)):
-        reads = _sources_read(eqns, sources, assumed)
-        for old, new in state:
-            if gradient in reads(new) and gradient not in reads(parameter):
-                stores_only.add(old)
-            if old not in reads(new):
-                clears.add(old)
-    reads = _sources_read(eqns, sources, {})
-    is_applied = {old for old, new in state if old in reads(parameter) and old in reads(new)}
-    return bool(stores_only & clears & is_applied)
+
+    def only_storing(by_state: Reads, by_parameter: Reads) -> set[Var]:
+        is_applied = gradient in by_parameter(parameter)
+        return {old for old, new in state if gradient in by_state(new) and not is_applied}
+
+    reads = _sources_read(eqns, sources, {}, set.union)
+    applied_later = {old for old, _ in state if old in reads(parameter)}
+    if only_storing(reads, reads) & applied_later:
+        return True
+    is_periodic = any(map(_is_modulo, eqns))
+    stores, clears = set(), set()
+    for assumed in _cases(eqns) if applied_later else ():
+        # Under the other conditions, in any of their branches and in all of them.
+        may, must = (
+            _sources_read(eqns, sources, assumed, f) for f in (set.union, set.intersection)
+        )
+        if is_periodic and only_storing(may, may) & applied_later:
+            return True
+        stores |= only_storing(may, must)
+        clears |= {old for old, new in state if old not in must(new)}
+    return bool(stores & clears & applied_later)
+
+
+def _is_modulo(eqn: JaxprEqn) -> bool:
+    return eqn.params.get("name", eqn.primitive.name) in ("rem", "remainder")
+
+
+def _cases(eqns: Sequence[JaxprEqn]) -> list[dict[Var, float]]:
+    """The values of each scalar that is a condition or a remainder, or that chooses a branch."""
+    counts = {x: 2 for eqn in eqns for x in eqn.outvars if type_of(x).dtype == np.bool_}
+    for eqn in eqns:
+        if _is_modulo(eqn):
+            counts[eqn.outvars[0]] = 2
+        if eqn.primitive.name == "select_n" and isinstance(eqn.invars[0], Var):
+            counts[eqn.invars[0]] = len(eqn.invars) - 1
+    return [{x: n} for x, count in counts.items() if not type_of(x).shape for n in range(count)]
 
 
 def _sources_read(
-    eqns: Sequence[JaxprEqn], sources: set[Var], assumed: dict[Var, float]
-) -> Callable[[Atom], set[Var]]:
-    """Which of the `sources` each value depends on, given the values of some conditions."""
+    eqns: Sequence[JaxprEqn],
+    sources: set[Var],
+    assumed: dict[Var, float],
+    of_branches: Callable[..., set[Var]],
+) -> Reads:
+    """Which of the `sources` each value depends on, given the values of some scalars."""
     known, read = dict(assumed), {var: {var} for var in sources}
 
     def value_of(atom: Atom) -> float | None:
@@ -63,9 +93,13 @@ def _sources_read(
         if name == "select_n" and values[0] is not None:
             name, operands = "copy", [operands[1 + int(values[0])]]
             values = list(map(value_of, operands))
-        if name == "mul" and 0 in values:
-            known.setdefault(eqn.outvars[0], 0.0)
+        if name in _ABSORBING and _ABSORBING[name] in values:
+            known.setdefault(eqn.outvars[0], _ABSORBING[name])
         elif name in _FOLDED and None not in values:
             known.setdefault(eqn.outvars[0], float(_FOLDED[name](*values)))
-        read.update(dict.fromkeys(eqn.outvars, set().union(*map(reads, operands))))
+        found = list(map(reads, operands))
+        if name == "select_n" and not found[0]:
+            found = [of_branches(*found[1:])]
+        # A scalar, such as a test for NaN, carries no row of the gradient.
+        read.update({x: set().union(*found) for x in eqn.outvars if type_of(x).shape})
     return reads

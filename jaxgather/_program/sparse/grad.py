@@ -35,9 +35,9 @@ def value_and_sparse_grad(
     """`jax.value_and_grad`, except that an embedding table's gradient is a `SparseRows`.
 
     That holds for each leaf that `fn` reads only by gathers of whole rows along axis 0. Any other
-    leaf gets its dense gradient, and `explain` says why. One that holds no floats gets None.
-    `fn` is traced as `jax.jit` traces it, and
-    runs as under `accelerate`. Pass the gradients to `sparse_update`.
+    leaf gets its dense gradient, and `explain` says why. One that holds no floats gets None. `fn`
+    is traced as `jax.jit` traces it, and runs as under `accelerate`. Pass the gradients to
+    `sparse_update`.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
@@ -65,7 +65,14 @@ def value_and_sparse_grad(
             given, trees = list(args), with_arrays(arrays, leaves)
             for n, tree in zip(numbers, [trees] if is_one else trees, strict=True):
                 given[n] = tree
-            return fn(*given, **kwargs)
+            before, result = jax.tree.leaves(trees), fn(*given, **kwargs)
+            is_changed = list(map(id, jax.tree.leaves(trees))) != list(map(id, before))
+            if is_changed and len(moved) < len(leaves):
+                raise ValueError(
+                    "fn changed the argument that it is differentiated by, as Dropout does in Flax "
+                    "NNX; pass only the parameters there, as docs/sparse.md shows"
+                )
+            return result
 
         values: list[Leaves[Any]] = []
 
@@ -83,7 +90,10 @@ def value_and_sparse_grad(
 
 
 def _differentiated(leaves: Sequence[object]) -> list[int]:
-    """Their numbers. If `jax.grad` would refuse some leaf, only the arrays of floats count."""
+    """The positions of the leaves to differentiate.
+
+    If `jax.grad` would refuse some leaf, only the arrays of floats count, as in Equinox.
+    """
 
     def holds_floats(leaf: object) -> bool:
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)

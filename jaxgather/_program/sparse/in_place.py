@@ -24,7 +24,7 @@ from jaxgather._program.sparse.optimizer import Table
 from jaxgather._program.sparse.slots import take_rows
 from jaxgather._program.sparse.untouched import Untouched
 
-BLOCK_BYTES = 2**20  # of each array's rows; less would not keep XLA's threads busy
+BLOCK_BYTES = 2**20  # of each array; a smaller block would not keep XLA's threads busy
 
 _COMBINE = {
     "sum": jnp.add,

@@ -18,7 +18,7 @@ from jaxgather._program.sparse.untouched import Untouched, result_of, untouched_
 
 
 class Leaf(NamedTuple):
-    """One with a sparse gradient. The numbers are those of the step's inputs."""
+    """A parameter whose gradient is sparse, and the positions of both among the step's inputs."""
 
     name: str
     gradient: int
@@ -27,7 +27,7 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """All that shares the rows of one such leaf."""
+    """Such a parameter, with the state and the equations that share its rows."""
 
     leaf: Leaf
     length: int
@@ -42,9 +42,9 @@ class Table:
     def refuse(self, reason: str, eqn: JaxprEqn | None = None) -> NoReturn:
         where = "" if eqn is None else f" ({wording.source(eqn.source_info)})"
         raise ValueError(
-            f"the optimizer's state for params{self.leaf.name} cannot be cut by rows, since "
-            f"{reason}{where}. Give this leaf another optimizer with optax.multi_transform, or "
-            "call .todense() on its gradient"
+            f"the optimizer's state and step for params{self.leaf.name} cannot be cut by rows, to "
+            f"update only the touched ones, since {reason}{where}. Give this leaf another "
+            "optimizer with optax.multi_transform, or call .todense() on its gradient"
         )
 
 
@@ -60,10 +60,15 @@ def tables_of(
         for old, new in after.items()
         if isinstance(new, Var) and type_of(old).shape == type_of(new).shape
     ]
+    # Several tables may share a value that none of their arrays goes into, such as a mask of rows.
+    ends = {*jaxpr.invars[:constants], *(var for var in inputs if not type_of(var).shape)}
+    for eqn in graph.eqns:
+        if all(not isinstance(atom, Var) or atom in ends for atom in eqn.invars):
+            ends.update(eqn.outvars)
     axes, tables = Axes(graph.eqns, same), []
     for leaf in leaves:
         gradient, parameter = inputs[leaf.gradient], inputs[leaf.parameter]
-        region = axes.region([(gradient, 0), (parameter, 0)], ends=set(jaxpr.invars[:constants]))
+        region = axes.region([(gradient, 0), (parameter, 0)], ends)
         own = [
             parameter,
             *(x for x in inputs if x in region.axes and x not in (gradient, parameter)),
@@ -72,7 +77,9 @@ def tables_of(
         length = type_of(gradient).shape[0]
         table = Table(leaf, length, region, gradient, held, {gradient, *own}, [], {}, {})
         if len(held) < len(own):
-            table.refuse("it is combined row by row with another leaf's gradient, or is dropped")
+            table.refuse(
+                "it needs rows of another leaf's gradient, or of state that it does not return"
+            )
         _follow_rows(table, graph)
         _check_results(table, results)
         if deferral.defers(graph.eqns, gradient, held[0][1], held[1:]):
@@ -92,7 +99,7 @@ def _follow_rows(table: Table, graph: Graph) -> None:
             continue
         link, name = region.link(eqn), eqn.primitive.name
         if link is None or not _keeps_rows_apart(table, eqn):
-            table.refuse(f"its {name} mixes the rows", eqn)
+            table.refuse(f"its {name} may mix the rows", eqn)
         table.eqns.append(eqn)
         if not link.reducer:
             table.by_row.update(eqn.outvars)
@@ -103,7 +110,7 @@ def _follow_rows(table: Table, graph: Graph) -> None:
 
 
 def _keeps_rows_apart(table: Table, eqn: JaxprEqn) -> bool:
-    """Whether the link takes in each operand's rows, and no entry spans two of them."""
+    """False if an operand's rows are left out of the link, or a reshape joins several into one."""
     link = table.region.links[id(eqn)]
     for atom, axis in zip(
         (*eqn.invars, *eqn.outvars), (*link.operands, *link.results), strict=True

@@ -20,13 +20,23 @@ COPIED_BYTES = 2**16  # a result up to this size costs nothing to pass through a
 
 
 def all_at_once(results: Tree, indices: Sequence[jax.Array]) -> Tree:
-    """`results`, of which the leaves `indices` exist only once all the others do."""
+    """`results`, with the leaves in `indices` held back until all the other leaves are made."""
     if not _compat.FORGETS_BARRIERS:
-        return lax.optimization_barrier(results)
+        return _through_barrier(results, indices)
     return lax.platform_dependent(
         cpu=lambda: _through_branch(results, indices),
-        default=lambda: lax.optimization_barrier(results),
+        default=lambda: _through_barrier(results, indices),
     )
+
+
+def _through_barrier(results: Tree, indices: Sequence[jax.Array]) -> Tree:
+    """A barrier makes its operands vary alike in a `shard_map`, so it gets only those that do."""
+    leaves, structure = jax.tree.flatten(results)
+    varying = [jax.typeof(x).manual_axis_type.varying for x in (indices[0], *leaves)]
+    passed = lax.optimization_barrier(
+        {n: x for n, x in enumerate(leaves) if varying[n + 1] == varying[0]}
+    )
+    return jax.tree.unflatten(structure, [passed.get(n, x) for n, x in enumerate(leaves)])
 
 
 def _through_branch(results: Tree, indices: Sequence[jax.Array]) -> Tree:

@@ -43,12 +43,12 @@ _with_clear_errors = _compat.key_array_raising(_refuse)
 
 
 @jax.jit(static_argnums=1, inline=_compat.INLINE_WHILE_TRACING)
-def _decoded(leaf: jax.Array, rows: int) -> jax.Array:
-    return np.int32(rows) - jax.random.key_data(leaf)[..., 0].astype(np.int32)
+def _decoded(leaf: jax.Array, length: int) -> jax.Array:
+    return np.int32(length) - jax.random.key_data(leaf)[..., 0].astype(np.int32)
 
 
-def _encoded(indices: Any, rows: int) -> object:
-    """It counts back from `rows`, so that `zeros_like` gives unused places.
+def _encoded(indices: Any, length: int) -> object:
+    """The leaf holds `length - index`, so that `zeros_like` gives unused places.
 
     Anything but an array stays as it is, such as an axis for `vmap` or a `PartitionSpec`.
     """
@@ -59,7 +59,7 @@ def _encoded(indices: Any, rows: int) -> object:
         raise TypeError(f"indices must hold integers, got {indices.dtype}")
     if isinstance(indices, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(indices.shape, _OPAQUE_TYPE)
-    counts = np.int32(rows) - jnp.asarray(indices, np.int32)
+    counts = np.int32(length) - jnp.asarray(indices, np.int32)
     return jax.random.wrap_key_data(counts.astype(np.uint32)[..., None], impl=_OPAQUE)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._program.graph import Graph
+from jaxgather._program.graph import Graph, Labelled
 from jaxgather._program.regions.axes import REDUCERS, Link
 from jaxgather._program.regions.find import Region
 from jaxgather._program.sites import Atom
@@ -50,9 +50,10 @@ def result_of(graph: Graph, eqn: JaxprEqn, link: Link, found: dict[Var, Untouche
     def of(atom: Atom, axis: int | None) -> Untouched:
         if graph.constant(atom) == 0:
             return Untouched.ZERO
-        if axis is None or not isinstance(atom, Var):
-            return Untouched.ALIKE
-        return found.get(atom, Untouched.UNKNOWN)
+        if isinstance(atom, Var) and atom in found:
+            return found[atom]
+        is_alike = axis is None or axis not in graph.origin(Labelled.of(atom)).labels
+        return Untouched.ALIKE if is_alike else Untouched.UNKNOWN
 
     kinds = list(map(of, eqn.invars, link.operands))
     is_zero = _keeps_zero(graph, eqn, [kind is Untouched.ZERO for kind in kinds])

@@ -103,7 +103,7 @@ def _check_state(optimizer: Optimizer, state: object, params: object) -> None:
     if cast(object, given) != fresh:
         raise ValueError(
             f"state has the structure {given}, but optimizer.init(params) gives {fresh}; pass this "
-            "optimizer's own state"
+            "optimizer's own state, made with None in place of each leaf that has no gradient"
         )
 
 
@@ -136,7 +136,7 @@ def _run(program: ClosedJaxpr, layout: _Layout, *arrays: Any) -> list[jax.Array]
 
 
 def _with_a_place(rows: SparseRows) -> tuple[jax.Array, jax.Array]:
-    """Its arrays. If they are empty they get one unused place, since a maximum needs an entry."""
+    """The indices and values, with at least one place, since a maximum needs an entry."""
     indices, values = rows.indices, jnp.asarray(rows.values)
     if len(indices):
         return indices, values

@@ -308,6 +308,11 @@ def is_of_current_trace(tracer: Tracer) -> bool:
     return tracer._trace is core.find_top_trace(())
 
 
+def are_of_one_trace(a: jax.Array, b: jax.Array) -> bool:
+    """Also if both are concrete."""
+    return getattr(a, "_trace", None) is getattr(b, "_trace", None)
+
+
 def _open_traces() -> Iterator[str]:
     trace = core.find_top_trace(())
     while trace is not None:

@@ -86,6 +86,7 @@ def each_leaf(fn):
     "fn",
     [
         lambda rows: jax.tree.map(jnp.add, rows, rows),
+        lambda rows: jax.tree.map(lambda a, b: a + b if a.dtype == "f" else a, rows, -rows),
         each_leaf(lambda g: 2 * g),
         each_leaf(lambda g: g / 2),
         each_leaf(lambda g: jnp.clip(g, -1, 1)),
@@ -112,6 +113,13 @@ def test_arithmetic_on_the_leaves_names_the_remedy(wrap, fn):
         lambda rows: jax.jit(lambda: rows)(),
         jax.device_get,
         jax.device_put,
+        lambda rows: jax.jvp(lambda s: rows * s, (1.0,), (1.0,))[0],
+        lambda rows: jax.jit(jax.jit(lambda r: lax.scan(lambda c, _: (c, None), r, length=2)[0]))(
+            rows
+        ),
+        lambda rows: jax.jit(lambda r: lax.cond(r.values[0, 0] > 0, lambda: r, lambda: 2 * r))(
+            rows
+        ),
         jax.block_until_ready,
         copy.deepcopy,
         lambda rows: pickle.loads(pickle.dumps(rows)),

@@ -211,7 +211,7 @@ def test_a_long_scan_needs_memory_only_for_the_table(cpu, nested):
     assert_allclose(rows.todense(), plain(params, picks)[1]["table"], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, jg.accelerate])
 def test_eager_steps_compile_once_and_keep_no_array(wrap):
     def in_scan(p, i):
         return lax.map(lambda k: jax.nn.relu(p["table"][k] @ p["w"]).sum(), i).sum()

@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
+from jaxgather._program.checks import is_original
 from jaxgather._program.constructs import open_jaxpr
 
 Result = TypeVar("Result")
@@ -61,6 +62,7 @@ def _key_of(jaxpr: Jaxpr) -> Hashable:
     eqns = tuple(
         (eqn.primitive, _key_of_params(eqn), eqn.ctx, *map(of_atom, (*eqn.invars, *eqn.outvars)))
         for eqn in jaxpr.eqns
+        if not is_original(eqn)  # which is new at each trace, and never runs
     )
     return inputs, eqns, tuple(map(of_atom, jaxpr.outvars))
 

@@ -1,6 +1,7 @@
 """`SparseRows`: an array that is zero but for a few rows."""
 
 import dataclasses
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -63,6 +64,23 @@ def _encoded(indices: Any, length: int) -> object:
     return jax.random.wrap_key_data(counts.astype(np.uint32)[..., None], impl=_OPAQUE)
 
 
+_VALUES_OF: dict[int, weakref.ref[jax.Array]] = {}  # by the `id` of an indices' leaf
+
+
+def _keep_paired(leaf: jax.Array, values: jax.Array) -> None:
+    """Refuses a tree operation that changes the floats and skips the other leaves.
+
+    Adding two gradients that way would ignore the second one's indices. A transformation may also
+    replace only the values, but by a tracer of its own.
+    """
+    if id(leaf) not in _VALUES_OF:
+        _VALUES_OF[id(leaf)] = weakref.ref(values)
+        weakref.finalize(leaf, _VALUES_OF.pop, id(leaf))
+    before = _VALUES_OF[id(leaf)]()
+    if before is not None and before is not values and _compat.are_of_one_trace(before, values):
+        raise TypeError(f"a tree operation changed only the values of a SparseRows; {_REMEDY}")
+
+
 class _NamingTheRemedy(type):
     """JAX shows the class when a tree of gradients does not match one of arrays, as in Optax."""
 
@@ -89,9 +107,10 @@ class SparseRows(metaclass=_NamingTheRemedy):
 
     def _hold(self, leaf: object, values: object, shape: tuple[int, ...]) -> "SparseRows":
         is_ours = getattr(leaf, "dtype", None) == _OPAQUE_TYPE
-        vars(self).update(
-            _leaf=_with_clear_errors(leaf) if is_ours else leaf, values=values, shape=shape
-        )
+        leaf = _with_clear_errors(leaf) if is_ours else leaf
+        if is_ours and isinstance(leaf, jax.Array) and isinstance(values, jax.Array):
+            _keep_paired(leaf, values)
+        vars(self).update(_leaf=leaf, values=values, shape=shape)
         return self
 
     def __getattr__(self, name: str) -> Any:

@@ -12,7 +12,7 @@ import jaxgather as jg
 from tests import engines
 
 optax = pytest.importorskip("optax")
-pytestmark = pytest.mark.usefixtures("at_any_cost")
+pytestmark = pytest.mark.usefixtures("cpu", "at_any_cost")
 
 TOKENS = np.random.default_rng(0).integers(0, 20, (3, 12), np.int32)
 

@@ -52,7 +52,7 @@ def flat(fn):
 
 
 @pytest.mark.parametrize("name", LAST)
-def test_the_entries_along_a_link_are_independent(name):
+def test_the_entries_along_a_link_are_independent(cpu, name):
     fn, count = LAST[name]
     program = jax.make_jaxpr(fn)(X)
     x, (eqns, _) = program.jaxpr.invars[0], inlined(open_jaxpr(program))
@@ -79,7 +79,7 @@ def test_the_entries_along_a_link_are_independent(name):
             eqn, link, parts[: len(operands)], lambda n, a=length, b=order: n // a * len(b)
         )
         for got, expected in zip(found, parts[len(operands) :], strict=True):
-            assert_allclose(got, expected, rtol=1e-2 if name == "dot" else 1e-5, atol=1e-5)
+            assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_a_region_reaches_back_to_what_joins_it_and_ends_at_a_reduction():

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxgather import _compat
 from jaxgather._compat import ShapedArray
-from jaxgather._program.graph import bind_equation
+from jaxgather._program.graph import bind_equation, value_of
 
 _ORIGINAL = Primitive("jaxgather_original")
 _ORIGINAL.multiple_results = True  # there are none, so JAX drops it before lowering
@@ -109,7 +109,7 @@ def _held(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 def _run(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: jax.Array) -> None:
     values: dict[Var, Any] = dict(zip(inputs, args, strict=True))
     for eqn in eqns:
-        operands = [values[atom] if isinstance(atom, Var) else atom.val for atom in eqn.invars]
+        operands = [value_of(values, atom) for atom in eqn.invars]
         values.update(zip(eqn.outvars, bind_equation(eqn, operands), strict=True))
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -52,6 +52,10 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
             kept.append(eqn)
             needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
     return kept[::-1]
+
+
+def value_of(values: Mapping[Var, Any], atom: Atom) -> Any:
+    return values[atom] if isinstance(atom, Var) else atom.val
 
 
 def bind_equation(eqn: JaxprEqn, operands: Sequence[object]) -> Sequence[jax.Array]:

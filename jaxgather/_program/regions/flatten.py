@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.primitives import varying_alike
 from jaxgather._program.constructs import called_body, open_jaxpr
-from jaxgather._program.graph import at_its_place, bind_equation
+from jaxgather._program.graph import at_its_place, bind_equation, value_of
 from jaxgather._program.inlining import placed_at
 
 
@@ -29,7 +29,7 @@ def run_flat(
     )
 
     def read(atoms: Sequence[Any]) -> list[jax.Array]:
-        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+        return [value_of(values, atom) for atom in atoms]
 
     for own in body.eqns:
         eqn = own if call is None else placed_at(call, body, own)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._compat import ShapedArray
@@ -16,7 +16,7 @@ from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
 from jaxgather._program.checks import is_original
 from jaxgather._program.constructs import carry_count, first_carry
-from jaxgather._program.graph import at_its_place, bind_equation
+from jaxgather._program.graph import at_its_place, bind_equation, value_of
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.sparse import slots
 from jaxgather._program.sparse.analysis import Level, Sparse, Step
@@ -32,10 +32,7 @@ def parts_of(value: Value) -> list[Slots]:
 
 def evaluate(level: Level, args: Sequence[Value]) -> list[Value]:
     values = dict(zip(level.inputs, args, strict=True))
-
-    def read(atom: Atom) -> Value:
-        return values[atom] if isinstance(atom, Var) else atom.val
-
+    read = functools.partial(value_of, values)
     eqns, newly_masked = level.fused()
     for eqn in eqns:
         operands = list(map(read, eqn.invars))

@@ -16,7 +16,7 @@ from jaxgather._backends.cpu_costs import FRESH_TABLE_BYTES
 from jaxgather._core import specs
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike
-from jaxgather._program.graph import Graph, Labelled, arranged, bind_equation, live
+from jaxgather._program.graph import Graph, Labelled, arranged, bind_equation, live, value_of
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.sparse.assign import with_rows_set
@@ -51,7 +51,7 @@ def run_step(
     for eqn in graph.eqns:
         part = owners.get(id(eqn))
         if part is None:
-            operands = [whole[x] if isinstance(x, Var) else x.val for x in eqn.invars]
+            operands = [value_of(whole, atom) for atom in eqn.invars]
             whole.update(zip(eqn.outvars, bind_equation(eqn, operands), strict=True))
         elif eqn.outvars[0] in part.table.contributions:
             whole[eqn.outvars[0]] = part.reduced(eqn)
@@ -73,7 +73,7 @@ class _Rows:
 
     def of(self, atom: Atom, axis: int | None) -> jax.Array:
         if not isinstance(atom, Var) or axis is None:
-            whole = self.whole[atom] if isinstance(atom, Var) else atom.val
+            whole = value_of(self.whole, atom)
             return whole if axis is None else self._taken(jnp.asarray(whole), axis)
         if atom not in self.table.by_row:
             return self._of_whole(atom, axis)

@@ -82,6 +82,8 @@ void read_segments(Op op, AttributeReader& reader, Plan& plan, const BufferRoles
   const std::string_view reduction = reader.text("reduction");
   if (!reduction.empty())
     plan.reduction = named<Reduction>("reduction", reduction, kReductionNames);
+  const std::string_view match = reader.text("match");
+  if (!match.empty()) plan.match = named<Match>("match", match, kMatchNames);
   plan.segments = reader.number("segments", 0, 0, INT32_MAX - 1);
   plan.parts = reader.number("parts", 1, 1);
   plan.capacity = reader.number("capacity", 0, 0, INT32_MAX - 1);
@@ -207,6 +209,19 @@ void check_types(Op op, const Plan& plan) {
   }
 }
 
+void check_match(Op op, const Plan& plan) {
+  if (plan.match == Match::kNone) return;
+  const bool adds = op == Op::kReduce || (op == Op::kScatterAdd && plan.match != Match::kCount);
+  if (!adds || !plan.segments || plan.reduction != Reduction::kSum || plan.has_weights ||
+      plan.capacity) {
+    fail("only a ragged sum with no weights and no capacity can have a match");
+  }
+  if (is_integer(plan.sum_type) || plan.table_type != plan.sum_type ||
+      plan.dense_type != plan.sum_type) {
+    fail("all the arrays of a match must be float32, or all float64");
+  }
+}
+
 BufferRoles read_checked(Op op, const Attributes& attributes, Decoded& decoded) {
   AttributeReader reader(attributes);
   Plan& plan = decoded.call.plan;
@@ -224,6 +239,7 @@ BufferRoles read_checked(Op op, const Attributes& attributes, Decoded& decoded) 
   decoded.request = read_request(reader);
   check_loops(plan);
   check_types(op, plan);
+  check_match(op, plan);
   return roles;
 }
 
@@ -340,6 +356,12 @@ void take_data(Op op, Call& call, const BufferRoles& roles, BufferReader& argume
                    .exactly("dense", dense_rows(plan) * plan.run, dense_bytes);
   if (op == Op::kDot)
     call.products = results.exactly("products", plan.rows * plan.parts, size_of(plan.sum_type));
+  if (plan.match != Match::kNone) {
+    call.dense_keys = arguments.exactly("dense_keys", dense_rows(plan) * plan.run, dense_bytes);
+    call.table_keys = plan.match == Match::kCount
+                          ? call.table
+                          : arguments.exactly("table_keys", plan.table_size, plan.item_bytes);
+  }
   if (makes_table && plan.has_base) {
     void* base = arguments.exactly("base", plan.table_size, plan.item_bytes);
     call.base = base == call.table ? nullptr : base;

@@ -57,6 +57,7 @@ static_assert(std::size(kTypeNames) == static_cast<size_t>(Type::kE4M3B11FNUZ) +
 inline constexpr std::string_view kBoundsNames[] = {"clip", "drop", "wrap"};
 
 // By Reduction.
+inline constexpr std::string_view kMatchNames[] = {"none", "select", "multiply", "count"};
 inline constexpr std::string_view kReductionNames[] = {"sum", "max", "min", "argmax", "argmin"};
 
 const Target& target_named(std::string_view name);

@@ -174,6 +174,11 @@ class Equation:
         return self.context.module_context.symbol_table
 
     @property
+    def memo(self) -> dict[Hashable, Any]:
+        """It lasts while this program is lowered."""
+        return getattr(self.context.module_context, "cached_primitive_lowerings", {})
+
+    @property
     def manual_axes(self) -> tuple[str, ...]:
         """The mesh axes of the enclosing `shard_map`s."""
         axes = getattr(self.context.module_context.axis_context, "manual_axes", ())
@@ -378,7 +383,7 @@ class Holder(enum.Enum):
     """How a parameter of an equation holds an inner program."""
 
     JAXPR = enum.auto()
-    JAXPRS = enum.auto()
+    JAXPRS = enum.auto()  # anywhere in nested tuples
     TRACED = enum.auto()  # a `jax.stages.Traced`
     RULE = enum.auto()  # a Python function
     RULES = enum.auto()
@@ -409,7 +414,38 @@ CONSTRUCTS: dict[str, dict[str, Holder]] = {
     "custom_vmap_call": {"call": Holder.JAXPR},
     "linear_call": {"callee": Holder.JAXPR},
     "call_hi_primitive": {"_prim": Holder.HIJAX},
+    "custom_linear_solve": {"jaxprs": Holder.JAXPRS},
+    "linear_solve": {"static": Holder.JAXPRS},  # Lineax's, whose operators hold their programs
 }
+
+
+def programs_held(eqn: core.JaxprEqn) -> dict[str, Holder]:
+    """The parameters that may be entered. Equinox wraps a primitive of its own kind to map it."""
+    name, params = eqn.primitive.name, eqn.params
+    while name == "vprim" and "prim" in params:
+        name, params = params["prim"].name, dict(params["params"])
+    is_mapped_solve = name == "linear_solve" and params is not eqn.params
+    return {"params": Holder.JAXPRS} if is_mapped_solve else CONSTRUCTS.get(eqn.primitive.name, {})
+
+
+# The primitives of `jax.experimental.sparse` that JAX lowers to gathers and scatters.
+EXPANSIONS = {
+    *("bcoo_dot_general", "bcoo_dot_general_sampled", "bcoo_extract", "bcsr_dot_general"),
+    *("coo_matvec", "coo_matmat", "csr_matvec", "csr_matmat"),
+}
+
+
+def expansion_of(name: str) -> Callable[..., jax.Array] | None:
+    """JAX's own function for one of `EXPANSIONS`. It takes the equation's parameters."""
+    return _optional(f"jax.experimental.sparse.{name.partition('_')[0]}", f"_{name}_impl")
+
+
+def uses_cusparse(name: str) -> bool:
+    """Whether JAX may give one of `EXPANSIONS` to a library on GPUs."""
+    if name.endswith("dot_general"):
+        return bool(getattr(jax.config, "jax_bcoo_cusparse_lowering", True))
+    return not name.startswith("bc")
+
 
 # What the same constructs become under jax_scan3, jax_remat3, jax_custom_jvp3 and jax_custom_vjp3.
 HIJAX_CONSTRUCTS: dict[str, dict[str, Holder]] = {

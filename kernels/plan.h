@@ -56,6 +56,11 @@ enum class Bounds : uint8_t { kClip, kDrop, kWrap };
 // its bag of the first row that wins, or -1.
 enum class Reduction : uint8_t { kSum, kMax, kMin, kArgMax, kArgMin };
 
+// A sum by segment may compare a key of the table with one of the dense array, column by column.
+// Where they differ, a term is left out or is multiplied by zero. With `kCount` the table holds its
+// keys, and each term is 1.
+enum class Match : uint8_t { kNone, kSelect, kMultiply, kCount };
+
 // Integers come first, in order of size, which `is_integer` and `size_of` rely on.
 // clang-format off
 enum class Type : uint8_t {
@@ -117,6 +122,7 @@ struct Plan {
   Strides segment;   // through the ids, or to a bag's first offset
   int64_t parts;     // equal parts of a row, each with a weight or a dot product of its own
   Reduction reduction;
+  Match match;
   // If not 0, a ragged scatter makes a *compact* table of this many rows. It holds only the cells
   // that are added to, in order, and then zeros.
   int64_t capacity;
@@ -138,7 +144,8 @@ struct Call {
   void* dense;
   const uint8_t* mask;
   const void* weights;
-  const int32_t* segments;  // ids or offsets, with any values
+  const void *table_keys, *dense_keys;  // of a match, with the shapes of `table` and `dense`
+  const int32_t* segments;              // ids or offsets, with any values
   void* products;
   int32_t* distinct;  // the cell of each row of a compact table, or the number of cells if unused
   uint32_t *keys, *order, *phases;  // of a sorted scatter; see cuda/scatter/sorted_layout.h

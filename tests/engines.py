@@ -21,6 +21,7 @@ from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
 from jaxgather._dispatch import cost
 from jaxgather._dispatch.choice import Target
+from jaxgather._program.hoisting import tables
 from tests import emulator
 
 # Asking JAX would start its backends before conftest.py has configured them.
@@ -221,6 +222,12 @@ def intercepting(replacement):
 def at_any_cost():
     """The default is native wherever a kernel can run, so that small tests reach the kernels."""
     with mock.patch.object(cost, "why_xla_is_faster", return_value=None), _fresh_caches():
+        yield
+
+
+@contextlib.contextmanager
+def hoisting_at_any_size():
+    with mock.patch.multiple(tables, LEAST_RATIO=0, LEAST_SLOTS=0, LEAST_GAIN=1), _fresh_caches():
         yield
 
 

@@ -37,7 +37,7 @@ class Program:
         if self.values in ("fine", "offset") or scale > 1:
             self.dtype = np.float32
         self.is_exact = self.dtype == np.float32  # JAX rounds each step of a narrow sum
-        self.rounds_gradients = self.has_several_weights = False
+        self.rounds_gradients = self.shares_factor = False
         self.is_wild = self.pick(True, False)  # some indices are out of range
         self.floats, self.indices, self.scale = [], [], scale
         self.shape = self.pick((5,), (5, 3), (6, 4), (4, 3, 2), (5, 1, 2))
@@ -298,13 +298,124 @@ class Program:
 
     def scores(self):
         batch = self.slots((7,), (3, 2))
-        left, right = self.rows(batch), self.rows(batch)
+        left, right, self.shares_factor = self.rows(batch), self.rows(batch), True
         return self.pick(
             lambda *a: (left(*a) * right(*a)).sum(-1),
             lambda *a: jnp.einsum("...d,...d->...", left(*a), right(*a)),
         )
 
+    def looked_up(self, picks):
+        table, options = self.pick(self.table, self.new_floats(self.shape)), {}
+        if self.pick(True, False):
+            options = {"mode": self.pick("clip", "fill"), "fill_value": self.pick(None, 0, 2)}
+        return lambda *a: table(*a).at[picks(*a)].get(**options)
+
+    def by_row(self, picks, is_exact=False):
+        """A function of the row that each slot looks up."""
+        rows, width = self.looked_up(picks), self.shape[-1]
+        for _ in range(self.pick(0, 1, 1, 2, 3) * (len(self.shape) > 1)):
+            matrix, vector = (
+                self.new_floats(n, is_weight=True) for n in ((width, width), (width,))
+            )
+            other = self.looked_up(picks)
+            exact = (
+                lambda x, *a: jax.nn.relu(x),
+                lambda x, *a: jnp.abs(x)[..., ::-1],
+                lambda x, *a, w=matrix: x @ w(*a),
+                lambda x, *a, w=matrix: jnp.einsum("dk,...d->...k", w(*a), x),
+                lambda x, *a, b=vector: x + b(*a),
+                lambda x, *a, b=vector: x * b(*a),
+                lambda x, *a, y=other: x * y(*a),
+                lambda x, *a, y=other: jnp.where(y(*a) > 0, x, 0),
+                lambda x, *a, y=other: jnp.concatenate([x, y(*a)], -1)[..., 1 : width + 1],
+                lambda x, *a: x - x.sum(-1, keepdims=True),
+                lambda x, *a: x.cumsum(-1),
+            )
+            rounded = (
+                lambda x, *a: jnp.tanh(x / 4),
+                lambda x, *a: jax.nn.softplus(x),
+                lambda x, *a: x / jnp.sqrt((x * x).sum(-1, keepdims=True) + 1),
+            )
+            step = self.pick(*exact, *(() if is_exact or self.dtype != np.float32 else rounded))
+            rows = functools.partial(lambda f, g, *a: f(g(*a), *a), step, rows)
+        return rows
+
+    def edges(self):
+        """Work on each row, then a sum, an extreme or a score, perhaps with a linear map."""
+        self.is_exact, self.shares_factor, size = False, True, self.shape[0]
+        batch = self.slots((9,), (9,), (4, 3))
+        senders, receivers = (self.new_indices(batch, size) for _ in range(2))
+        if self.pick(True, False, False):
+            return self.extremes(batch, self.by_row(senders, is_exact=True), receivers)
+        rows, theirs, more = (self.by_row(i) for i in (senders, receivers, senders))
+        each, width = (*batch, *[1] * (len(self.shape) - 1)), self.shape[-1]
+        weights, edge = (
+            self.new_floats(each, is_weight=True),
+            self.new_floats((*batch, *self.shape[1:])),
+        )
+        matrix, vector = (
+            self.new_floats(n, is_weight=True) for n in ((3 * width, width), (2, width))
+        )
+        options = [
+            rows,
+            lambda *a: rows(*a) * weights(*a),
+            lambda *a: rows(*a) * weights(*a) * theirs(*a),
+            lambda *a: rows(*a) * weights(*a) * more(*a),
+            lambda *a: jnp.ones_like(rows(*a)),
+        ]
+        if len(self.shape) > 1:
+            options += [
+                lambda *a: rows(*a) * theirs(*a) * vector(*a)[0],
+                lambda *a: rows(*a) * vector(*a)[0] + theirs(*a) * vector(*a)[1],
+                lambda *a: (rows(*a) * weights(*a)) @ matrix(*a)[:width] + vector(*a)[0],
+                lambda *a: jnp.concatenate([rows(*a), edge(*a), theirs(*a)], -1) @ matrix(*a),
+            ]
+        terms, mode = self.pick(*options), self.pick("drop", "clip", "promise_in_bounds")
+        return self.pick(
+            terms,
+            lambda *a: terms(*a).sum(-1),
+            lambda *a: terms(*a).sum(len(batch) - 1),
+            lambda *a: self.table(*a).at[receivers(*a)].add(terms(*a), mode=mode),
+            lambda *a: self.table(*a).at[receivers(*a)].subtract(terms(*a)),
+            lambda *a: jax.ops.segment_sum(
+                terms(*a).reshape(-1, *self.shape[1:]), receivers(*a).ravel(), size
+            ),
+        )
+
+    def extremes(self, batch, rows, receivers):
+        name, each = self.pick("max", "min"), (*batch, *[1] * (len(self.shape) - 1))
+        keep, weights = self.new_mask(each), self.new_floats(each, is_weight=True)
+        masked = self.pick(-np.inf, np.inf, 0, 1)
+        terms = self.pick(
+            rows,
+            rows,
+            lambda *a: rows(*a) * weights(*a),
+            lambda *a: jnp.where(keep(*a), rows(*a), masked),
+        )
+        options = [
+            lambda *a: getattr(self.table(*a).at[receivers(*a)], name)(terms(*a)),
+            lambda *a: getattr(jax.ops, f"segment_{name}")(
+                terms(*a).reshape(-1, *self.shape[1:]), receivers(*a).ravel(), self.shape[0]
+            ),
+        ]
+        if self.scale == 1:  # on CPU, JAX 0.10.2 loses a NaN in a larger reduction
+            options.append(lambda *a: getattr(terms(*a), name)(len(batch) - 1))
+        return self.pick(*options)
+
+    def sparse_product(self):
+        from jax.experimental import sparse
+
+        self.shares_factor, (count,), size = True, self.slots((9,)), self.shape[0]
+        data, where = self.new_floats((count,), is_weight=True), self.new_indices((count, 2), size)
+        multiply = self.pick(lambda m, x: m @ x, lambda m, x: m.T @ x, lambda m, x: x.T @ m)
+        return lambda *a: multiply(
+            sparse.BCOO((data(*a), abs(where(*a).astype(int))), shape=(size, size)),
+            self.table(*a).reshape(size, -1),
+        )
+
     def part(self):
+        if self.values != "offset" and self.pick(True, False):
+            return self.pick(*[self.edges] * 9, self.sparse_product)()
         if self.values in ("fine", "offset") and self.pick(True, True, False):
             return self.casts() if self.values == "fine" else self.differences()
         if self.pick(*range(3)) == 0:
@@ -316,7 +427,7 @@ class Program:
         for _ in range(self.pick(0, 1, 1, 2)):
             rows = self.changed(rows)
         result = self.reduced(rows)
-        self.has_several_weights |= len(self.floats) > count + 1
+        self.shares_factor |= len(self.floats) > count + 1
         return result
 
     def wrapped(self, part):
@@ -347,11 +458,25 @@ def mapped(fn):
     )
 
 
+def second_derivative(fn):
+    return gradient(gradient(fn))
+
+
+def tangent(fn):
+    return lambda floats, indices: jax.jvp(
+        lambda floats: fn(floats, indices), [floats], [[jnp.ones_like(x) for x in floats]]
+    )[1]
+
+
 # How each is put around a program `fn`, given `accelerate` or a function that does nothing.
 USES = {
     "values": lambda change, fn: change(fn),
     "grad inside": lambda change, fn: change(gradient(fn)),
     "grad outside": lambda change, fn: gradient(change(fn)),
+    "grad of grad inside": lambda change, fn: gradient(change(gradient(fn))),
+    "grad of grad outside": lambda change, fn: second_derivative(change(fn)),
+    "jvp outside": lambda change, fn: tangent(change(fn)),
+    "vmap inside": lambda change, fn: change(mapped(fn)),
     "vmap outside": lambda change, fn: mapped(change(fn)),
 }
 
@@ -370,8 +495,8 @@ def check(seed, use, accelerate, scale=1, options=None):
         name = f"seed {seed}, {use}, scale {scale}, {program.values} values"
         assert jax.typeof(a) == jax.typeof(b), name
         a, b = np.float32(a), np.float32(b)
-        if use == "grad outside" and program.has_several_weights:
-            # An infinite weight is taken out of the sum that is another weight's gradient.
+        if program.shares_factor or use.startswith("grad of"):
+            # A factor that is taken out of a sum may give infinity for NaN, or NaN for infinity.
             a, b = (np.where(np.isinf(x), np.nan, x) for x in (a, b))
         if program.is_exact and not (has_gradient and program.rounds_gradients):
             np.testing.assert_array_equal(a, b, name)

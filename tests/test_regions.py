@@ -76,7 +76,7 @@ def test_the_entries_along_a_link_are_independent(cpu, name):
 
         parts = [picked(*pair) for pair in pairs]
         found = bind_resized(
-            eqn, link, parts[: len(operands)], lambda n, a=length, b=order: n // a * len(b)
+            eqn, parts[: len(operands)], {link: lambda n, a=length, b=order: n // a * len(b)}
         )
         for got, expected in zip(found, parts[len(operands) :], strict=True):
             assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
@@ -87,7 +87,7 @@ def test_a_region_reaches_back_to_what_joins_it_and_ends_at_a_reduction():
     region = Axes(eqns).region([(x, 0)])
     (steps,) = (eqn.outvars[0] for eqn in eqns if eqn.primitive.name == "iota")
     assert (region.axes[scaled], region.axes[steps], total in region.axes) == (2, 0, False)
-    assert region.link(eqns[-1]).reducer == "sum"
+    assert region.link(eqns[-1]).reducer.name == "sum"
 
 
 def test_an_equation_that_holds_the_axis_twice_mixes_it():

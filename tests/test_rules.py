@@ -8,18 +8,12 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgather._program import inlining
-from jaxgather._program.graph import Graph, live
-from jaxgather._program.rules import (
-    bags,
-    casts,
-    gradients,
-    indices,
-    loops,
-    reshapes,
-    segments,
-    updates,
-)
+from jaxgather._program import inlining, planner
+from jaxgather._program.form import indices, simplify
+from jaxgather._program.form.select import select
+from jaxgather._program.graph import Graph, applied
+from jaxgather._program.hoisting.tables import Tables
+from jaxgather._program.rules import casts, gradients, loops
 from jaxgather._program.sites import as_site
 from tests import engines
 from tests.programs import sites_in
@@ -41,12 +35,10 @@ def after(rules, fn, args=(T, I, W)):
     """`fn` with only these rules applied."""
     closed = jax.make_jaxpr(lambda *a: [fn(*a)])(*args)
     eqns, results = inlining.inlined(closed.jaxpr)
-    eqns = list(map(as_site, eqns))
-    for rule in rules:
-        graph = Graph(eqns, results)
-        rewrites = [(rule(graph, eqn), eqn) for eqn in graph.eqns]
-        eqns = [new for done, eqn in rewrites for new in (done.eqns if done else [eqn])]
-    body = closed.jaxpr.replace(eqns=live(eqns, results), outvars=results)
+    passes = [rule for rule in rules if rule not in planner.RULES or rule is gradients.drop_zeros]
+    eqns = applied(passes, list(map(as_site, eqns)), results)
+    draft = Tables(Graph(eqns, results), results, [r for r in rules if r in planner.RULES])
+    body = closed.jaxpr.replace(eqns=draft.program(), outvars=results)
     return lambda *a: jaxpr_as_fun(closed.replace(jaxpr=body))(*a)[0]
 
 
@@ -124,7 +116,7 @@ def test_a_shift_by_another_size_is_not_taken_for_wrapping():
     ],
 )
 def test_sums_of_gathered_rows(fn, name):
-    assert [site.job.name for site in checked_sites([bags.fuse_sum], fn)] == [name]
+    assert [site.job.name for site in checked_sites([select], fn)] == [name]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +129,7 @@ def test_sums_of_gathered_rows(fn, name):
     ],
 )
 def test_a_row_that_is_spread_over_a_bag_is_stored_once(spread, dense):
-    (site,) = checked_sites([bags.fuse_scatter], lambda t, i, w: zeros_plus(i, spread(t, w)))
+    (site,) = checked_sites([select], lambda t, i, w: zeros_plus(i, spread(t, w)))
     assert site.types.dense.shape == dense
 
 
@@ -149,8 +141,8 @@ def test_a_reshape_of_the_rows_becomes_one_of_the_indices():
         return zeros_plus(i.ravel(), (t[:3, None] * w[..., None]).reshape(15, 4))
 
     for rules, fn in (
-        ([reshapes.gather_in_shape, bags.fuse_sum], bags_of),
-        ([reshapes.scatter_in_shape, bags.fuse_scatter], spread),
+        ([simplify.gather_in_shape, select], bags_of),
+        ([simplify.scatter_in_shape, select], spread),
     ):
         assert [site.job.access.bag_size for site in checked_sites(rules, fn)] == [5]
 
@@ -161,7 +153,7 @@ def test_a_reshape_into_heads_becomes_one_of_the_table():
             i[0], (-take(t, i[2]).reshape(5, 2, 2) * w[:2].T[..., None]).reshape(5, 4)
         )
 
-    rules = [reshapes.gather_in_shape, reshapes.scatter_in_shape, segments.fuse_messages]
+    rules = [simplify.gather_in_shape, simplify.scatter_in_shape, select]
     (site,) = checked_sites(rules, split)
     assert (site.job.access.segments.head_rank, site.types.dense.shape) == (1, (7, 2, 2))
 
@@ -178,7 +170,7 @@ def test_rows_picked_under_vmap_are_summed_like_any_others():
     def fn(t, i, w):
         return jax.vmap(jax.vmap(lambda k: jnp.asarray(t)[k]))(i).sum(1)
 
-    (site,) = checked_sites([indices.unstack_indices, bags.fuse_sum], fn)
+    (site,) = checked_sites([indices.unstack_indices, select], fn)
     assert site.job.name == "gather_sum"
 
 
@@ -201,7 +193,7 @@ def test_a_scatter_of_gathered_rows(messages, is_fused):
     def fn(t, i, w):
         return zeros_plus(i, messages(t, i[::-1], w))
 
-    assert bool(checked_sites([segments.fuse_messages], fn)[-1].job.access.segments) == is_fused
+    assert bool(checked_sites([select], fn)[-1].job.access.segments) == is_fused
 
 
 @pytest.mark.parametrize(
@@ -217,7 +209,7 @@ def test_a_scatter_of_gathered_rows(messages, is_fused):
     ],
 )
 def test_dot_products_of_two_lookups(fn, head_rank):
-    ragged = checked_sites([segments.fuse_dots], fn)[-1].job.access.segments
+    ragged = checked_sites([select], fn)[-1].job.access.segments
     assert (ragged and ragged.head_rank) == head_rank
 
 

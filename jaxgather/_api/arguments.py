@@ -38,7 +38,8 @@ class Options(NamedTuple):
     unique_indices: bool = False
     indices_are_sorted: bool = False
     out_sharding: NamedSharding | None = None
-    is_accurate: bool = False
+    is_repeatable: bool = False
+    sums_in_blocks: bool = False
     notes: Notes = Notes()
 
 

@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,14 @@ from jax.custom_derivatives import SymbolicZero
 from jaxgather._api.arguments import Options
 from jaxgather._api.take import picks_along_axis
 from jaxgather._backends.places import both, places_of
+from jaxgather._backends.segments import counting
 from jaxgather._core import primitives
-from jaxgather._core.access import Access, Axis, Geometry, Reduction, Shape, geometry_of
+from jaxgather._core.access import Access, Axis, Geometry, Shape, geometry_of
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Notes
+from jaxgather._core.reducers import MAX, MIN
 
 
 def geometry_with_heads(table: Shape, slots: Shape, head_rank: int) -> Geometry:
@@ -52,16 +54,20 @@ def in_segments(
     return both(mask, (segment_ids >= 0) & (segment_ids < count))
 
 
-def reduced(reduce: str, access: Access, inputs: Inputs[jax.Array], dtype: np.dtype) -> jax.Array:
+def reduced(
+    reduce: str, access: Access, inputs: Inputs[jax.Array], dtype: np.dtype, is_fixed: bool
+) -> jax.Array:
+    """`is_fixed` says that each bag is one segment."""
     if reduce == "sum" or access.is_empty:
         return _sums(access, inputs, dtype)
     if reduce == "mean":
-        sums, counts = _sums(access, inputs, sum_dtype(dtype)), _counts(access, inputs)
-        counts = lax.expand_dims(counts, range(counts.ndim, sums.ndim))
-        return (sums / jnp.maximum(counts, 1).astype(sums.dtype)).astype(dtype)
+        sums = _sums(access, inputs, sum_dtype(dtype))
+        return (sums / jnp.maximum(counts(access, inputs, is_fixed), 1).astype(sums.dtype)).astype(
+            dtype
+        )
     if inputs.weights is not None:
         inputs = inputs.replace(weights=inputs.weights.astype(sum_dtype(dtype)))
-    job = Job("dense", dtype, dataclasses.replace(access, reduction=cast(Reduction, reduce)))
+    job = Job("dense", dtype, dataclasses.replace(access, reducer={"max": MAX, "min": MIN}[reduce]))
     if not jnp.issubdtype(dtype, jnp.floating):
         return primitives.bind(job, inputs)
     return _extremes(job, inputs.roles, inputs.flat)
@@ -82,8 +88,13 @@ def _sums(access: Access, inputs: Inputs[jax.Array], dtype: np.dtype) -> jax.Arr
     return lax.complex(first.real - second.imag, first.imag + second.real)
 
 
-def _counts(access: Access, inputs: Inputs[jax.Array]) -> jax.Array:
-    """Of the slots that count in each bag or segment."""
+def counts(access: Access, inputs: Inputs[jax.Array], is_fixed: bool) -> jax.Array:
+    """Of the slots that count in each bag or segment, with the rank of the dense array."""
+    found = _counts(access, inputs, is_fixed)
+    return lax.expand_dims(found, range(found.ndim, len(access.dense_axes)))
+
+
+def _counts(access: Access, inputs: Inputs[jax.Array], is_fixed: bool) -> jax.Array:
     int32, rank = np.dtype(np.int32), access.bag_axes.stop
     slots = access.batch_shape[:rank]
 
@@ -94,8 +105,8 @@ def _counts(access: Access, inputs: Inputs[jax.Array]) -> jax.Array:
     counted = jnp.ones([1] * rank, bool)
     for array in (inside, inputs.mask):
         counted = counted if array is None else counted & by_slot(array)
-    segments, plain = access.segments, dataclasses.replace(access, wrap_negative_indices=False)
-    if not access.is_accurate or segments is None:  # the bags are fixed
+    segments = access.segments
+    if is_fixed or segments is None:
         return jnp.broadcast_to(counted, slots).sum(-1, int32, keepdims=segments is not None)
     if inputs.segment_ids is not None:
         into = Access(
@@ -107,21 +118,10 @@ def _counts(access: Access, inputs: Inputs[jax.Array]) -> jax.Array:
         return primitives.bind(
             Job("table", int32, into), Inputs(indices=(ids[:, None],), dense=ones)
         )
-    # With offsets, each slot looks up the only element of a table of ones.
-    of_ones = dataclasses.replace(
-        plain,
-        **geometry_with_heads((1,), slots, 0)._asdict(),
-        segments=dataclasses.replace(segments, head_rank=0),
-    )
-    arrays = Inputs(
-        jnp.ones(1, int32),
-        indices=(jnp.zeros((1, 1), int32),),
-        mask=counted,
-        offsets=by_slot(inputs["offsets"]),
-    )
+    of_ones, arrays = counting(access, inputs, counted)
 
     def count() -> jax.Array:
-        return primitives.bind(Job("dense", int32, of_ones), arrays)
+        return primitives.bind(of_ones, arrays)
 
     if inputs.mask is not None or any(jax.typeof(arrays.offsets).sharding.spec.partitions):
         return count()
@@ -140,13 +140,18 @@ def _extremes_jvp(
     job: Job, roles: tuple[Role, ...], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
     access, inputs = job.access, with_roles(roles, primals[0])
-    winning = dataclasses.replace(access, reduction=cast(Reduction, f"arg{access.reduction}"))
+    winning = dataclasses.replace(access, gives_positions=True)
     positions = primitives.bind(
         Job("dense", np.dtype(np.int32), winning), inputs.map(lax.stop_gradient)
     )
     axis, wide = access.bag_axes.start, sum_dtype(job.dtype)
     is_read = positions >= 0
-    clipping = Options("clip", access.implementation, is_accurate=access.is_accurate)
+    clipping = Options(
+        "clip",
+        access.implementation,
+        is_repeatable=access.is_repeatable,
+        sums_in_blocks=access.sums_in_blocks,
+    )
     own = clipping._replace(mode=access.mode, wrap_negative_indices=access.wrap_negative_indices)
     if access.is_static:
         lookups = math.prod(access.batch_shape[: access.bag_axes.stop])

@@ -94,7 +94,7 @@ def _gather_dot(
         access_of(
             geometry_with_heads(table.shape, slots, head_rank),
             Inputs(table, indices=(by_slot("indices", indices)[..., None],), mask=mask),
-            options._replace(is_accurate=True),
+            options._replace(is_repeatable=True, sums_in_blocks=True),
             summed=True,
             segments=ragged,
         )

@@ -13,6 +13,7 @@ from jaxgather._api import bags
 from jaxgather._api.apply import access_of, staged
 from jaxgather._api.arguments import Mode, Options
 from jaxgather._backends import segments
+from jaxgather._compat import Tracer
 from jaxgather._core.access import Implementation, Segments
 from jaxgather._core.checked import checked_offsets
 from jaxgather._core.inputs import Inputs
@@ -25,6 +26,7 @@ class _How(NamedTuple):
     num_segments: int | None = None
     are_sorted: bool = False
     may_weigh_heads: bool = False
+    empty_value: bytes = b""
 
 
 def gather_sum(
@@ -59,6 +61,7 @@ def gather_reduce(
     num_segments: int | None = None,
     offsets: ArrayLike | None = None,
     segments_are_sorted: bool = False,
+    empty_value: ArrayLike = 0,
     mode: Mode = None,
     wrap_negative_indices: bool = True,
     mask: ArrayLike | None = None,
@@ -69,7 +72,8 @@ def gather_reduce(
     Message passing, a ragged embedding bag or a CSR product, with no row stored for each slot. The
     segments are given by `segment_ids`, in any order, and a static `num_segments`; or by `offsets`,
     where segment `s` is `offsets[s]:offsets[s + 1]`. A slot in no segment is dropped. With neither,
-    the last axis of `indices` is reduced. A segment with no slot that counts gives zero.
+    the last axis of `indices` is reduced. A segment with no slot that counts gives `empty_value`,
+    a static scalar.
 
     `weights` broadcasts to `indices.shape`, or to `table[indices]` if it has that rank.
     `segments_are_sorted` is a hint, and may be false. The other arguments are as in `gather_sum`.
@@ -85,13 +89,37 @@ def gather_reduce(
     if segment_ids is None and offsets is None and num_segments is not None:
         raise ValueError("num_segments needs segment_ids; pass them, or leave it out")
     count = None if num_segments is None else args.as_count("num_segments", num_segments)
+    arrays = _as_arrays(table, indices, weights, mask)
+    empty = _as_empty_value(empty_value, _result_dtype(arrays[0], arrays[2], reduce))
     return _gather_reduce(
         args.sum_options(mode, wrap_negative_indices, implementation),
-        _How(reduce, count, bool(segments_are_sorted), may_weigh_heads=True),
-        *_as_arrays(table, indices, weights, mask),
+        _How(reduce, count, bool(segments_are_sorted), may_weigh_heads=True, empty_value=empty),
+        *arrays,
         None if segment_ids is None else args.as_indices("segment_ids", segment_ids),
         None if offsets is None else args.as_indices("offsets", offsets),
     )
+
+
+def _as_empty_value(value: ArrayLike, dtype: np.dtype) -> bytes:
+    is_static = not isinstance(value, Tracer) and np.ndim(value) == 0
+    if not is_static or not isinstance(np.asarray(value).item(), int | float | complex):
+        raise TypeError(
+            f"empty_value must be a static scalar, got {value!r}; for a traced value, count the "
+            "slots of each segment and select it afterwards with jnp.where"
+        )
+    number = np.asarray(value).item()
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        fits = not number.imag and limits.min <= number.real <= limits.max and number.real % 1 == 0
+    else:
+        fits = not number.imag or jnp.issubdtype(dtype, jnp.complexfloating)
+    if not fits:
+        raise ValueError(
+            f"empty_value is {number}, which the result's type {dtype} cannot hold; pass a value "
+            "of that type, or cast the table"
+        )
+    with np.errstate(over="ignore"):
+        return np.asarray(number if number.imag else number.real).astype(dtype).tobytes()
 
 
 def _as_arrays(
@@ -166,9 +194,13 @@ def _gather_reduce(
         offsets=over_heads(offsets),
     )
     geometry = bags.geometry_with_heads(table.shape, indices.shape, len(heads))
-    options = options._replace(is_accurate=not is_fixed)
+    options = options._replace(is_repeatable=not is_fixed, sums_in_blocks=not is_fixed)
     access, inputs = access_of(geometry, inputs, options, summed=True, segments=ragged)
-    result = bags.reduced(how.reduce, access, inputs.replace(mask=over_heads(mask)), dtype)
+    inputs = inputs.replace(mask=over_heads(mask))
+    result = bags.reduced(how.reduce, access, inputs, dtype, is_fixed)
+    if any(how.empty_value):
+        is_empty = access.is_empty or bags.counts(access, inputs, is_fixed) == 0
+        result = jnp.where(is_empty, np.frombuffer(how.empty_value, dtype)[0], result)
     result = lax.squeeze(result, [rank - 1]) if is_fixed and ragged else result
     outer = result.ndim - table.ndim + 1
     return lax.transpose(result, [*range(outer), *(outer + np.argsort([*heads, *row])).tolist()])

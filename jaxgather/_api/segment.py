@@ -48,7 +48,8 @@ def segment_sum(
         unique_indices=bool(unique_indices),
         indices_are_sorted=bool(indices_are_sorted),
         out_sharding=args.as_sharding(out_sharding),
-        is_accurate=True,
+        is_repeatable=True,
+        sums_in_blocks=True,
     )
     count = args.as_count("num_segments", num_segments)
     return _segment_sum(options, count, args.as_array("data", data), ids, args.as_mask(mask))

@@ -17,6 +17,7 @@ from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
+from jaxgather._core.reducers import SUM
 
 L1_TABLE_BYTES = 2**15
 FRESH_TABLE_BYTES = 2**25  # glibc maps a buffer of this size anew, and each of its pages faults
@@ -55,7 +56,7 @@ class CpuCosts(Costs):
             return _gather_gain(job, inputs, plan, rows, self.caches)
         if job.capacity:
             return Gain(rows.bytes + XLA_SORT_COST * rows.count)
-        if job.access.reduction != "sum" or inputs.offsets is not None:
+        if (job.access.reducer != SUM and not job.notes.is_fused) or inputs.offsets is not None:
             return Gain(rows.bytes + 64 * rows.count)  # XLA takes several scatters
         is_integer = jnp.issubdtype(dtype, jnp.integer)
         is_quantised = is_integer and dtype.itemsize == 1 and sum_dtype(job.dtype) == jnp.float32
@@ -102,7 +103,7 @@ def _ragged_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
     sort = 0 if job.is_said_sorted or segments.count == 1 else SORT_COST
     passes = 1 if plan.heads == plan.run else plan.heads
     saved = 2 * rows.bytes - (sort + passes * PASS_COST) * rows.count
-    if job.may_sum_long and access.is_accurate:
+    if job.may_sum_long and access.sums_in_blocks:
         saved = max(saved, rows.bytes)
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such short rows")
 

@@ -80,6 +80,8 @@ class CudaBackend(NativeBackend):
         return [] if self.extension is None else [f"compiled for {self.extension.architectures}"]
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
+        if job.access.match:
+            return Offer(obstacle="only the CPU kernels compare rows while they sum")
         is_compact = bool(job.capacity)
         job = into_compact_table(job) if is_compact else job
         access, by_segment = job.access, Offer()
@@ -141,7 +143,7 @@ def _forms(job: Job, inputs: Inputs[Typed], candidate: Candidate) -> Iterable[Ca
     """What is offered of one of the extension's candidates."""
     access = job.access
     if candidate.kernel == ATOMIC_SUMS:
-        must_repeat = access.implementation == "ffi" or access.is_accurate or job.may_sum_long
+        must_repeat = access.implementation == "ffi" or access.is_repeatable or job.may_sum_long
         return [] if must_repeat and job.adds_floats else [candidate]
     if candidate.sort_keys:
         plan = make_plan(job, inputs)

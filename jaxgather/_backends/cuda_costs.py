@@ -21,8 +21,8 @@ class CudaCosts(Costs):
         rows = Rows.of(job, inputs, plan)
         if job.rounds_sums:
             return Gain(2 * (rows.bytes + rows.table_bytes))  # XLA's path widens the whole table
-        if job.access.segments and not job.access.is_accurate:  # so the planner made it
-            if job.output != "weights" and sum_dtype(job.dtype) != job.dtype:
+        if job.access.segments and job.notes.is_fused and not job.access.is_repeatable:
+            if job.adds_floats and sum_dtype(job.dtype) != job.dtype:
                 return Gain(2 * rows.bytes)  # XLA would add by compare-and-swap
             return Gain(why_none="XLA fuses the lookup into its sum, and stores no rows")
         if job.access.segments:

@@ -28,7 +28,7 @@ def can_flatten(job: Job) -> bool:
         return False
     if access.summed:
         return access.segments is not None or job.output == "dense"
-    return access.is_accurate and not access.padded and access.has_whole_rows
+    return access.sums_in_blocks and not access.padded and access.has_whole_rows
 
 
 def flat_job(job: Job) -> Job:
@@ -38,7 +38,9 @@ def flat_job(job: Job) -> Job:
     width = math.prod(axis.extent for axis in access.axes[rank:])
     cells, count = (math.prod(access.shape_of(a)) // (heads * width) for a in ("table", "dense"))
     flat = flat_access(slots, (cells, heads, width), count)
-    return job.with_access(dataclasses.replace(flat, reduction=access.reduction))
+    return job.with_access(
+        dataclasses.replace(flat, reducer=access.reducer, gives_positions=access.gives_positions)
+    )
 
 
 def flat_types(job: Job, inputs: Inputs[Typed]) -> Inputs[Typed]:

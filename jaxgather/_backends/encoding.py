@@ -70,7 +70,10 @@ def encode(job: Job, inputs: Inputs[Typed], plan: Plan) -> Attributes:
         attributes["dense_type"] = _stored(job.dtype_of("dense", inputs)).name
         attributes["sum_type"] = kernel_sum_dtype(job, inputs).name
     if access.summed:
-        attributes |= {"bag": plan.bag, "reduction": access.reduction}
+        reduction = "arg" * access.gives_positions + access.reducer.name
+        attributes |= {"bag": plan.bag, "reduction": reduction}
+    if access.match:
+        attributes["match"] = access.match
     if access.segments:
         attributes |= {"segments": access.segments.count, "parts": plan.heads}
     if job.capacity:

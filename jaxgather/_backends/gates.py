@@ -6,7 +6,9 @@ the dense array, which is false where JAX reads zeros from that array and writes
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,15 +30,64 @@ from jaxgather._core.access import Access, Output
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+from jaxgather._core.notes import STORED
 
 FEW_HEADS = 16  # with more, the weights are so many that they are read only if a slot was skipped
 
 
-def with_nans(job: Job, inputs: Inputs[jax.Array], result: jax.Array) -> jax.Array:
-    """Mends a kernel's result. That takes a pass on XLA, so first look whether there is need."""
-    skipped = multiplies_zeros(job, inputs)
+def with_nan_fills(
+    job: Job, inputs: Inputs[jax.Array]
+) -> tuple[Job, Inputs[jax.Array], jax.Array | None]:
+    """A slot that reads a fill of NaN is clipped, and weighed by NaN.
+
+    Dot products have no weights, so for them that factor is returned.
+    """
+    nans = [x for x in (inputs.table_nans, inputs.dense_nans) if x is not None]
+    if not nans:
+        return job, inputs, None
+    access, is_nan = job.access, functools.reduce(jnp.logical_or, nans)
+    factor = jnp.where(is_nan, np.nan, 1).astype(job.term_dtype(inputs))
+    plain = inputs.replace(table_nans=None, dense_nans=None)
+    if job.output == "weights":
+        return job, plain, factor
+    if inputs.table_nans is not None:
+        access = dataclasses.replace(access, mode="clip")
+    elif access.segments is not None:
+        clipping = dataclasses.replace(access.segments, mode="clip")
+        access = dataclasses.replace(access, segments=clipping)
+    heads = access.batch_shape[access.bag_axes.stop :]
+    weights = jnp.broadcast_to(factor, (*factor.shape[: access.bag_axes.stop], *heads))
+    if inputs.weights is not None:
+        weights = jnp.where(is_nan, np.nan, inputs.weights)
+    if producers := job.notes.producers:
+        job = job.with_notes(producers=producers.replace(weights=producers.weights or STORED))
+    return job.with_access(access), plain.replace(weights=weights), None
+
+
+def run_gated(
+    job: Job, inputs: Inputs[jax.Array], kernel: Callable[[Inputs[jax.Array]], jax.Array]
+) -> jax.Array:
+    skipped, weights = multiplies_zeros(job, inputs), inputs.weights
     if skipped is None:
-        return result
+        return kernel(inputs.without_gates)
+    if weights is None or math.prod(job.access.batch_shape[job.access.bag_axes.stop :]) > 1:
+        return _mended(job, inputs, skipped, kernel(inputs.without_gates))
+    # With one weight for each slot, such a slot reads row 0 after all, and weighs it by NaN.
+    is_nan = skipped & ~jnp.isfinite(weights)
+    changes: dict[str, object] = {"weights": jnp.where(is_nan, np.nan, weights)}
+    if inputs.mask is not None:
+        changes["mask"] = inputs.mask | is_nan
+    if job.output == "dense":
+        changes["indices"] = tuple(jnp.where(is_nan[..., None], 0, x) for x in inputs.indices)
+    elif inputs.segment_ids is not None:
+        changes["segment_ids"] = jnp.where(is_nan, 0, inputs.segment_ids)
+    return kernel(inputs.without_gates.replace(**changes))
+
+
+def _mended(
+    job: Job, inputs: Inputs[jax.Array], skipped: jax.Array, result: jax.Array
+) -> jax.Array:
+    """That takes a pass on XLA, so first look whether there is need."""
     find = _nan_dots if job.output == "weights" else _nan_sums
 
     def mend(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -69,7 +120,7 @@ def _one_column(access: Access) -> Access:
     row = {axis.table for axis in access.axes[len(access.batch_shape) :]}
     axes = [axis._replace(extent=1) if axis.table in row else axis for axis in access.axes]
     shape = tuple(1 if a in row else n for a, n in enumerate(access.table_shape))
-    return dataclasses.replace(access.with_axes(axes, access.indexed, shape), is_accurate=False)
+    return dataclasses.replace(access.with_axes(axes, access.indexed, shape), sums_in_blocks=False)
 
 
 def _nan_sums(job: Job, inputs: Inputs[jax.Array], skipped: jax.Array) -> jax.Array:

@@ -88,7 +88,7 @@ class NativeBackend(Backend):
         return Offer(tuple(Candidate(**fields) for fields in found))
 
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
-        return gates.with_nans(job, inputs, self.call(job, inputs.without_gates, candidate))
+        return gates.run_gated(job, inputs, lambda arrays: self.call(job, arrays, candidate))
 
     def run_compact(
         self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate

@@ -1,5 +1,7 @@
 """Which segment each slot of a ragged job is in, as `lax` operations."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,3 +71,29 @@ def dense_side(access: Access) -> Access:
     ]
     geometry = geometry_of(axes, [bag.start], access.shape_of("dense"))
     return Access(*geometry, mode="fill")
+
+
+def counting(
+    access: Access, inputs: Inputs[jax.Array], counted: jax.Array | None
+) -> tuple[Job, Inputs[jax.Array]]:
+    """The job that gives, for each segment, how many of its slots are `counted`.
+
+    Each slot looks up the only element of a table of ones. The result has no heads and no row.
+    """
+    assert access.segments is not None
+    int32, rank = np.dtype(np.int32), access.bag_axes.stop
+    of_ones = Access(
+        *geometry_of(
+            [Axis(n, None, b) for b, n in enumerate(access.batch_shape[:rank])], [0], (1,)
+        ),
+        mode="clip",
+        summed=True,
+        segments=dataclasses.replace(access.segments, head_rank=0),
+        implementation=access.implementation,
+    )
+    selectors = Inputs(mask=counted, segment_ids=inputs.segment_ids, offsets=inputs.offsets)
+    selectors = selectors.map(lambda array: lax.squeeze(array, range(rank, array.ndim)))
+    index = jnp.zeros([1] * (rank + 1), int32)
+    return Job("dense", int32, of_ones), selectors.replace(
+        table=jnp.ones(1, int32), indices=(index,)
+    )

@@ -18,6 +18,7 @@ from jaxgather._backends.places import (
     over_windows,
     places_of,
     select,
+    slots_inside,
     steps_along,
     through_gate,
     with_zero_products,
@@ -26,20 +27,22 @@ from jaxgather._core.access import Access
 from jaxgather._core.dtypes import widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+from jaxgather._core.reducers import MIN, SUM, Extreme, Reducer
 
 UNROLLED_COLUMNS = 4  # a row of up to this many floats is summed column by column
 
 
-def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
-    access, wide = job.access.without_hints(), job.term_dtype(inputs)
+def _in_dense(job: Job, inputs: Inputs[jax.Array]) -> Places:
+    access = job.access
     assert access.segments is not None
-    dense_side, bag = segments.dense_side(access), access.bag_axes
     ids = over_windows(access, segments.ids_of(job, inputs))
     inside = None if segments.clips_ids(job) else (ids >= 0) & (ids < access.segments.count)
-    in_dense = Places({bag.start: ids}, inside)
-    in_table = places_of(job, inputs.indices, clamp=job.output == "table")
-    mask = None if inputs.mask is None else over_windows(access, inputs.mask)
+    return Places({access.bag_axes.start: ids}, inside)
 
+
+def _terms(job: Job, inputs: Inputs[jax.Array], in_table: Places, in_dense: Places) -> jax.Array:
+    access, wide = job.access.without_hints(), job.term_dtype(inputs)
+    dense_side = segments.dense_side(access)
     factors = [] if inputs.table is None else [gated_rows(job, inputs, in_table)]
     if inputs.dense is not None:
         rows = read(dense_side, inputs.dense, in_dense)
@@ -48,6 +51,31 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     if inputs.weights is not None:
         factors.append(over_windows(access, widened(inputs.weights, wide)))
     terms = functools.reduce(lax.mul, factors)
+    if access.match is None:
+        return terms
+    keys = terms if access.match == "count" else read(access, inputs["table_keys"], in_table)
+    are_equal, zero = keys == read(dense_side, inputs["dense_keys"], in_dense), np.zeros((), wide)
+    kept = jnp.ones_like(terms) if access.match == "count" else terms
+    return select(are_equal, kept, terms * zero if access.match == "multiply" else zero)
+
+
+def as_plain_scatter(job: Job, inputs: Inputs[jax.Array]) -> tuple[Job, Inputs[jax.Array]]:
+    """A ragged scatter with no gates and no base, as one that has an update for each slot."""
+    in_dense = _in_dense(job, inputs)
+    terms = _terms(job, inputs, places_of(job, inputs.indices), in_dense)
+    terms = select(in_dense.inside, terms, np.zeros((), terms.dtype))
+    access = dataclasses.replace(job.access, summed=False, segments=None, match=None)
+    return job.with_access(access), Inputs(indices=inputs.indices, dense=terms, mask=inputs.mask)
+
+
+def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    access, wide = job.access.without_hints(), job.term_dtype(inputs)
+    assert access.segments is not None
+    dense_side, in_dense = segments.dense_side(access), _in_dense(job, inputs)
+    (ids,), inside = in_dense.coordinates.values(), in_dense.inside
+    in_table = places_of(job, inputs.indices, clamp=job.output == "table")
+    mask = None if inputs.mask is None else over_windows(access, inputs.mask)
+    terms = _terms(job, inputs, in_table, in_dense)
 
     keep = both(mask, both(in_table.inside, inside))
     if job.output == "weights":
@@ -58,11 +86,14 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     elif job.output == "table":
         keep = with_zero_products(job, inputs, both(mask, inside))
         result = add(job, access, inputs.base, in_table, terms, keep)
-    elif access.reduction != "sum":
-        result = _extremes(access, terms, ids, keep)
+    elif access.gives_positions:
+        result = _positions(access, terms, ids, keep)
+    elif isinstance(access.reducer, Extreme):
+        best = _extreme(access, access.reducer, terms, ids, keep)
+        result = jnp.where(slot_counts(job, inputs) > 0, best, 0)
     elif access.segments.count == 1:
         keep = with_zero_products(job, inputs, keep)
-        result = _reduced(access, "sum", select(keep, terms, np.zeros((), wide)))
+        result = _reduced(access, SUM, select(keep, terms, np.zeros((), wide)))
     else:
         keep = with_zero_products(job, inputs, both(mask, in_table.inside))
         result = add(job, dense_side, None, in_dense, terms, keep)
@@ -79,45 +110,45 @@ def _row_sums(terms: jax.Array, row_axes: Sequence[int]) -> jax.Array:
     return sum(jnp.unstack(terms, axis=-1), jnp.zeros((), terms.dtype))
 
 
-def _reduced(access: Access, name: str, values: jax.Array) -> jax.Array:
+def slot_counts(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    """Of the slots that count in each segment, with the rank of the dense array."""
+    counted = both(slots_inside(job, inputs.indices), inputs.mask)
+    counts = run(*segments.counting(job.access, inputs, counted))
+    return lax.expand_dims(counts, range(counts.ndim, len(job.shape)))
+
+
+def _reduced(access: Access, reducer: Reducer, values: jax.Array) -> jax.Array:
     """Over each bag, as one segment. That needs no scatter."""
-    bag = access.bag_axes
-    return lax.expand_dims(getattr(lax, f"reduce_{name}")(values, tuple(bag)), [bag.start])
+    return lax.expand_dims(reducer.reduce(values, access.bag_axes), [access.bag_axes.start])
 
 
-def _extremes(
+def _extreme(
+    access: Access, reducer: Extreme, values: jax.Array, ids: jax.Array, keep: jax.Array | None
+) -> jax.Array:
+    """An empty segment gives the reducer's identity."""
+    assert access.segments is not None
+    dense_side, axis = segments.dense_side(access), access.bag_axes.start
+    identity = reducer.identity(values.dtype)
+    values = select(keep, values, identity)
+    if access.segments.count == 1:
+        return _reduced(access, reducer, values)
+    # Segment 0 is spare, since XLA may scatter a shard's padding there; see `may_be_padded`.
+    shape = tuple(n + (a == axis) for a, n in enumerate(dense_side.table_shape))
+    form = lax_form(dataclasses.replace(dense_side, table_shape=shape), {axis: ids + 1})
+    found = form.scatter(reducer.scatter, jnp.full(shape, identity), values)
+    return lax.slice_in_dim(found, 1, None, axis=axis)
+
+
+def _positions(
     access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None
 ) -> jax.Array:
-    assert access.segments is not None
-    dense_side, bag, count = segments.dense_side(access), access.bag_axes, access.segments.count
-    places = Places({bag.start: ids}, None)
-
-    def extreme(name: str, values: jax.Array, counts: jax.Array | None) -> jax.Array:
-        worst = _bound(values.dtype, "min" if name == "max" else "max")
-        values = select(counts, values, worst)
-        if count == 1:
-            return _reduced(access, name, values)
-        # Segment 0 is spare, since XLA may scatter a shard's padding there; see `may_be_padded`.
-        shape = tuple(n + (a == bag.start) for a, n in enumerate(dense_side.table_shape))
-        form = lax_form(dataclasses.replace(dense_side, table_shape=shape), {bag.start: ids + 1})
-        found = form.scatter(getattr(lax, f"scatter_{name}"), jnp.full(shape, worst), values)
-        return lax.slice_in_dim(found, 1, None, axis=bag.start)
-
-    best = extreme(access.reduction.removeprefix("arg"), terms, keep)
+    assert isinstance(access.reducer, Extreme)
+    bag, best = access.bag_axes, _extreme(access, access.reducer, terms, ids, keep)
+    best = read(segments.dense_side(access), best, Places({bag.start: ids}, None))
     position = sum(
         steps_along(np.int32, access.axes, b) * math.prod(access.batch_shape[b + 1 : bag.stop])
         for b in bag
     )
-    if access.gives_positions:
-        keep = both(keep, (terms == read(dense_side, best, places)) | jnp.isnan(terms))
-    first = extreme("min", jnp.broadcast_to(position, terms.shape).astype(np.int32), keep)
-    is_empty = first == _bound(first.dtype, "max")
-    return (
-        jnp.where(is_empty, -1, first) if access.gives_positions else jnp.where(is_empty, 0, best)
-    )
-
-
-def _bound(dtype: np.dtype, end: str) -> np.ndarray:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.asarray(getattr(jnp.iinfo(dtype), end), dtype)
-    return np.asarray(np.inf if end == "max" else -np.inf, dtype)
+    position = jnp.broadcast_to(position, terms.shape).astype(np.int32)
+    first = _extreme(access, MIN, position, ids, both(keep, (terms == best) | jnp.isnan(terms)))
+    return jnp.where(first == MIN.identity(first.dtype), -1, first)

@@ -20,6 +20,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jax.lax import GatherDimensionNumbers
 
+from jaxgather._core.reducers import SUM, Addition, Extreme
+
 Shape = tuple[int, ...]  # under `jax.export` a size may be symbolic, and then acts as an integer
 Implementation = Literal["ffi", "xla"] | None
 
@@ -27,8 +29,9 @@ Implementation = Literal["ffi", "xla"] | None
 # each is known by the array that it makes.
 Output = Literal["dense", "table", "weights"]
 
-# The last two give the position in its bag of the first slot that wins, or -1.
-Reduction = Literal["sum", "max", "min", "argmax", "argmin"]
+# A ragged sum may compare the table's keys with the dense array's, element by element. Where they
+# differ, a term is left out or is multiplied by zero. To "count", the table holds its own keys.
+Match = Literal["select", "multiply", "count"]
 
 PADDED_MODES = ("pad", "edge", "wrap")
 
@@ -106,9 +109,13 @@ class Access:
     # dimensions then come after the batch, and are the table's last axes, whole.
     summed: bool = False
     segments: Segments | None = None
-    reduction: Reduction = "sum"  # any other needs segments, and has no derivatives of its own
-    # The user was promised sums in blocks, with the same bits on every run.
-    is_accurate: bool = False
+    reducer: Addition | Extreme = SUM  # an extreme needs segments, and has no derivative here
+    # In place of an extreme: the position in its bag of the first slot that wins, or -1.
+    gives_positions: bool = False
+    match: Match | None = None
+    # Two promises to the user: the same bits on every run, and long sums that are added in blocks.
+    is_repeatable: bool = False
+    sums_in_blocks: bool = False
     unique_indices: bool = False
     indices_are_sorted: bool = False
     implementation: Implementation = None
@@ -171,10 +178,6 @@ class Access:
         start = len(self.table_shape) - len(row)
         whole = [Axis(n, a, None) for a, n in enumerate(self.table_shape)][start:]
         return row == whole and all(a < start for a in self.indexed)
-
-    @property
-    def gives_positions(self) -> bool:
-        return self.reduction in ("argmax", "argmin")
 
     def shape_of(self, output: Output) -> Shape:
         if output == "dense":

@@ -1,8 +1,8 @@
 """The inputs of a job, each known by its role."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, Literal, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -22,8 +22,13 @@ Role = Literal[
     "offsets",
     "table_gate",
     "dense_gate",
+    "table_nans",
+    "dense_nans",
+    "table_keys",
+    "dense_keys",
 ]
 GATES = ("table_gate", "dense_gate")
+LIKE_TABLE, LIKE_DENSE = ("table", "base", "table_keys"), ("dense", "dense_keys")  # in shape
 
 
 class Typed(Protocol):
@@ -52,6 +57,12 @@ class Inputs(Generic[T]):
     # Like a mask, but they only say why slots are skipped; see `_backends/gates.py`.
     table_gate: T | None = None
     dense_gate: T | None = None
+    # The slots in which that side reads a fill of NaN, and its tangent reads zeros.
+    table_nans: T | None = None
+    dense_nans: T | None = None
+    # Of a match. They have no derivative.
+    table_keys: T | None = None
+    dense_keys: T | None = None
 
     def __getitem__(self, role: Role) -> T:
         """The input with this role, which must be there."""
@@ -59,10 +70,13 @@ class Inputs(Generic[T]):
         assert value is not None, role
         return value
 
-    def items(self) -> Iterator[tuple[Role, T]]:
-        for role, held in vars(self).items():
-            group = held if role == "indices" else () if held is None else (held,)
-            yield from ((cast(Role, role), value) for value in group)
+    def items(self) -> list[tuple[Role, T]]:
+        return [
+            (cast(Role, role), value)
+            for role, held in vars(self).items()
+            if held is not None
+            for value in (held if role == "indices" else (held,))
+        ]
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -74,7 +88,11 @@ class Inputs(Generic[T]):
 
     @property
     def without_gates(self) -> "Inputs[T]":
-        return self.replace(table_gate=None, dense_gate=None)
+        return self.replace(table_gate=None, dense_gate=None, table_nans=None, dense_nans=None)
+
+    def without_fill_of(self, role: Role) -> "Inputs[T]":
+        """For a derivative with respect to that input."""
+        return self.replace(**{f"{role}_nans": None}) if role in ("table", "dense") else self
 
     def map(self, fn: Callable[[T], U]) -> "Inputs[U]":
         return with_roles(self.roles, map(fn, self.flat))
@@ -86,4 +104,5 @@ class Inputs(Generic[T]):
 def with_roles(roles: Sequence[Role], values: Iterable[U]) -> Inputs[U]:
     pairs = list(zip(roles, values, strict=True))
     indices = tuple(value for role, value in pairs if role == "indices")
-    return Inputs(indices=indices).replace(**{r: v for r, v in pairs if r != "indices"})
+    fields: dict[str, Any] = {**dict(pairs), "indices": indices}
+    return Inputs(**fields)

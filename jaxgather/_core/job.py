@@ -11,6 +11,7 @@ from jaxgather._core.access import Access, Output, Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.notes import Notes
+from jaxgather._core.reducers import SUM
 
 LONG_SUM = 2**16  # a float32 sum of this many terms, added in turn, can be off by a thousandth
 
@@ -70,7 +71,7 @@ class Job:
         """Whether the order of its slots can change its bits."""
         access = self.access
         adds = access.summed if self.output == "dense" else self.output == "table"
-        return adds and access.reduction == "sum" and jnp.issubdtype(self.dtype, jnp.inexact)
+        return adds and access.reducer == SUM and jnp.issubdtype(self.dtype, jnp.inexact)
 
     @property
     def is_said_sorted(self) -> bool:
@@ -86,7 +87,7 @@ class Job:
         access = self.access
         if not (self.adds_floats and access.is_static and access.may_collide):
             return False
-        is_suspect = access.is_accurate or access.indices_are_sorted or access.density > LONG_SUM
+        is_suspect = access.sums_in_blocks or access.indices_are_sorted or access.density > LONG_SUM
         return is_suspect and math.prod(a.extent for a in access.axes if a.table is None) > LONG_SUM
 
     @property
@@ -94,7 +95,7 @@ class Job:
         """Even if that takes time. A mere hint in JAX's own scatter does not justify it."""
         access = self.access
         return self.may_sum_long and (
-            access.is_accurate or access.density > LONG_SUM or not self.notes.is_planned
+            access.sums_in_blocks or access.density > LONG_SUM or not self.notes.is_planned
         )
 
     def term_dtype(self, inputs: Inputs[Typed]) -> np.dtype:

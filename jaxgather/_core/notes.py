@@ -47,7 +47,9 @@ class Notes:
     table_is_shared: bool = False
     # It stands for a scatter of JAX's that rounds after each addition, and XLA may still do so.
     may_round_early: bool = False
-    fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in words
+    is_fused: bool = False  # `accelerate` made it, so that no row need be stored for each slot
+    was_addition: bool = False  # its base is an array that the program added to its result
+    fused: tuple[str, ...] = ()  # what `accelerate` folded into the job; only `explain` reads it
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
     contraction: tuple[lax.PrecisionLike] | None = None
     # For the winners of a maximum or a minimum, which are picked element by element: how many rows
@@ -71,6 +73,7 @@ class Notes:
         return Notes(
             self.is_planned,
             readers=readers,
+            is_fused=self.is_fused,
             fused=self.fused,
             contraction=self.contraction,
             lookups_per_pick=self.lookups_per_pick,

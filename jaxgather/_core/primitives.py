@@ -147,7 +147,9 @@ def _jvp(
     linear = job.with_access(job.access.with_fill(Fill()))  # a fill is a constant
     for role, tangent in moved.items():
         base = total if output == "table" else None
-        term = bind(linear, inputs.replace(base=base, **{role: tangent}), sharding)
+        term = bind(
+            linear, inputs.without_fill_of(role).replace(base=base, **{role: tangent}), sharding
+        )
         total = term if total is None or base is not None else total + term
     if total is None:
         return result, Zero(jax.typeof(result).to_tangent_aval())
@@ -181,7 +183,9 @@ def _transpose(
             return _resharded(cotangent, aval)
         # The unknown input becomes the output, and the output's cotangent takes its place.
         made = cast(Output, role)
-        swapped = inputs.replace(**{"base": None, made: None, output: cotangent})
+        swapped = inputs.without_fill_of(role).replace(
+            **{"base": None, made: None, output: cotangent}
+        )
         others = cast(Inputs[jax.Array], swapped)
         dtype = _cotangent_dtype(job, made, aval.dtype, others)
         transposed = Job(made, dtype, job.access.with_fill(Fill()), job.notes.of_transpose(made))
@@ -241,6 +245,9 @@ def _batch(
     if all(dim is None for dim in dims):
         return PRIMITIVES[output].bind(*args, **params), None
     job, inputs = unpack(output, args, params)
+    if job.access.match:  # the keys must keep the shapes of the arrays that they belong to
+        args = [_compat.mapped_axis_first(*pair, mapped) for pair in zip(args, dims, strict=True)]
+        dims = [0] * len(args)
     dim_of = dict(zip(inputs.roles, dims, strict=True))
     access, segments = job.access, job.access.segments
 

@@ -6,7 +6,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgather._compat import ShapedArray
-from jaxgather._core.inputs import Inputs, Role
+from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE, Inputs, Role
 from jaxgather._core.job import Job
 
 MeshAxes = tuple[str, ...]  # those over which one axis of an array is split
@@ -47,9 +47,9 @@ def used_by(spec: Iterable[MeshAxes]) -> set[str]:
 def walked(job: Job, role: Role) -> list[int | None]:
     """For each axis of the gathered array, the axis that it walks in the array with this role."""
     access = job.access
-    if role in ("table", "base"):
+    if role in LIKE_TABLE:
         return [axis.table for axis in access.axes]
-    if role == "dense":
+    if role in LIKE_DENSE:
         dense = access.dense_axes
         return [dense.index(axis) if axis in dense else None for axis in access.axes]
     if role == "offsets":

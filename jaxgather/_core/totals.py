@@ -80,7 +80,7 @@ def _layout(term: Term) -> Hashable:
     return (
         tuple(a._replace(batch=None) for a in access.axes[term.outer_rank :]),
         (access.indexed, access.bounds("table"), access.padded, access.wrap_negative_indices),
-        (access.summed, access.is_accurate, access.implementation),
+        (access.summed, access.is_repeatable, access.sums_in_blocks, access.implementation),
         tuple((role, array.dtype) for role, array in term.inputs.items()),
         tuple(array.shape[-1] for array in term.inputs.indices),
     )

@@ -19,6 +19,7 @@ from jaxgather._core.access import Access, Output, Shape
 from jaxgather._core.inputs import GATES, Inputs
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Checked, Notes
+from jaxgather._core.reducers import SUM
 
 
 def register() -> None:
@@ -40,7 +41,7 @@ def _check(output: Output, result: jax.Array, *args: jax.Array, **params: object
         return
     if Checked.PRODUCTS in checked and (inputs.weights is not None or output == "weights"):
         _check_products(job, inputs, counts)
-    if Checked.SUMS in checked and access.reduction == "sum":
+    if Checked.SUMS in checked and access.reducer == SUM:
         _check_sums(job, specs.replicated(result))
 
 
@@ -80,7 +81,9 @@ def _check_products(job: Job, inputs: Inputs[jax.Array], counts: jax.Array | Non
     counts = places.both(counts, places.slots_inside(job, inputs.indices))
 
     def rows(side: Access, array: jax.Array, indices: tuple[jax.Array, ...]) -> jax.Array:
-        copies = dataclasses.replace(side, summed=False, segments=None, reduction="sum")
+        copies = dataclasses.replace(
+            side, summed=False, segments=None, reducer=SUM, gives_positions=False
+        )
         lookup = Job("dense", array.dtype, copies, Notes(checked=Checked(0)))
         return primitives.bind(lookup, Inputs(array, indices=indices))
 

@@ -63,7 +63,7 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
         return xla(obstacle)
     if wanted is None and target.needs_resharding:
         return xla("running per shard would need a collective that XLA's partitioner can avoid")
-    must_repeat = job.access.is_accurate and job.adds_floats and not backend.xla_is_repeatable
+    must_repeat = job.access.is_repeatable and job.adds_floats and not backend.xla_is_repeatable
     # XLA's path sums in blocks only where a segment's slots are adjacent.
     xla_keeps_promises = not (must_repeat or job.must_sum_in_blocks)
     if job.notes.tuned == (target.platform, XLA.kernel) and xla_keeps_promises:

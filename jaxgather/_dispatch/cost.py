@@ -73,7 +73,7 @@ def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
         producers.without_gates.replace(base=None),
     )
     for (role, array), producer in zip(arrays.items(), made_by.flat, strict=True):
-        is_gathered = role == "dense" and job.access.segments is not None
+        is_gathered = role in ("dense", "table_keys", "dense_keys") and bool(job.access.segments)
         if (fuses_inputs or is_gathered) and producer != STORED:
             share = UNSEEN_SHARE if producer == UNSEEN else INDEX_SHARE if role == "indices" else 1
             name = _INPUT_NAMES.get("table" if is_gathered else role, role)

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.sharding import NamedSharding
 
 from jaxgather import _compat
-from jaxgather._backends import places
+from jaxgather._backends import gates, places
 from jaxgather._backends.platforms import native_backend
 from jaxgather._compat import Equation, ShapedArray
 from jaxgather._core import compact, primitives, specs
@@ -71,15 +71,17 @@ def _lower(
         job = job.with_notes(device_count=equation.device_count)
 
     def run_on(platform: str, *flat: jax.Array) -> jax.Array:
-        inputs = with_roles(values.roles, flat)
+        plain, inputs, factor = gates.with_nan_fills(job, with_roles(values.roles, flat))
         there = dataclasses.replace(target, platform=platform)
         if mesh is None:
-            return running.run(there, job, inputs)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return running.run_on_mesh(there, job, inputs, sharding)
+            result = running.run(there, plain, inputs)
+        else:
+            with jax.sharding.use_abstract_mesh(mesh):
+                result = running.run_on_mesh(there, plain, inputs, sharding)
+        return result if factor is None else result * factor
 
     with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
-        results = _emit(equation, job, run_on, values, avals)
+        results = _emit(equation, job, target, run_on, values, avals)
     return reuse.with_repeats_merged(results, values.flat) if target.is_auto_sharded else results
 
 
@@ -97,12 +99,13 @@ def _lower_compact(
         choice = running.chosen(dataclasses.replace(target, platform=platform), job, inputs)
         return choice.backend.run_compact(job, inputs, choice.candidate)
 
-    return _emit(equation, job, run_on, values, avals)
+    return _emit(equation, job, target, run_on, values, avals)
 
 
 def _emit(
     equation: Equation,
     job: Job,
+    target: Target,
     run_on: Callable[..., jax.Array | Sequence[jax.Array]],
     values: Inputs[ir.Value],
     avals: Inputs[ShapedArray],
@@ -118,6 +121,11 @@ def _emit(
             *flat, **{p: functools.partial(run_on, p) for p in platforms}
         )
 
+    if running.observer.get() is None:  # equal layers of a model are traced once
+        key = "jaxgather", job, values.roles, target, equation.result, tuple(platforms)
+        if key not in equation.memo:
+            equation.memo[key] = jax.jit(run, inline=_compat.INLINE_WHILE_TRACING)
+        return equation.emit(equation.memo[key], values.flat, avals.flat)
     return equation.emit(run, values.flat, avals.flat)
 
 
@@ -126,4 +134,6 @@ def _partition(
 ) -> jax.Array:
     job, inputs = primitives.unpack(output, args, params)
     sharding = NamedSharding(jax.sharding.get_abstract_mesh(), result.sharding.spec)
-    return explicit.run_split(job, inputs, sharding, primitives.bind)
+    job, inputs, factor = gates.with_nan_fills(job, inputs)
+    made = explicit.run_split(job, inputs, sharding, primitives.bind)
+    return made if factor is None else made * factor

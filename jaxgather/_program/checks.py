@@ -9,14 +9,13 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxgather import _compat
 from jaxgather._compat import ShapedArray
-from jaxgather._program.graph import bind_equation, value_of
+from jaxgather._program.graph import run_equations
 
 _ORIGINAL = Primitive("jaxgather_original")
 _ORIGINAL.multiple_results = True  # there are none, so JAX drops it before lowering
@@ -107,10 +106,7 @@ def _held(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _run(eqns: Sequence[JaxprEqn], inputs: Sequence[Var], *args: jax.Array) -> None:
-    values: dict[Var, Any] = dict(zip(inputs, args, strict=True))
-    for eqn in eqns:
-        operands = [value_of(values, atom) for atom in eqn.invars]
-        values.update(zip(eqn.outvars, bind_equation(eqn, operands), strict=True))
+    run_equations(eqns, dict(zip(inputs, args, strict=True)))
 
 
 def _batch_original(

@@ -62,7 +62,7 @@ def first_carry(scan: JaxprEqn) -> int:
 
 def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
     """`eqn` itself if nothing inside it changed."""
-    params = _entered(eqn.params, _compat.CONSTRUCTS.get(eqn.primitive.name, {}), rewrite)
+    params = _entered(eqn.params, _compat.programs_held(eqn), rewrite)
     return eqn if params is eqn.params else eqn.replace(params=dict(params))
 
 
@@ -80,9 +80,12 @@ def _jaxpr(jaxpr: AnyJaxpr, rewrite: Rewrite) -> AnyJaxpr:
     return rewrite(jaxpr)
 
 
-def _jaxprs(jaxprs: tuple[AnyJaxpr, ...], rewrite: Rewrite) -> tuple[AnyJaxpr, ...]:
-    changed = tuple(map(rewrite, jaxprs))
-    return jaxprs if all(a is b for a, b in zip(changed, jaxprs, strict=True)) else changed
+def _jaxprs(held: Any, rewrite: Rewrite) -> object:
+    if not isinstance(held, tuple):
+        return rewrite(held) if isinstance(held, Jaxpr | ClosedJaxpr) else held
+    changed = [_jaxprs(part, rewrite) for part in held]
+    is_same = all(a is b for a, b in zip(changed, held, strict=True))
+    return held if is_same else getattr(held, "_make", tuple)(changed)
 
 
 def _traced(traced: jax.stages.Traced, rewrite: Rewrite) -> jax.stages.Traced:

@@ -15,17 +15,30 @@ from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+from jaxgather._core.notes import STORED, Reader
+from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import running
 from jaxgather._dispatch.choice import Choice
-from jaxgather._program import wording
+from jaxgather._program import inlining, wording
 from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.flow import Boundary
+from jaxgather._program.graph import Graph
 from jaxgather._program.inlining import placed_at
 from jaxgather._program.leaves import Leaves, device_of
-from jaxgather._program.sites import is_jax_indexing, why_unsupported
+from jaxgather._program.obstacles import obstacle
+from jaxgather._program.planner import Planner
+from jaxgather._program.sites import is_jax_indexing, site_of, why_unsupported
 from jaxgather._program.sparse.verdicts import verdict_of
 from jaxgather._program.wording import counted, typed
 
 MOST_IN_FULL = 10  # different calls; any more are only listed, under their kernel or reason
+
+_HEADINGS = _NOT_FUSED, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
+    "{n} not fused, with a row for each slot",
+    "{n} construct{s} not entered",
+    "{n} of JAX's gathers and scatters left alone",
+    "{n} gradient{s} of value_and_sparse_grad",
+)
 
 
 class Report(str):
@@ -54,8 +67,9 @@ def explain(
     """Says how each gather and scatter in `fn(*args, **kwargs)` would run under `jax.jit`.
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
-    was fused, the merged loops and the bytes moved. It then lists JAX's own gathers and scatters,
-    with the reason that each was left alone, and which gradients are sparse. Nothing is run. The
+    was fused, the merged loops and the bytes moved. It then lists what stood in the way of each
+    fusion, the constructs that were not entered, JAX's own gathers and scatters with the reason
+    that each was left alone, and which gradients are sparse. Nothing is run. The
     arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of the arguments by default,
     and `"cuda"` needs no GPU.
     """
@@ -81,12 +95,14 @@ def explain(
         parts.append("\n   ".join(lines))
     if smaller := [call for call in calls if call not in largest]:
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
-    if alone := list(_left_alone(open_jaxpr(traced.jaxpr))):
-        parts.append(_listed(f"{len(alone)} of JAX's gathers and scatters left alone", alone))
-    if leaves := list(_gradients(open_jaxpr(traced.jaxpr))):
-        parts.append(
-            _listed(f"{counted(len(leaves), 'gradient')} of value_and_sparse_grad", leaves)
-        )
+    findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
+    for heading, finding in _findings(open_jaxpr(traced.jaxpr)):
+        findings[heading].append(finding)
+    parts += [
+        _listed(heading.format(n=len(x), s="s" * (len(x) > 1)), x)
+        for heading, x in findings.items()
+        if x
+    ]
     return Report("\n\n".join(parts))
 
 
@@ -124,8 +140,8 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
     read_from = inputs["dense" if inputs.table is None else "table"]
     at = ", ".join(map(typed, inputs.indices)) or "no index"
     title = f"{job.name} {typed(read_from)} at {at} -> {typed(job)}, mode {job.access.mode}"
-    if job.access.reduction != "sum":
-        title += f", {job.access.reduction}"
+    if job.access.reducer != SUM:
+        title += f", {'arg' * job.access.gives_positions}{job.access.reducer}"
     kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
     verdict = f"XLA:    {choice.why_xla}" if choice.why_xla else f"native: {kernel}"
     verdict += ", if the layout and the size of a shard allow" * choice.is_provisional
@@ -143,33 +159,53 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
     return _Call(title, verdict, source, tuple(details), read + written, choice.is_provisional)
 
 
-def _left_alone(jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = "") -> Iterator[_Call]:
-    """`within` names the outermost construct around `jaxpr` that `accelerate` does not enter."""
-    for own in jaxpr.eqns:
+def _findings(
+    jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = ""
+) -> Iterator[tuple[str, _Call]]:
+    """Each with its heading. `within` is the outermost construct that is not entered."""
+    eqns, results = inlining.inlined(jaxpr)
+    graph, refusals = Graph(eqns, results), {}
+    if is_planned := any(site and site.job.notes.is_planned for site in map(site_of, eqns)):
+        # Planned once more, the program meets the same refusals.
+        boundary = Boundary.around(jaxpr, STORED, Reader.MEMORY)
+        refusals = Planner().drafted(jaxpr, eqns, results, boundary).refusals
+    for own in eqns:
         eqn, name = own if call is None else placed_at(call, jaxpr, own), own.primitive.name
+        source = functools.partial(_Call, "", source=wording.source(eqn.source_info))
+        programs = [
+            x
+            for x in jax.tree.leaves([*eqn.params.values()])
+            if isinstance(x, Jaxpr | _compat.ClosedJaxpr)
+        ]
+        is_combiner = name.startswith(("scatter", "reduce", "select_and_scatter"))  # of two scalars
+        is_entered = bool(_compat.programs_held(eqn))
+        if (
+            is_planned
+            and eqn.outvars
+            and graph.maker(eqn.outvars[0])
+            and (text := obstacle(graph, refusals, eqn))
+        ):
+            yield _NOT_FUSED, source(f"{wording.operation(eqn)}: {text}")
         if is_jax_indexing(eqn):
             closed = within and f"accelerate does not enter {within}"
             reason = why_unsupported(eqn) or closed or "it is outside accelerate"
-            yield _Call(name, f"{name}: {reason}", wording.source(eqn.source_info))
-        for inner in _programs_in(eqn):
-            closed = within or ("" if name in _compat.CONSTRUCTS else name)
-            yield from _left_alone(inner, eqn, closed)
-
-
-def _gradients(jaxpr: Jaxpr) -> Iterator[_Call]:
-    for eqn in jaxpr.eqns:
+            yield _LEFT_ALONE, source(f"{name}: {reason}")
+        elif name in _compat.EXPANSIONS:
+            yield (
+                _NOT_ENTERED,
+                source(f"{name}: it is outside accelerate, or JAX's own kernel is kept"),
+            )
+        elif (programs and not (is_entered or is_combiner)) or name.partition("_")[0] in (
+            "bcoo",
+            "bcsr",
+            "coo",
+            "csr",
+        ):
+            yield _NOT_ENTERED, source(f"{name}: it is not known to be safe, or to gain")
         if found := verdict_of(eqn):
-            verdict, leaf = found
-            yield _Call("", verdict, leaf)
-        for inner in _programs_in(eqn):
-            yield from _gradients(inner)
-
-
-def _programs_in(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    for value in eqn.params.values():
-        for inner in value if isinstance(value, tuple) else (value,):
-            if isinstance(inner, Jaxpr | _compat.ClosedJaxpr):
-                yield open_jaxpr(inner)
+            yield _GRADIENTS, _Call("", found[0], found[1])
+        for inner in programs:
+            yield from _findings(open_jaxpr(inner), eqn, within or ("" if is_entered else name))
 
 
 def _listed(heading: str, calls: Iterable[_Call]) -> str:

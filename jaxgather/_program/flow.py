@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather._core.notes import STORED, UNSEEN, Reader
-from jaxgather._program.constructs import called_body, is_stacked
+from jaxgather._program.constructs import called_body, is_stacked, open_jaxpr
 from jaxgather._program.graph import live
 from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
 
@@ -24,7 +24,7 @@ _ANY_FUSION = Reader.ELEMENTWISE | Reader.ADDITION
 # These leave the bytes where they are.
 _VIEWS = {
     *("reshape", "squeeze", "copy", "stop_gradient", "name", "pvary", "sharding_constraint"),
-    *("broadcast_in_dim", "transpose", "convert_element_type"),  # if `_is_view` agrees
+    *("broadcast_in_dim", "transpose", "convert_element_type"),  # if `is_view` agrees
 }
 # These take their operands from memory, and leave their results there.
 _UNFUSED = {
@@ -49,6 +49,7 @@ class Boundary(NamedTuple):
 
     sources: tuple[Source, ...]
     readers: tuple[Reader, ...]
+    platforms: tuple[str, ...] | None = None  # of a branch of `platform_dependent`; () is any other
 
     @classmethod
     def around(cls, jaxpr: Jaxpr, producer: str, reader: Reader) -> "Boundary":
@@ -81,8 +82,11 @@ class Flow:
         for atom, reader in zip(results, boundary.readers, strict=True):
             self._of(atom).readers |= reader
         for eqn in reversed(eqns):
-            if not _is_view(eqn):
+            if not is_view(eqn):
                 self._note_operands(eqn)
+
+    def knows(self, var: Var) -> bool:
+        return var in self._storage
 
     def producer(self, atom: Atom) -> str:
         """`STORED` also if it is computed, but some other reader needs it in memory."""
@@ -101,6 +105,9 @@ class Flow:
     def inside(self, eqn: JaxprEqn, body: Jaxpr) -> Boundary:
         """The boundary of one of the programs that `eqn` holds."""
         name = eqn.primitive.name
+        if platforms := eqn.params.get("branches_platforms"):
+            own = platforms[[open_jaxpr(each) for each in eqn.params["branches"]].index(body)]
+            return Boundary.around(body, STORED, Reader.MEMORY)._replace(platforms=own or ())
         if name == "scan":
             sources, readers = self._inside_scan(eqn, body)
         elif name == "while" or (name == "cond" and not self.is_constant(eqn.invars[0])):
@@ -134,7 +141,7 @@ class Flow:
         return self._storage[atom] if isinstance(atom, Var) else _Storage(Source(STORED, True))
 
     def _note_results(self, eqn: JaxprEqn) -> None:
-        if _is_view(eqn):
+        if is_view(eqn):
             self._storage[eqn.outvars[0]] = self._of(eqn.invars[0])
             return
         is_constant = not eqn.effects and all(map(self.is_constant, eqn.invars))
@@ -150,7 +157,7 @@ class Flow:
             storage.is_only_gathered &= site is not None and atom is site.inputs.table
 
 
-def _is_view(eqn: JaxprEqn) -> bool:
+def is_view(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in _VIEWS:
         return False
     before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])

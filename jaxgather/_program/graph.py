@@ -2,23 +2,26 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ClosedJaxpr
 from jaxgather._program.inlining import append_body
 from jaxgather._program.sites import Atom, type_of
 
 # Names for the axes of a value, by which the rules follow them through transposes and broadcasts.
 # An axis of size 1 has None.
 Labels = tuple[int | None, ...]
+
+_SELECTIONS = ("slice", "squeeze", "reshape", "unstack", "broadcast_in_dim", "convert_element_type")
 
 
 class Labelled(NamedTuple):
@@ -64,6 +67,18 @@ def bind_equation(eqn: JaxprEqn, operands: Sequence[object]) -> Sequence[jax.Arr
     return made if eqn.primitive.multiple_results else [made]
 
 
+def run_equations(
+    eqns: Iterable[JaxprEqn],
+    values: dict[Var, Any],
+    bind: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind_equation,
+) -> dict[Var, Any]:
+    """Adds the results of `eqns` to `values`."""
+    for eqn in eqns:
+        results = bind(eqn, [value_of(values, atom) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
+    return values
+
+
 @contextlib.contextmanager
 def at_its_place(eqn: JaxprEqn) -> Iterator[None]:
     """What is traced inside gets the equation's line of source, its name and its mesh."""
@@ -79,6 +94,7 @@ class Graph:
     def __init__(self, eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> None:
         self.eqns = live(eqns, results)
         self._makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+        self._canonical: dict[Hashable, Var] = {}
         self._readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
         for reader, atoms in ((None, results), *((eqn, eqn.invars) for eqn in self.eqns)):
             for atom in atoms:
@@ -93,11 +109,21 @@ class Graph:
     def is_read_once(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and len(self._readers[atom]) == 1
 
-    def is_read_by(self, var: Var, *names: str) -> bool:
-        return any(eqn is not None and eqn.primitive.name in names for eqn in self._readers[var])
+    def readers(self, var: Var) -> list[JaxprEqn | None]:
+        """None stands for the program's results."""
+        return self._readers[var]
 
     def only_reader(self, var: Var) -> JaxprEqn | None:
         return self._readers[var][0] if self.is_read_once(var) else None
+
+    def canonical(self, atom: Atom, depth: int = 4) -> Atom:
+        """One variable for all that select the same, as `edges[0]` does each time it is written."""
+        eqn = self.maker(atom, *_SELECTIONS)
+        if eqn is None or not isinstance(atom, Var) or not depth:
+            return atom
+        source = self.canonical(eqn.invars[0], depth - 1)
+        key = eqn.primitive, *eqn.params.items(), id(source), eqn.outvars.index(atom)
+        return self._canonical.setdefault(key, atom)
 
     def origin(self, value: Labelled) -> Labelled:
         """What `value` is a broadcast, a transpose or a relabelling of."""
@@ -119,9 +145,42 @@ class Graph:
             return None if np.ndim(source.val) else np.asarray(source.val, type_of(source).dtype)
         if cast := self.maker(source, "convert_element_type"):
             inner = self.constant(cast.invars[0])
-            # Any type holds these exactly.
-            return inner.astype(type_of(source).dtype) if inner in (0, 1) else None
+            dtype = type_of(source).dtype
+            # NumPy and XLA may cast other numbers differently.
+            is_safe = inner in (0, 1) or (
+                inner in (np.inf, -np.inf)
+                and dtype.itemsize > 1
+                and jnp.issubdtype(dtype, jnp.floating)
+            )
+            return inner.astype(dtype) if inner is not None and is_safe else None
         return None
+
+    def trace(
+        self, at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]
+    ) -> tuple[list[JaxprEqn], list[Atom]]:
+        """The equations and results of `fn(*args)`, with the line, name and mesh of `at`."""
+        eqns, results = on_arguments(traced_at(at, fn, args), args)
+        stack = at.source_info.name_stack
+        return [
+            e.replace(source_info=e.source_info.replace(name_stack=stack)) for e in eqns
+        ], results
+
+    def rewrite(
+        self, eqn: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom], **terms: Any
+    ) -> "Rewrite | None":
+        """`fn(*args)` in place of `eqn`, or None unless its results have exactly the same types.
+
+        Each result must be the only use of a value that `fn` computes. `terms` are the rewrite's.
+        """
+        if is_laid_out([*args, *eqn.outvars]):
+            return None
+        eqns, results = self.trace(eqn, fn, args)
+        if list(map(_essence, results)) != list(map(_essence, eqn.outvars)):
+            return None
+        names = dict(zip(results, eqn.outvars, strict=True))
+        return Rewrite(
+            [e.replace(outvars=[names.get(v, v) for v in e.outvars]) for e in eqns], **terms
+        )
 
     def is_zeros(self, atom: Atom) -> bool:
         value = self.constant(atom)
@@ -150,38 +209,50 @@ class Rewrite(NamedTuple):
     """Equations that can stand for one, and make the same variables."""
 
     eqns: list[JaxprEqn]
-    spares: Sequence[Atom] = ()  # values that nothing else may need, or the rewrite gains nothing
+    # It is undone if anything still needs one of these values.
+    must_become_dead: Sequence[Atom] = ()
+    needs_kernel: bool = False  # it is undone unless its largest site would run natively
+    is_final: bool = False  # the rules go on seeing the original
 
 
-def rewrite_as(
-    eqn: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom], spares: Sequence[Atom] = ()
-) -> Rewrite | None:
-    """`fn(*args)` in place of `eqn`, or None unless its results have exactly the same types.
+def applied(
+    rules: Iterable[Callable[[Graph, JaxprEqn], Rewrite | None]],
+    eqns: list[JaxprEqn],
+    results: Sequence[Atom],
+) -> list[JaxprEqn]:
+    """After one pass of each rule in turn."""
+    graph = Graph(eqns, results)
+    for rule in rules:
+        rewrites = [(rule(graph, eqn), eqn) for eqn in graph.eqns]
+        if any(done for done, _ in rewrites):
+            graph = Graph(
+                [x for done, eqn in rewrites for x in (done.eqns if done else [eqn])], results
+            )
+    return graph.eqns
 
-    Each result must be the only use of a value that `fn` computes.
-    """
-    given, made = ([type_of(atom) for atom in atoms] for atoms in (args, eqn.outvars))
-    if any(any(aval.sharding.spec.partitions) for aval in (*given, *made)):
-        return None  # the user laid these operations out over a mesh, one by one
-    with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
+
+def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> ClosedJaxpr:
+    given = list(map(type_of, args))
+    with at.ctx.manager, source_info_util.user_context(at.source_info.traceback):
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
         with _compat.tracking_varying_axes(any(a.manual_axis_type.varying for a in given)):
-            traced = jax.make_jaxpr(fn, axis_env=manual)(*given)
-    if traced.consts or list(map(_essence, traced.out_avals)) != list(map(_essence, made)):
-        return None
-    eqns: list[JaxprEqn] = []
-    results = append_body(eqns, traced.jaxpr, args, None)
-    names = dict(zip(results, eqn.outvars, strict=True))
-
-    def placed(new: JaxprEqn) -> JaxprEqn:
-        return new.replace(
-            outvars=[names.get(var, var) for var in new.outvars],
-            source_info=new.source_info.replace(name_stack=eqn.source_info.name_stack),
-        )
-
-    return Rewrite(list(map(placed, live(eqns, results))), spares)
+            return jax.make_jaxpr(fn, axis_env=manual)(*given)
 
 
-def _essence(aval: ShapedArray) -> tuple[object, ...]:
+def on_arguments(program: ClosedJaxpr, args: Sequence[Atom]) -> tuple[list[JaxprEqn], list[Atom]]:
+    """A copy of its equations, and their results."""
+    pairs, eqns = zip(program.consts, program.jaxpr.constvars, strict=True), list[JaxprEqn]()
+    constants = [Literal(np.asarray(value), var.aval) for value, var in pairs]
+    results = append_body(eqns, program.jaxpr, [*constants, *args], is_copy=True)
+    return live(eqns, results), results
+
+
+def is_laid_out(atoms: Iterable[Atom]) -> bool:
+    """Whether the user has placed one of them over Explicit axes, which no rule may change."""
+    return any(any(type_of(atom).sharding.spec.partitions) for atom in atoms)
+
+
+def _essence(atom: Atom) -> tuple[object, ...]:
+    aval = type_of(atom)
     return aval.shape, aval.dtype, aval.weak_type, aval.manual_axis_type

@@ -1,5 +1,7 @@
 """Inlines the calls of `jit` that would hide a site, or what stands next to one, from the rules."""
 
+import collections
+import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +13,7 @@ from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.sites import Atom, can_be_site
 
 # `jnp.where`, `jnp.einsum` and the like are calls of up to about this many equations. A larger call
-# with no site stays one, since JAX lowers it once however often it is used.
+# with no site stays one if it is used again, since JAX then lowers it only once.
 SMALL_CALL = 24
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
@@ -34,36 +36,46 @@ def inlined(jaxpr: Jaxpr) -> tuple[list[JaxprEqn], list[Atom]]:
     """Its equations and results."""
     eqns: list[JaxprEqn] = []
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    return eqns, append_body(eqns, jaxpr, inputs, None)
+    return eqns, append_body(eqns, jaxpr, inputs, runs_once=True)
 
 
 def append_body(
-    eqns: list[JaxprEqn], body: Jaxpr, args: Sequence[Atom], call: JaxprEqn | None
+    eqns: list[JaxprEqn],
+    body: Jaxpr,
+    args: Sequence[Atom],
+    call: JaxprEqn | None = None,
+    is_copy: bool = False,
+    runs_once: bool = False,
 ) -> list[Atom]:
-    """Appends `body` on `args` and returns its results. For a `call` it is a copy, placed there."""
+    """Appends `body` on `args` and returns its results. It gets the place of any `call`."""
     names: dict[Var, Atom] = dict(zip([*body.constvars, *body.invars], args, strict=True))
 
     def renamed(atoms: Sequence[Atom]) -> list[Atom]:
         return [names[atom] if isinstance(atom, Var) else atom for atom in atoms]
 
-    for eqn in body.eqns:
+    inners = list(map(_plain_body, body.eqns))
+    uses = collections.Counter(inners)
+    for eqn, inner in zip(body.eqns, inners, strict=True):
         placed = eqn if call is None else placed_at(call, body, eqn)
-        inner = _plain_body(eqn)
-        if inner is not None and (len(inner.eqns) <= SMALL_CALL or holds_site(inner)):
-            results = append_body(eqns, inner, renamed(eqn.invars), placed)
+        is_once = runs_once and uses[inner] == 1
+        if inner is not None and (is_once or len(inner.eqns) <= SMALL_CALL or holds_site(inner)):
+            results = append_body(eqns, inner, renamed(eqn.invars), placed, True, is_once)
         else:
-            fresh = eqn.outvars if call is None else [Var(var.aval) for var in eqn.outvars]
+            fresh = [Var(var.aval) for var in eqn.outvars] if is_copy else eqn.outvars
             eqns.append(placed.replace(invars=renamed(eqn.invars), outvars=fresh))
             results = list(fresh)
         names.update(zip(eqn.outvars, results, strict=True))
     return renamed(body.outvars)
 
 
+def is_jaxs_own(body: Jaxpr) -> bool:
+    return _JAX_FOLDER + os.sep in (body.debug_info.func_src_info or "")
+
+
 def placed_at(call: JaxprEqn, body: Jaxpr, eqn: JaxprEqn) -> JaxprEqn:
     """An equation of `body`, with the name and source line that it has in this call."""
     # JAX traces a function such as `jnp.take` once, so its equations recall only the first caller.
-    is_jaxs_own = _JAX_FOLDER in (body.debug_info.func_src_info or "")
-    source = call.source_info if is_jaxs_own else eqn.source_info
+    source = call.source_info if is_jaxs_own(body) else eqn.source_info
     stack = call.source_info.name_stack + eqn.source_info.name_stack
     return eqn.replace(source_info=source.replace(name_stack=stack))
 

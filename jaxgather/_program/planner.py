@@ -5,11 +5,11 @@ rule to the notes, and where XLA wins it emits XLA's own operation again.
 """
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, UNSEEN, Reader
@@ -17,40 +17,40 @@ from jaxgather._dispatch import choice
 from jaxgather._program import inlining
 from jaxgather._program.checks import with_originals
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
+from jaxgather._program.draft import Draft, Rule
 from jaxgather._program.flow import Boundary, Flow
-from jaxgather._program.graph import Graph, Rewrite, live
-from jaxgather._program.rules import (
-    bags,
-    casts,
-    gradients,
-    indices,
-    loops,
-    reshapes,
-    segments,
-    updates,
-)
-from jaxgather._program.sites import Site, as_site, has_promise_on_rounding, site_of
+from jaxgather._program.form import indices, matches, select, simplify
+from jaxgather._program.graph import Graph, applied
+from jaxgather._program.hoisting import moves, tables
+from jaxgather._program.rules import casts, gradients, libraries, loops
+from jaxgather._program.sites import Atom, Site, as_site, has_promise_on_rounding, site_of
 
-Rule = Callable[[Graph, JaxprEqn], Rewrite | None]
-
-# XLA's own operations lose nothing by these.
-_ALWAYS: tuple[Rule, ...] = (
+# Each takes one pass, since it must know a value's readers. XLA's own operations lose nothing.
+_BEFORE = (
     loops.round_after_scan,
     gradients.drop_zeros,
     casts.gather_before_cast,
     casts.scatter_after_cast,
     gradients.scatter_into_sum,
-    updates.count_once_for_each_row,
 )
-# These are undone unless the site that they make may run natively.
-_ON_TRIAL: tuple[Rule, ...] = (
+_AFTER = (gradients.join_scatters, gradients.drop_unread_columns)
+
+# These run to a fixed point, on trial. Where two fit, the earlier gains more.
+RULES: tuple[Rule, ...] = (
+    gradients.drop_zeros,
     indices.unstack_indices,
-    reshapes.gather_in_shape,
-    reshapes.scatter_in_shape,
-    segments.fuse_dots,
-    bags.fuse_sum,
-    segments.fuse_messages,
-    bags.fuse_scatter,
+    simplify.subtract_by_adding,
+    simplify.gather_in_shape,
+    tables.hoist,
+    moves.scatter_by_place,
+    moves.contract_by_place,
+    simplify.scatter_in_shape,
+    simplify.split_blocks,
+    simplify.split_scores,
+    simplify.split_cotangents,
+    matches.share_as_factor,
+    simplify.regroup,
+    select.select,
 )
 
 
@@ -59,14 +59,6 @@ class Judge(Protocol):
 
     def verdict(self, site: Site) -> tuple[str, str] | None:
         """A platform and the kernel to run there, or None to leave it to the cost rule."""
-
-
-class _Trial(NamedTuple):
-    """A rewrite that is undone unless its site would run natively."""
-
-    original: JaxprEqn
-    site: Var  # that site's result
-    spares: Sequence[object]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,23 +103,37 @@ class Planner:
             eqns = [self._entered(eqn, flow) for eqn in jaxpr.eqns]
             return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
-        draft = _Draft(jaxpr, boundary)
-        for rule in _ALWAYS:
-            draft.apply(rule)
-        for rule in _ON_TRIAL:
-            draft.apply(rule, on_trial=True)
-        while draft.undo_trials(self._may_gain):
+        original, results = inlining.inlined(jaxpr)
+        arguments = {*jaxpr.constvars, *jaxpr.invars}
+        eqns = applied(_BEFORE, [as_site(eqn, arguments) for eqn in original], results)
+        eqns = applied(_AFTER, self.drafted(jaxpr, eqns, results, boundary).program(), results)
+        flow = Flow(jaxpr, eqns, results, boundary)
+        eqns = with_originals([self._entered(self._noted(e, flow), flow) for e in eqns], original)
+        return jaxpr.replace(eqns=eqns, outvars=results, debug_info=jaxpr.debug_info)
+
+    def drafted(
+        self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: list[Atom], boundary: Boundary
+    ) -> Draft:
+        """`eqns` and `results` stand for those of `jaxpr`."""
+        expand = functools.partial(libraries.expand, boundary.platforms)
+        draft = tables.Tables(Graph(eqns, results), results, (expand, *RULES))
+        while draft.undo_trials(None) or draft.undo_trials(
+            functools.partial(self._why_no_gain, Flow(jaxpr, draft.program(), results, boundary))
+        ):
             pass
-        draft.apply(gradients.join_scatters)
-        eqns, flow = draft.analysed()
-        eqns = [self._entered(self._noted(eqn, flow), flow) for eqn in eqns]
-        eqns = with_originals(eqns, draft.original)
-        return jaxpr.replace(eqns=eqns, outvars=draft.results, debug_info=jaxpr.debug_info)
+        return draft
 
     def _entered(self, eqn: JaxprEqn, flow: Flow) -> JaxprEqn:
         return with_inner_rewritten(
             eqn, lambda inner: self.planned(inner, flow.inside(eqn, open_jaxpr(inner)))
         )
+
+    def _why_no_gain(self, flow: Flow, eqn: JaxprEqn, needs_kernel: bool) -> str | None:
+        if not flow.knows(eqn.outvars[0]) or (site := _with_surroundings(eqn, flow)) is None:
+            return None
+        if site.job.only_copies and site.job.notes.readers == Reader.PART:
+            return "only a part of it is read"
+        return "no kernel would gain" if needs_kernel and not self._may_gain(site) else None
 
     def _may_gain(self, site: Site) -> bool:
         if self.judge is not None and (verdict := self.judge.verdict(site)):
@@ -164,49 +170,3 @@ def _with_surroundings(eqn: JaxprEqn, flow: Flow) -> Site | None:
         table_is_shared=inputs.table is not None and not flow.is_only_gathered(inputs.table),
     )
     return site._replace(job=job)
-
-
-class _Draft:
-    """One level of a program while it is rewritten. Equations stay until the end, needed or not,
-    so that a rewrite can be undone by putting back the one equation that it replaced.
-    """
-
-    def __init__(self, jaxpr: Jaxpr, boundary: Boundary) -> None:
-        self._jaxpr, self._boundary = jaxpr, boundary
-        self.original, self.results = inlining.inlined(jaxpr)
-        arguments = {*jaxpr.constvars, *jaxpr.invars}
-        self._eqns = [as_site(eqn, arguments) for eqn in self.original]
-        self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
-
-    def apply(self, rule: Rule, on_trial: bool = False) -> None:
-        graph, eqns = Graph(self._eqns, self.results), []
-        needed = set(map(id, graph.eqns))
-        for eqn in self._eqns:
-            rewrite = rule(graph, eqn) if id(eqn) in needed else None
-            eqns += [eqn] if rewrite is None else rewrite.eqns
-            if rewrite is not None and on_trial:
-                *_, site = (new.outvars[0] for new in rewrite.eqns if site_of(new))
-                self._trials.setdefault(eqn.outvars[0], []).append(
-                    _Trial(eqn, site, rewrite.spares)
-                )
-        self._eqns = eqns
-
-    def analysed(self) -> tuple[list[JaxprEqn], Flow]:
-        eqns = live(self._eqns, self.results)
-        return eqns, Flow(self._jaxpr, eqns, self.results, self._boundary)
-
-    def undo_trials(self, may_gain: Callable[[Site], bool]) -> bool:
-        """Whether any was undone, which changes the surroundings of the others."""
-        eqns, flow = self.analysed()
-        makers = {var: eqn for eqn in eqns for var in eqn.outvars}
-        originals = {}
-        for var, trials in self._trials.items():
-            if trials and var in makers:
-                site = _with_surroundings(makers[trials[-1].site], flow)
-                assert site is not None
-                if not may_gain(site) or any(rows in makers for rows in trials[-1].spares):
-                    originals[var] = trials.pop().original
-        self._eqns = [
-            originals.get(eqn.outvars[0], eqn) if eqn.outvars else eqn for eqn in self._eqns
-        ]
-        return bool(originals)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from jaxgather import _compat
 from jaxgather._api.arguments import as_fill, as_mode
 from jaxgather._api.lax import gather_geometry, scatter_geometry
 from jaxgather._compat import ShapedArray
@@ -18,12 +19,14 @@ from jaxgather._core.access import Access, Fill
 from jaxgather._core.dtypes import bit_width, sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
+from jaxgather._core.reducers import MAX, MIN
 
 Atom = Var | Literal
 
 SPARSE_UPDATES = 1 / 8  # of the table
 
 _OUTPUTS = {primitive: output for output, primitive in primitives.PRIMITIVES.items()}
+_EXTREMES = {lax.scatter_max_p: MAX, lax.scatter_min_p: MIN}
 
 
 def type_of(atom: Atom) -> ShapedArray:
@@ -74,7 +77,17 @@ def is_jax_indexing(eqn: JaxprEqn) -> bool:
 def why_unsupported(eqn: JaxprEqn) -> str | None:
     """Why one of JAX's gathers or scatters cannot become a site."""
     if eqn.primitive not in (lax.gather_p, lax.scatter_add_p):
-        return "the only scatter with kernels is the one that adds"
+        if may_fuse(eqn):
+            return "it has a kernel only together with a lookup of its updates"
+        return "it has no kernel"
+    return _why_unsupported_types(eqn)
+
+
+def may_fuse(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in (*_EXTREMES, lax.scatter_sub_p) and not _why_unsupported_types(eqn)
+
+
+def _why_unsupported_types(eqn: JaxprEqn) -> str | None:
     table, indices = (type_of(atom).dtype for atom in eqn.invars[:2])
     copies_booleans = eqn.primitive is lax.gather_p and table == jnp.bool_
     if not (jnp.issubdtype(table, jnp.number) or copies_booleans):
@@ -89,7 +102,9 @@ def why_unsupported(eqn: JaxprEqn) -> str | None:
 
 
 def can_be_site(eqn: JaxprEqn) -> bool:
-    return eqn.primitive in _OUTPUTS or (is_jax_indexing(eqn) and not why_unsupported(eqn))
+    is_supported = is_jax_indexing(eqn) and not why_unsupported(eqn)
+    is_hidden = eqn.primitive.name in _compat.EXPANSIONS
+    return is_supported or is_hidden or eqn.primitive in _OUTPUTS or may_fuse(eqn)
 
 
 def as_site(eqn: JaxprEqn, arguments: Container[Var] = ()) -> JaxprEqn:
@@ -100,6 +115,24 @@ def as_site(eqn: JaxprEqn, arguments: Container[Var] = ()) -> JaxprEqn:
     """
     if not is_jax_indexing(eqn) or why_unsupported(eqn):
         return eqn
+    site = like_site(eqn)
+    job, access, base = site.job, site.job.access, site.inputs.base
+    is_update = isinstance(base, Var) and base in arguments and job.dtype.itemsize == 2
+    if is_update and access.is_static and access.density < SPARSE_UPDATES:
+        job = job.with_notes(may_round_early=True)
+    return site._replace(job=job).in_place_of(eqn)
+
+
+def extreme_scatter(eqn: JaxprEqn) -> Site | None:
+    """`.at[].max` or `.at[].min` in the terms of a site. No primitive of ours runs it alone."""
+    if eqn.primitive not in _EXTREMES or not may_fuse(eqn):
+        return None
+    site = like_site(eqn)
+    access = dataclasses.replace(site.job.access, reducer=_EXTREMES[eqn.primitive])
+    return site._replace(job=site.job.with_access(access))
+
+
+def like_site(eqn: JaxprEqn) -> Site:
     table, indices, *updates = eqn.invars
     params, dtype = eqn.params, type_of(table).dtype
     shapes = [type_of(atom).shape for atom in eqn.invars]
@@ -117,11 +150,7 @@ def as_site(eqn: JaxprEqn, arguments: Container[Var] = ()) -> JaxprEqn:
         unique_indices=bool(params["unique_indices"]),
         indices_are_sorted=bool(params["indices_are_sorted"]),
     )
-    job = Job("table" if updates else "dense", dtype, access)
-    is_update = bool(updates) and isinstance(table, Var) and table in arguments
-    if is_update and dtype.itemsize == 2 and access.is_static and access.density < SPARSE_UPDATES:
-        job = job.with_notes(may_round_early=True)
-    return Site(job, inputs, eqn.source_info).in_place_of(eqn)
+    return Site(Job("table" if updates else "dense", dtype, access), inputs, eqn.source_info)
 
 
 def has_promise_on_rounding(jaxpr: Jaxpr) -> bool:

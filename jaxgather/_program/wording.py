@@ -4,10 +4,13 @@ import math
 import re
 
 from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
 
 from jaxgather._backends.plan import Loop, Plan
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+from jaxgather._program.constructs import called_body
+from jaxgather._program.sites import site_of
 
 
 def typed(array: Typed) -> str:
@@ -18,6 +21,13 @@ def source(info: source_info_util.SourceInfo) -> str:
     """As in `model.py:12`."""
     found = re.match(r"(?:.*[/\\])?(.+?:\d+)(?::\d+)? \(", source_info_util.summarize(info))
     return found[1] if found else "unknown"
+
+
+def operation(eqn: JaxprEqn) -> str:
+    """A call has the name of its function, as `relu` does."""
+    if site := site_of(eqn):
+        return site.job.name
+    return body.debug_info.func_name if (body := called_body(eqn)) else eqn.primitive.name
 
 
 def counted(count: int, noun: str) -> str:

@@ -27,7 +27,7 @@ from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.specs import MeshAxes, Spec
-from jaxgather._sharding.collective import sum_over_devices
+from jaxgather._sharding.collective import reduce_over_devices
 from jaxgather._sharding.per_shard import Run, Shard, run_shard
 from jaxgather._sharding.split import Split, split_of
 from jaxgather._sharding.tilings import Grid
@@ -122,15 +122,15 @@ class _PartitionedShard(Shard):
             index = index * size + self.number // self.grid.strides[name] % size
         return index
 
-    def sum_over(self, values: jax.Array, names: MeshAxes) -> jax.Array:
+    def all_reduce(self, names: MeshAxes, values: jax.Array, how: str) -> jax.Array:
         groups = np.array(self.call.groups)
         if len(groups) == 1:
             axis, names = self.scattered or (None, names)
-            return sum_over_devices(values, self.grid.groups(names), axis)
+            return reduce_over_devices(values, how, self.grid.groups(names), axis)
         # Inside a `shard_map`, XLA numbers each group's devices in an order of its own.
         if set(names) != set(self.grid.sizes):
             raise LeftToXlaError("inside shard_map, it would sum over only some of the Auto axes")
-        return sum_over_devices(values, groups)
+        return reduce_over_devices(values, how, groups)
 
     def exchanged_dtype(self, job: Job) -> np.dtype:
         return self.call.exchanged_dtype

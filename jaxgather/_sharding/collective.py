@@ -1,4 +1,4 @@
-"""A sum over devices, for a shard's program that has no `shard_map` around it."""
+"""A sum or a maximum over devices, for a shard's program that has no `shard_map` around it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,25 +14,27 @@ from jaxgather._compat import ShapedArray
 
 Groups = Sequence[Sequence[int]]
 
-_PRIMITIVE = Primitive("jaxgather_sum_over_devices")
+_PRIMITIVE = Primitive("jaxgather_reduce_over_devices")
 _DEVICE_TO_DEVICE = 1
 
 
-def sum_over_devices(values: jax.Array, groups: np.ndarray, axis: int | None = None) -> jax.Array:
-    """Each row of `groups` numbers the devices that share a sum.
+def reduce_over_devices(
+    values: jax.Array, how: str, groups: np.ndarray, axis: int | None = None
+) -> jax.Array:
+    """Each row of `groups` numbers the devices that share a result. `how` is "sum" or "max".
 
-    With an `axis`, each of them in turn gets only its part of the sum along that axis.
+    With an `axis`, each of them in turn gets only its part of the result along that axis.
     """
-    return _PRIMITIVE.bind(values, groups=tuple(map(tuple, groups.tolist())), axis=axis)
+    return _PRIMITIVE.bind(values, how=how, groups=tuple(map(tuple, groups.tolist())), axis=axis)
 
 
-def _abstract_eval(values: ShapedArray, groups: Groups, axis: int | None) -> ShapedArray:
+def _abstract_eval(values: ShapedArray, how: str, groups: Groups, axis: int | None) -> ShapedArray:
     shape = (n // len(groups[0]) if d == axis else n for d, n in enumerate(values.shape))
     return values.update(shape=tuple(shape))
 
 
 def _lower(
-    equation: _compat.Equation, value: ir.Value, groups: Groups, axis: int | None
+    equation: _compat.Equation, value: ir.Value, how: str, groups: Groups, axis: int | None
 ) -> Sequence[ir.Value]:
     element = ir.RankedTensorType(value.type).element_type
     result = ir.RankedTensorType.get(equation.result.shape, element)
@@ -49,7 +51,8 @@ def _lower(
     scalar = ir.RankedTensorType.get([], element)
     body = operation.regions[0].blocks.append(scalar, scalar)
     with ir.InsertionPoint(body):
-        stablehlo.return_([stablehlo.add(*body.arguments)])
+        combine = {"sum": stablehlo.add, "max": stablehlo.maximum}[how]
+        stablehlo.return_([combine(*body.arguments)])
     return list(operation.results)
 
 

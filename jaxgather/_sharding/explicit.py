@@ -19,8 +19,8 @@ class _MappedShard(Shard):
     def index(self, names: MeshAxes) -> jax.Array:
         return lax.axis_index(names)
 
-    def sum_over(self, values: jax.Array, names: MeshAxes) -> jax.Array:
-        return lax.psum(values, names)
+    def all_reduce(self, names: MeshAxes, values: jax.Array, how: str) -> jax.Array:
+        return getattr(lax, f"p{how}")(values, names)
 
     def exchanged_dtype(self, job: Job) -> np.dtype:
         return sum_dtype(job.dtype)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgather._backends import places
+from jaxgather._backends import places, xla_segments
 from jaxgather._core import specs
 from jaxgather._core.access import Fill
 from jaxgather._core.dtypes import bit_width, widened
 from jaxgather._core.inputs import GATES, Inputs
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED
+from jaxgather._core.reducers import SUM
 from jaxgather._core.specs import MeshAxes
 from jaxgather._sharding.split import Split
 
@@ -29,7 +31,8 @@ class Shard(abc.ABC):
     def index(self, names: MeshAxes) -> jax.Array: ...
 
     @abc.abstractmethod
-    def sum_over(self, values: jax.Array, names: MeshAxes) -> jax.Array: ...
+    def all_reduce(self, names: MeshAxes, values: jax.Array, how: str) -> jax.Array:
+        """`how` is "sum" or "max"."""
 
     @abc.abstractmethod
     def exchanged_dtype(self, job: Job) -> np.dtype:
@@ -74,10 +77,17 @@ def run_shard(how: Split, inputs: Inputs[jax.Array], run: Run, shard: Shard) -> 
         # An unread slot is zeros on every shard, so one of them supplies the fill values.
         filled = places.with_fills(job, found, inside, inputs.mask)
         return _merge_bits(lax.select(shard.index(reduced) == 0, filled, found), reduced, shard)
-    wide = shard.exchanged_dtype(job)
+    wide, all_reduce = shard.exchanged_dtype(job), functools.partial(shard.all_reduce, reduced)
     part = run(job.with_access(local).with_dtype(wide), inputs.replace(base=None))
-    total = shard.sum_over(part, reduced)
-    return (total if inputs.base is None else widened(inputs.base, wide) + total).astype(job.dtype)
+    if access.reducer == SUM:
+        total = SUM.across_devices(part, all_reduce)
+        total = total if inputs.base is None else widened(inputs.base, wide) + total
+        return total.astype(job.dtype)
+    # A segment with no slot on this shard holds zero, which must not win.
+    counts = xla_segments.slot_counts(job.with_access(local), inputs)
+    part = jnp.where(counts > 0, part, access.reducer.identity(wide))
+    best = access.reducer.across_devices(part, all_reduce)
+    return jnp.where(all_reduce(counts, "sum") > 0, best, 0).astype(job.dtype)
 
 
 def _without_padding(
@@ -115,5 +125,5 @@ def _merge_bits(values: jax.Array, names: MeshAxes, shard: Shard) -> jax.Array:
         return _merge_bits(values.astype(np.uint8), names, shard) != 0
     width = bit_width(values.dtype)
     bits = lax.bitcast_convert_type(values, jnp.dtype(f"uint{width}"))
-    merged = shard.sum_over(bits.astype(f"uint{max(width, 8)}"), names).astype(bits.dtype)
+    merged = shard.all_reduce(names, bits.astype(f"uint{max(width, 8)}"), "sum").astype(bits.dtype)
     return lax.bitcast_convert_type(merged, values.dtype)

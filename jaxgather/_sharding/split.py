@@ -23,8 +23,9 @@ from collections.abc import Iterable, Mapping
 
 from jaxgather._core import specs
 from jaxgather._core.access import Shape
-from jaxgather._core.inputs import Inputs, Role, Typed
+from jaxgather._core.inputs import LIKE_TABLE, Inputs, Role, Typed
 from jaxgather._core.job import Job
+from jaxgather._core.reducers import SUM
 from jaxgather._core.specs import MeshAxes, Spec
 
 
@@ -41,7 +42,7 @@ class Split:
         for names, own in zip(self.work, specs.walked(self.job, role), strict=True):
             if own is not None and shape[own] != 1:
                 spec[own] = names
-        if role in ("table", "base"):
+        if role in LIKE_TABLE:
             spec = [self.indexed.get(a, names) for a, names in enumerate(spec)]
         return spec
 
@@ -59,6 +60,8 @@ class Split:
     def scattered_as(self, wanted: Spec) -> tuple[int, MeshAxes] | None:
         """An axis of the result that is `wanted` split further by just the reduced axes."""
         job = self.job
+        if job.access.reducer != SUM:
+            return None
         for d, (have, want) in enumerate(
             zip(self.spec(job.output, job.shape), wanted, strict=True)
         ):
@@ -96,13 +99,13 @@ def split_of(job: Job, given: Inputs[Spec], wanted: Spec, mesh: Mapping[str, int
     table = wanted if job.output == "table" else given["table"]
     # A window that is wider than one element along an indexed axis could span two shards.
     is_thin = {a: access.slice_sizes[a] == 1 for a in access.indexed}
-    only_adds = access.reduction == "sum"  # which is how the shards' results are combined
-    can_split = only_adds and (not access.padded or all(is_thin.values()))
+    can_combine = not access.gives_positions  # the results of the shards
+    can_split = can_combine and (not access.padded or all(is_thin.values()))
     indexed = {a: table[a] for a in access.indexed if table[a] and is_thin[a] and can_split}
 
     def options(splitters: Iterable[tuple[Role, Spec]]) -> list[list[MeshAxes]]:
         proposed = zip(specs.proposals(job, splitters), access.axes, strict=True)
-        whole = () if only_adds else access.bag_axes
+        whole = () if can_combine else access.bag_axes
         return [
             [] if axis.extent == 1 or axis.table in access.indexed or axis.batch in whole else found
             for found, axis in proposed

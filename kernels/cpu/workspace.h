@@ -128,8 +128,9 @@ struct SegmentTiles {
     size = lesser(int64_t{1} << shift, rows) * plan.run;
     count = ceil_div(rows, int64_t{1} << shift);
     share_terms = greater(ceil_div(config.hub_rows, 4), size * size_of(plan.sum_type) / 8);
-    pay = plan.reduction == Reduction::kSum && !plan.capacity && plan.rows >= rows &&
-          row_bytes <= 4 * config.short_row_bytes && count <= int64_t{1} << config.digit_bits &&
+    pay = plan.reduction == Reduction::kSum && plan.match == Match::kNone && !plan.capacity &&
+          plan.rows >= rows && row_bytes <= 4 * config.short_row_bytes &&
+          count <= int64_t{1} << config.digit_bits &&
           (count == 1 || Digits(rows, config).passes > 1);
   }
 

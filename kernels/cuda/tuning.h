@@ -267,8 +267,8 @@ inline bool is_flat(const Plan& plan) {
                          (!plan.has_weights || plan.weight.of[0] == plan.parts));
   return plan.segments && plan.rank == 1 && plan.bag == plan.rows && has_plain_indices &&
          steps_by_row && !plan.has_mask && !plan.has_offsets && !plan.capacity &&
-         can_number_cells(plan) && index.size * plan.run == plan.table_size &&
-         plan.run <= INT32_MAX / 2;
+         plan.match == Match::kNone && can_number_cells(plan) &&
+         index.size * plan.run == plan.table_size && plan.run <= INT32_MAX / 2;
 }
 
 // A thread takes a *chunk* of rows in steps of one warp's worth. Short segments get short chunks,

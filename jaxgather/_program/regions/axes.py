@@ -6,12 +6,16 @@ of any axis that is in no link, and so an unknown primitive mixes them all.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from jaxgather._core.access import Shape
+from jaxgather._core.reducers import REDUCERS, SUM, Reducer
+from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.inlining import inlined, is_jaxs_own
+from jaxgather._program.sites import type_of
 
 Axes = tuple[
     int | None, ...
@@ -21,7 +25,7 @@ Axes = tuple[
 class Link(NamedTuple):
     operands: Axes
     results: Axes
-    reducer: str = ""  # such as "sum" or "max", if the results lack the axis
+    reducer: Reducer | None = None  # if the results lack the axis
 
 
 ELEMENTWISE = {
@@ -35,8 +39,6 @@ ELEMENTWISE = {
     *("real", "imag", "conj", "complex", "convert_element_type", "bitcast_convert_type"),
     *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
 }
-
-REDUCERS = {f"reduce_{name}": name for name in ("sum", "prod", "max", "min", "and", "or")}
 
 # These keep their operands' axes in place. Each function gives the axes that the equation mixes.
 _MIXED: dict[str, Callable[[Mapping[str, Any], Shape], list[int]]] = {
@@ -52,12 +54,40 @@ _MIXED: dict[str, Callable[[Mapping[str, Any], Shape], list[int]]] = {
 }
 
 
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    """Also a function such as `relu`. Only JAX's own are trusted to have a derivative that is."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return eqn.primitive.name in ELEMENTWISE
+    body, result = open_jaxpr(eqn.params["call_jaxpr"]), type_of(eqn.outvars[0])
+    if not is_jaxs_own(body) or body.constvars or result.manual_axis_type.varying:
+        return False
+    kinds = {(type_of(atom).shape or result.shape, type_of(atom).dtype) for atom in eqn.invars}
+    return kinds == {(result.shape, result.dtype)} and all(
+        is_elementwise(inner) or {type_of(atom).shape for atom in inner.invars} == {()}
+        for inner in inlined(body)[0]
+    )
+
+
+def links_through(eqn: JaxprEqn, position: int, axes: Sequence[int | None]) -> list[Link] | None:
+    """The link of each of these axes of one array, counting the operands and then the results.
+
+    None if the equation mixes one of them, or changes its size.
+    """
+    shapes = [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
+    found = {}
+    for link in links_of(eqn):
+        own = (*link.operands, *link.results)
+        if len({shape[a] for shape, a in zip(shapes, own, strict=True) if a is not None}) == 1:
+            found[own[position]] = link
+    return [found[axis] for axis in axes] if found.keys() >= set(axes) else None
+
+
 def links_of(eqn: JaxprEqn) -> list[Link]:
     name, params = eqn.primitive.name, eqn.params
     before, after = (
         [getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (eqn.invars, eqn.outvars)
     )
-    if name in ELEMENTWISE:
+    if is_elementwise(eqn):
         return list(_elementwise(before, after[0]))
     if name in _MIXED:
         mixed, ranked = _MIXED[name](params, before[0]), [s for s in (*before, *after) if s]
@@ -131,4 +161,4 @@ def _contracted(dot: JaxprEqn, operands: list[Shape]) -> Iterator[Link]:
     for d, axes in enumerate([*zip(*batch, strict=True), *free]):
         yield Link(axes, (d,))
     for axes in zip(*contracted, strict=True):
-        yield Link(axes, (None,), "sum")
+        yield Link(axes, (None,), SUM)

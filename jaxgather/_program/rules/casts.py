@@ -16,7 +16,8 @@ from jaxgather._core.access import Fill
 from jaxgather._core.dtypes import really_rounded, sum_dtype
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
-from jaxgather._program.graph import Graph, Rewrite, rewrite_as
+from jaxgather._core.reducers import SUM
+from jaxgather._program.graph import Graph, Rewrite
 from jaxgather._program.sites import site_of, type_of
 
 _CAST = "a cast"
@@ -24,14 +25,14 @@ _CAST = "a cast"
 
 def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     site = site_of(eqn)
-    if site is None or not site.is_open or site.inputs.table is None:
+    if site is None or not site.is_open or site.inputs.table is None or site.job.notes.is_fused:
         return None
     job, table = site.job, site.inputs.table
     cast, narrow = graph.maker(table, "convert_element_type"), type_of(table).dtype
     if cast is None or not graph.is_read_once(table) or job.access.density > 1:
         return None
     wide = type_of(cast.invars[0]).dtype
-    if narrow == wide or sum_dtype(narrow) != wide or job.access.reduction != "sum":
+    if narrow == wide or sum_dtype(narrow) != wide or job.access.reducer != SUM:
         return None
     fill = Fill(*(value.astype(wide).tobytes() for value in job.access.fill.values(narrow)))
     copies = dataclasses.replace(job.access, summed=False, segments=None, fill=fill)
@@ -44,7 +45,7 @@ def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         rows = really_rounded(primitives.bind(lookup, selectors).astype(narrow))
         return rows if job.only_copies else _on_its_rows(job, arrays, rows)
 
-    return rewrite_as(eqn, gathered, inputs.flat)
+    return graph.rewrite(eqn, gathered, inputs.flat)
 
 
 def _on_its_rows(job: Job, inputs: Inputs[jax.Array], rows: jax.Array) -> jax.Array:
@@ -70,4 +71,4 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         with site.at_its_line():
             return primitives.bind(job, with_roles(site.inputs.roles, args))
 
-    return rewrite_as(eqn, scattered, site.inputs.flat)
+    return graph.rewrite(eqn, scattered, site.inputs.flat)

@@ -16,10 +16,9 @@ from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import with_roles
 from jaxgather._core.totals import Sum, Term
-from jaxgather._program.graph import Graph, Rewrite, rewrite_as
+from jaxgather._program.graph import Graph, Rewrite, bind_equation, is_laid_out
+from jaxgather._program.regions.axes import links_through
 from jaxgather._program.sites import Atom, Site, site_of, type_of
-
-_ADDITION = "an addition"
 
 
 class Addends(NamedTuple):
@@ -103,12 +102,9 @@ def drop_zeros(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     site = site_of(eqn)
     if site is None or site.inputs.base is None or not graph.is_zeros(site.inputs.base):
         return None
-    inputs = site.inputs.replace(base=None)
-
-    def cleared(*args: jax.Array) -> jax.Array:
-        return primitives.bind(site.job, with_roles(inputs.roles, args))
-
-    return rewrite_as(eqn, cleared, inputs.flat)
+    if is_laid_out([*eqn.invars, *eqn.outvars]):
+        return None
+    return Rewrite([site._replace(inputs=site.inputs.replace(base=None)).in_place_of(eqn)])
 
 
 def scatter_into_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -123,11 +119,15 @@ def scatter_into_sum(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     def added(*args: jax.Array) -> jax.Array | None:
         total = functools.reduce(lax.add, args[:count]) if count else None
         for job, inputs in parts.terms(args[count:]):
-            job = job if total is None else job.with_fused(_ADDITION)
+            job = (
+                job
+                if total is None
+                else job.with_fused("an addition").with_notes(was_addition=True)
+            )
             total = primitives.bind(job, inputs.replace(base=total))
         return total
 
-    return rewrite_as(eqn, added, [*parts.arrays, *parts.scatter_inputs])
+    return graph.rewrite(eqn, added, [*parts.arrays, *parts.scatter_inputs])
 
 
 def join_scatters(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -140,7 +140,7 @@ def join_scatters(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         return None
     chain, base = _chain(graph, last.inputs.base)
     is_narrow = sum_dtype(last.job.dtype) != last.job.dtype
-    if not chain or not (is_narrow or _ADDITION in last.job.notes.fused):
+    if not chain or not (is_narrow or last.job.notes.was_addition):
         return None
     parts = Addends([] if base is None else [base], [*chain, last])
 
@@ -150,4 +150,25 @@ def join_scatters(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             summed = summed.plus(term, primitives.bind)
         return summed.rounded
 
-    return rewrite_as(eqn, added, [*parts.arrays, *parts.scatter_inputs])
+    return graph.rewrite(eqn, added, [*parts.arrays, *parts.scatter_inputs])
+
+
+def drop_unread_columns(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """The cotangent of a concatenation is split, and some parts may now be made by place."""
+    dot = graph.maker(eqn.invars[0], "dot_general") if eqn.primitive.name == "split" else None
+    if dot is None or not graph.is_read_once(eqn.invars[0]) or all(map(graph.readers, eqn.outvars)):
+        return None
+    ends, links = (
+        list(itertools.accumulate(eqn.params["sizes"], initial=0)),
+        links_through(dot, 2, [eqn.params["axis"]]),
+    )
+
+    def parts(*operands: jax.Array) -> list[jax.Array]:
+        pairs = list(zip(operands, links[0].operands if links else (), strict=True))
+        cut = (
+            [x if a is None else lax.slice_in_dim(x, *part, axis=a) for x, a in pairs]
+            for part in itertools.pairwise(ends)
+        )
+        return [bind_equation(dot, each)[0] for each in cut]
+
+    return graph.rewrite(eqn, parts, dot.invars)

@@ -18,14 +18,14 @@ from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.totals import Sum, Term
 from jaxgather._program import constructs, inlining
 from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.graph import Graph, Rewrite, live, rewrite_as
+from jaxgather._program.graph import Graph, Rewrite, live
 from jaxgather._program.rules.gradients import Addends, addends
 from jaxgather._program.sites import Atom, as_site, type_of
 
 _STEPS = "the steps of a scan"
 
 
-def round_after_scan(_: Graph, eqn: JaxprEqn) -> Rewrite | None:
+def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if eqn.primitive.name != "scan" or eqn.effects or not isinstance(eqn.params["length"], int):
         return None
     body, length = open_jaxpr(eqn.params["jaxpr"]), eqn.params["length"]
@@ -75,7 +75,7 @@ def round_after_scan(_: Graph, eqn: JaxprEqn) -> Rewrite | None:
             outputs[c] = outputs[c].astype(first[c].dtype)
         return outputs
 
-    return rewrite_as(eqn, rewritten, eqn.invars)
+    return graph.rewrite(eqn, rewritten, eqn.invars)
 
 
 def _scatters_into(graph: Graph, before: Var, after: Atom) -> Addends | None:

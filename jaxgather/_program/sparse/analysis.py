@@ -15,8 +15,9 @@ from jaxgather._core.access import Shape
 from jaxgather._program import inlining
 from jaxgather._program.checks import with_originals
 from jaxgather._program.constructs import first_carry, open_jaxpr
-from jaxgather._program.graph import Graph, live
-from jaxgather._program.rules import bags, segments
+from jaxgather._program.form import lift, select
+from jaxgather._program.graph import Graph, Rewrite
+from jaxgather._program.hoisting.tables import Tables
 from jaxgather._program.sites import Atom, as_site, site_of, type_of
 from jaxgather._program.sparse.slots import row_axis, why_not_rows
 
@@ -80,27 +81,23 @@ class Level:
 
         Also the scatters whose masks came from a `where` around the lookup.
         """
-        eqns, newly_masked = [], set()
-        for eqn in self.graph.eqns:
-            site, made = site_of(eqn), eqn.outvars[0] if eqn.outvars else None
-            rewrite = None
-            if site is not None and made in self.sparse and site.inputs.mask is None:
-                rewrite = segments.fuse_messages(self.graph, eqn) or bags.fuse_scatter(
-                    self.graph, eqn
-                )
-            new = None if rewrite is None else site_of(rewrite.eqns[-1])
-            if (
-                rewrite
-                and new
-                and made
-                and not why_not_rows(new.job, new.types, self.sparse[made].rows)
-            ):
-                eqns += rewrite.eqns
-                newly_masked.add(made)
-            else:
-                eqns.append(eqn)
+        newly_masked = set()
+
+        def if_still_rows(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+            site, (made,) = site_of(eqn), eqn.outvars
+            is_plain = site is not None and made in self.sparse and site.inputs.mask is None
+            form = lift.lift(draft, eqn) if is_plain else None
+            rewrite = form and select.select_sum(draft, form)
+            if not isinstance(rewrite, Rewrite) or (new := site_of(rewrite.eqns[-1])) is None:
+                return None
+            if why_not_rows(new.job, new.types, self.sparse[made].rows):
+                return None
+            newly_masked.add(made)
+            return rewrite
+
+        eqns = Tables(self.graph, self.results, [if_still_rows], hoists=False).program()
         unmade = {var for var, found in self.sparse.items() if found.step is not Step.CONSTRUCT}
-        return with_originals(live(eqns, self.results), self._original, unmade), newly_masked
+        return with_originals(eqns, self._original, unmade), newly_masked
 
 
 def has_rows(shape: Shape) -> bool:

@@ -16,6 +16,7 @@ from jaxgather._backends.cpu_costs import FRESH_TABLE_BYTES
 from jaxgather._core import specs
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike
+from jaxgather._core.reducers import PRODUCT, SUM
 from jaxgather._program.graph import Graph, Labelled, arranged, bind_equation, live, value_of
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
@@ -25,15 +26,6 @@ from jaxgather._program.sparse.slots import take_rows
 from jaxgather._program.sparse.untouched import Untouched
 
 BLOCK_BYTES = 2**20  # of each array; a smaller block would not keep XLA's threads busy
-
-_COMBINE = {
-    "sum": jnp.add,
-    "prod": jnp.multiply,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-}
 
 Values = dict[Var, Any]
 
@@ -88,9 +80,8 @@ class _Rows:
         return list(map(self.of, eqn.invars, self.table.region.links[id(eqn)].operands))
 
     def _bind(self, eqn: JaxprEqn) -> Sequence[jax.Array]:
-        return bind_resized(
-            eqn, self.table.region.links[id(eqn)], self._operands(eqn), self._resize
-        )
+        link = self.table.region.links[id(eqn)]
+        return bind_resized(eqn, self._operands(eqn), {link: self._resize})
 
     def _resize(self, size: int) -> int:
         return size // self.table.length * len(self.rows)
@@ -121,14 +112,15 @@ class _Rows:
         """Over all the table's rows: the touched ones, and what each of the others contributes."""
         table, is_used = self.table, self.rows < self.table.length
         link, dtype = table.region.links[id(eqn)], type_of(eqn.outvars[0]).dtype
+        assert link.reducer is not None
         operands = []
         for array, axis in zip(self._operands(eqn), link.operands, strict=True):
             assert axis is not None
             counts = jnp.repeat(is_used, array.shape[axis] // len(is_used))
             counts = lax.expand_dims(counts, [d for d in range(array.ndim) if d != axis])
-            operands.append(jnp.where(counts, array, _identity(link.reducer, array.dtype)))
+            operands.append(jnp.where(counts, array, link.reducer.identity(array.dtype)))
         (touched,) = bind_equation(eqn, operands)
-        if link.reducer == "sum" and table.contributions[eqn.outvars[0]] is Untouched.ZERO:
+        if link.reducer == SUM and table.contributions[eqn.outvars[0]] is Untouched.ZERO:
             return touched
 
         others = table.length - is_used.sum(dtype=np.int32)
@@ -137,11 +129,11 @@ class _Rows:
         else:
             zeros = jnp.zeros_like(self.values[table.gradient][:1])
             (each,) = self.at(self.rows[:1], zeros, {})._bind(eqn)
-        if link.reducer in ("sum", "prod"):
+        if link.reducer in (SUM, PRODUCT):
             wide = each.astype(sum_dtype(dtype))
-            repeat = jnp.multiply if link.reducer == "sum" else jnp.power
+            repeat = jnp.multiply if link.reducer == SUM else jnp.power
             each = repeat(wide, others.astype(wide.dtype)).astype(dtype)
-        return jnp.where(others > 0, _COMBINE[link.reducer](touched, each), touched)
+        return jnp.where(others > 0, link.reducer.combine(touched, each), touched)
 
     def written(self) -> Values:
         """Each of the table's arrays, with these rows replaced by their new values."""
@@ -154,16 +146,6 @@ class _Rows:
                 array = jnp.moveaxis(array, 0, axis)
             arrays[old] = array
         return arrays
-
-
-def _identity(reducer: str, dtype: np.dtype) -> np.ndarray:
-    if reducer in ("max", "min") and dtype != np.bool_:
-        is_integer = jnp.issubdtype(dtype, jnp.integer)
-        low, high = (
-            (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
-        )
-        return np.asarray(low if reducer == "max" else high, dtype)
-    return np.asarray({"prod": 1, "and": -1, "min": 1}.get(reducer, 0)).astype(dtype)
 
 
 def _scratch_bytes(parts: Sequence[_Rows]) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxgather._api.take import take_geometry
-from jaxgather._backends import segments
+from jaxgather._backends import gates, segments, xla_segments
 from jaxgather._backends.places import (
     INT32_ROOM,
     both,
@@ -110,7 +110,12 @@ def why_not_rows(job: Job, inputs: Inputs[Typed], rows: int) -> str | None:
     if job.output == "weights":
         return "it weighs the rows of a lookup"
     if job.output == "dense":
-        is_ragged = inputs.segment_ids is not None and access.bag_axes.start == 0 and axis == 0
+        is_ragged = (
+            inputs.segment_ids is not None
+            and not access.match
+            and access.bag_axes.start == 0
+            and axis == 0
+        )
         return None if is_ragged and not _walks_table_in_bag(access) else "a sum reads all its rows"
     if axis not in access.indexed or _walks_table_in_bag(access):
         return "a gather reads it along another axis than 0"
@@ -138,7 +143,9 @@ def slots_of(job: Job, inputs: Inputs[jax.Array], rows: int, touch_masked: bool)
     """What `job` adds, apart from its base. It must pass `why_not_rows`."""
     if job.access.is_empty:
         return []
-    inputs = inputs.replace(base=None)
+    job, inputs, _ = gates.with_nan_fills(job, inputs.replace(base=None))
+    if job.access.match:
+        job, inputs = xla_segments.as_plain_scatter(job, inputs)
     # What a ragged job looks up may be a whole table too, and must stay where it is.
     looked_up = "table" if job.output == "dense" else "dense" if job.access.segments else None
     inputs = with_roles(
@@ -250,7 +257,12 @@ def _of_winners(job: Job, inputs: Inputs[jax.Array], rows: int) -> Slots:
     distinct, _ = summed([nothing], rows, np.dtype(np.float32))
     shape = tuple(len(distinct) if a == axis else n for a, n in enumerate(job.shape))
     shorter = dataclasses.replace(
-        access, table_shape=shape, mode="fill", wrap_negative_indices=False, is_accurate=True
+        access,
+        table_shape=shape,
+        mode="fill",
+        wrap_negative_indices=False,
+        is_repeatable=True,
+        sums_in_blocks=True,
     )
     arrays = Inputs(indices=(compact.places_among(distinct, picks)[..., None],), dense=inputs.dense)
     sums = primitives.bind(Job("table", sum_dtype(job.dtype), shorter, _UNCHECKED), arrays)
@@ -297,7 +309,8 @@ def _as_scatter(slots: Slots, rows: int, dtype: np.dtype) -> tuple[Job, Inputs[j
     dense = slots.dense.reshape(len(slots.dense), heads, -1)
     access = dataclasses.replace(
         flat_access(len(slots.rows), (rows, *dense.shape[1:]), len(dense)),
-        is_accurate=True,
+        is_repeatable=True,
+        sums_in_blocks=True,
         implementation=slots.implementation,
     )
     inputs = Inputs(

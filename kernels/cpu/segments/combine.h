@@ -30,6 +30,7 @@ struct Operands {
   Type source_type;
   int64_t run, parts;
   const Sum* weights;
+  const Sum *source_keys, *result_keys;  // of a match
   Ranking<Sum> ranking;
   const int32_t* rows;
   bool straddles;  // whether a row's vectors may start in the middle of a cache line
@@ -146,6 +147,38 @@ void combine(const Operands<Sum>& from, const SegmentGroup<Sum> group) {
         Source::kTyped ? Accumulator<Sum, 1>::kMostVectors * kLanes<Sum> : kLanes<Sum>;
     for_each_vector<kMost>(width, pass);
   }
+}
+
+// Sums the terms whose keys equal those of their segment.
+template <class Sum, Match kMatch>
+void combine_matching(const Operands<Sum>& from, const SegmentGroup<Sum> group) {
+  const Sum *source = static_cast<const Sum*>(from.source), *keys = from.source_keys;
+  const int64_t* ahead = from.offsets + from.ahead;
+  for_each_vector<4 * kLanes<Sum>>(from.run, [&](int64_t column, auto columns) JG_INLINED {
+    constexpr int kWidth = lesser<int>(columns, kLanes<Sum>), kCount = columns / kWidth;
+    using Values = Lanes<Sum, kWidth>;
+    for (int s = 0, t = group.starts[0]; s < group.count; ++s) {
+      const int64_t row = group.destinations[t];
+      const Sum* wanted = from.result_keys + row * from.run + column;
+      Adding<Sum, kWidth> own[kCount] = {};
+      for (const int end = group.starts[s + 1]; t < end; ++t) {
+        for (int i = 0; i < columns; i += kCacheLine / sizeof(Sum)) {
+          __builtin_prefetch(keys + ahead[t] + column + i);
+          if constexpr (kMatch != Match::kCount) __builtin_prefetch(source + ahead[t] + column + i);
+        }
+#pragma GCC unroll 4
+        for (int v = 0; v < kCount; ++v) {
+          const int64_t at = from.offsets[t] + column + v * kWidth;
+          const auto matches = load<Values>(keys + at) == load<Values>(wanted + v * kWidth);
+          const Values term = kMatch == Match::kCount ? Values{} + 1 : load<Values>(source + at);
+          own[v].sums += matches ? term : kMatch == Match::kMultiply ? term * 0 : Values{};
+        }
+      }
+      Sum* running = group.results + row * group.pitch + column;
+#pragma GCC unroll 4
+      for (int v = 0; v < kCount; ++v) put(own[v], running + v * kWidth, from.run, group.continues);
+    }
+  });
 }
 
 // Adds each of the terms [begin, end) to its own row of `sums`, whose first row is `origin`.

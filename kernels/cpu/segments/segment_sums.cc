@@ -62,6 +62,10 @@ class SegmentSums {
       const bool falls = plan_.has_offsets && !terms.are_in_order(task_size);
       return falls ? clear_together(0, result_rows_) : add_in_order(terms, task_size);
     }
+    if (plan_.match != Match::kNone) {
+      if (!terms.are_in_order(task_size)) terms.sort();
+      return add_in_order(terms, task_size);
+    }
     // Finding short segments of tiny rows costs more than adding each row where it belongs.
     // A plain scatter has a leaner loop for that, which wins on longer segments too.
     const int64_t longest = plan_.segments ? kShortSegment : 5 * kShortSegment / 2;
@@ -124,6 +128,8 @@ class SegmentSums {
     const int64_t run = plan_.run, item = size_of(type);
     const int count = block.count, ahead = summed_rows_ahead(run * item);
     operands.source = reduces_ ? call_.table : call_.dense, operands.source_type = type;
+    operands.source_keys = static_cast<const Sum*>(reduces_ ? call_.table_keys : call_.dense_keys);
+    operands.result_keys = static_cast<const Sum*>(reduces_ ? call_.dense_keys : call_.table_keys);
     operands.run = run, operands.parts = plan_.has_weights ? plan_.parts : 1;
     operands.ranking = ranking_, operands.rows = block.rows, operands.ahead = ahead;
     const int64_t part_bytes = run / operands.parts * item;
@@ -287,16 +293,28 @@ class SegmentSums {
   const bool clears_gaps_ = plan_.capacity || (!has_base_ && !clears_first(plan_, result_rows_));
   // Whether the registers have the result's type.
   const bool is_direct_ = is_sum_ && size_of(result_type_) == sizeof(Sum);
-  const bool may_add_each_ =
-      is_sum_ && !has_base_ && plan_.run <= (is_direct_ ? 2 : 8) * kCacheLine / int{sizeof(Sum)};
+  const bool may_add_each_ = add_each_ && is_sum_ && !has_base_ &&
+                             plan_.run <= (is_direct_ ? 2 : 8) * kCacheLine / int{sizeof(Sum)};
   const Ranking<Sum> ranking_{plan_};
   const RowOffsets weight_at_{plan_, plan_.weight};
 };
+
+template <class Sum>
+void sum_matching(const Call& call, const Context& context) {
+  const Match match = call.plan.match;
+  const auto chosen = match == Match::kCount    ? combine_matching<Sum, Match::kCount>
+                      : match == Match::kSelect ? combine_matching<Sum, Match::kSelect>
+                                                : combine_matching<Sum, Match::kMultiply>;
+  SegmentSums<Sum>(call, context, chosen, nullptr).run();
+}
 
 }  // namespace
 
 void sum_segments(const Call& call, const Context& context) {
   const Plan& plan = call.plan;
+  if (plan.match != Match::kNone)
+    return (plan.sum_type == Type::kF32 ? sum_matching<float> : sum_matching<double>)(call,
+                                                                                      context);
   const Type type = context.op == Op::kReduce ? plan.table_type : plan.dense_type;
   with_table_numbers(plan.sum_type, type, nullptr, [&](auto source) {
     using Source = decltype(source);

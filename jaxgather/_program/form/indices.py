@@ -19,7 +19,7 @@ from jaxgather._core import primitives
 from jaxgather._core.access import Axis, Shape
 from jaxgather._core.dtypes import bit_width
 from jaxgather._core.inputs import with_roles
-from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, rewrite_as
+from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged
 from jaxgather._program.sites import site_of, type_of
 
 
@@ -87,7 +87,7 @@ def unstack_indices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         simpler = job.with_access(access).with_fused(*fused)
         return primitives.bind(simpler, arrays.replace(indices=indices))
 
-    return rewrite_as(eqn, unstacked, inputs.flat)
+    return graph.rewrite(eqn, unstacked, inputs.flat, needs_kernel=True)
 
 
 def _unstacked(

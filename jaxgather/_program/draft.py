@@ -1,0 +1,115 @@
+"""Applies rules to a level of a program until none fits, and undoes those that gained nothing."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compat import ClosedJaxpr
+from jaxgather._program.graph import Graph, Rewrite, live, on_arguments, traced_at
+from jaxgather._program.signatures import signature
+from jaxgather._program.sites import Atom, site_of
+
+# A rule gives a rewrite, or None if it does not apply, or the reason that it could not.
+Rule = Callable[[Any, JaxprEqn], Rewrite | str | None]
+
+
+class _Trial(NamedTuple):
+    original: JaxprEqn
+    must_become_dead: Sequence[Atom]
+    site: Var | None  # the result of the site that must run natively
+
+
+class Draft(Graph):
+    """Every equation stays until the end, so a rewrite is undone by choosing its original again.
+
+    The equations that a rule offers meet all the rules in turn, so their order decides only which
+    of two that both fit is tried.
+    """
+
+    def __init__(self, program: Graph, results: Sequence[Atom], rules: Sequence[Rule]) -> None:
+        super().__init__([], [])
+        self.results, self._rules = results, rules
+        self.refusals: dict[Var, str] = {}  # why a reduction became no job
+        self._chosen: dict[Var, JaxprEqn] = {}
+        self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
+        self._applied: set[tuple[Rule, Var]] = set()
+        self._traces: dict[Hashable, ClosedJaxpr] = {}
+        for eqn in program.eqns:
+            self.add(eqn)
+
+    def note(self, eqn: JaxprEqn) -> None:
+        """Shows `eqn` to the rules, as what makes its results."""
+        self._makers.update(dict.fromkeys(eqn.outvars, eqn))
+
+    def add(self, eqn: JaxprEqn, is_final: bool = False) -> None:
+        self.eqns.append(eqn)
+        self._chosen.update(dict.fromkeys(eqn.outvars, eqn))
+        if is_final:
+            return
+        self.note(eqn)
+        for rule in self._rules if len(eqn.outvars) == 1 else ():
+            (made,) = eqn.outvars
+            rewrite = None if (rule, made) in self._applied else rule(self, eqn)
+            if isinstance(rewrite, str):
+                self.refusals[made] = rewrite
+            elif rewrite is not None:
+                self._applied.add((rule, made))
+                site = _largest_site(rewrite.eqns) if rewrite.needs_kernel else None
+                self._trials.setdefault(made, []).append(
+                    _Trial(eqn, rewrite.must_become_dead, site)
+                )
+                for new in rewrite.eqns:
+                    self.add(new, rewrite.is_final)
+                return
+
+    def trace(
+        self, at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]
+    ) -> tuple[list[JaxprEqn], list[Atom]]:
+        """Equal layers are traced once. So `fn` must not ask the draft anything."""
+        if (key := (at.ctx, signature(fn, args))) not in self._traces:
+            self._traces[key] = traced_at(at, fn, args)
+        eqns, results = on_arguments(self._traces[key], args)
+        return [eqn.replace(source_info=at.source_info) for eqn in eqns], results
+
+    def emit(self, at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> list[Atom]:
+        """Adds `fn(*args)`, whose results several rewrites may then share."""
+        eqns, results = self.trace(at, fn, args)
+        for eqn in eqns:
+            self.add(eqn)
+        return results
+
+    def original(self, atom: Atom) -> JaxprEqn | None:
+        """What made it before any rule did."""
+        trials = self._trials.get(atom) if isinstance(atom, Var) else None
+        return trials[0].original if trials else self.maker(atom)
+
+    def program(self) -> list[JaxprEqn]:
+        chosen = [e for e in self.eqns if not e.outvars or self._chosen[e.outvars[0]] is e]
+        return live(chosen, self.results)
+
+    def undo_trials(self, why_no_gain: Callable[[JaxprEqn, bool], str | None] | None) -> bool:
+        """Whether any was undone, which may fail others.
+
+        `why_no_gain(eqn, needs_kernel)` judges a site that a rewrite made.
+        """
+        atoms = (*self.results, *(atom for eqn in self.program() for atom in eqn.invars))
+        needed, originals = {atom for atom in atoms if isinstance(atom, Var)}, {}
+        for var in needed & self._trials.keys():
+            trials = self._trials[var]
+            for position, trial in reversed(list(enumerate(trials))):
+                is_needed = any(isinstance(x, Var) and x in needed for x in trial.must_become_dead)
+                reason = "something else needs the rows anyway" if is_needed else None
+                if why_no_gain and not is_needed and trial is trials[-1]:
+                    reason = why_no_gain(self._chosen[trial.site or var], trial.site is not None)
+                if reason:
+                    self.refusals.setdefault(var, reason)
+                    originals[var], trials[position:] = trial.original, []
+                    break
+        self._chosen |= originals
+        return bool(originals)
+
+
+def _largest_site(eqns: Sequence[JaxprEqn]) -> Var:
+    sites = {eqn.outvars[0]: site for eqn in eqns if (site := site_of(eqn))}
+    return max(sites, key=lambda var: sites[var].job.access.gathered_size)

@@ -1,0 +1,301 @@
+"""Small rules that bring other spellings into the form that has a job, or lets work be hoisted.
+
+None gains by itself. Each is undone unless a later rule makes the value that it names needless.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxgather._backends import places
+from jaxgather._core import primitives
+from jaxgather._core.access import Axis, Shape
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.inputs import Role, with_roles
+from jaxgather._core.reducers import SUM
+from jaxgather._program.form import lift
+from jaxgather._program.form.lift import Factor, Form, Values
+from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged
+from jaxgather._program.hoisting import tables
+from jaxgather._program.hoisting.tables import Tables
+from jaxgather._program.regions.axes import is_elementwise, links_through
+from jaxgather._program.regions.evaluate import bind_resized
+from jaxgather._program.sites import Atom, Site, like_site, may_fuse, site_of, type_of
+
+MOST_ADDENDS = 16
+
+
+def subtract_by_adding(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    if eqn.primitive is not lax.scatter_sub_p or not may_fuse(eqn):
+        return None
+    site = like_site(eqn)
+
+    def added(*arrays: jax.Array) -> jax.Array:
+        return primitives.bind(site.job, with_roles(site.inputs.roles, [*arrays[:2], -arrays[2]]))
+
+    return graph.rewrite(eqn, added, eqn.invars, must_become_dead=eqn.invars[2:])
+
+
+def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """`concatenate([h[s], e]) @ w` is `h[s] @ w[:n] + e @ w[n:]`, and so for other operations."""
+    name, (made,) = eqn.primitive.name, eqn.outvars
+    if not (name in ("dot_general", "reduce_sum") or is_elementwise(eqn)) or draft.by_row(made):
+        return None
+
+    def is_block(atom: Atom) -> bool:
+        factors = () if name == "dot_general" else lift.product_of(draft, Labelled.of(atom)).factors
+        found = ((x, draft.by_row(x)) for x in (atom, *(factor.value.atom for factor in factors)))
+        return any(each and tables.width(x, each.index) >= tables.LEAST_GAIN for x, each in found)
+
+    joins = ((n, draft.maker(atom, "concatenate")) for n, atom in enumerate(eqn.invars))
+    position, join = next(
+        ((n, j) for n, j in joins if j and any(map(is_block, j.invars))), (0, None)
+    )
+    if join is None or not tables.can_resize(eqn):
+        return None
+    axis, dtype, count = join.params["dimension"], type_of(made).dtype, len(eqn.invars)
+    if not (links := links_through(eqn, position, [axis])):
+        return None
+    link, wide, each = links[0], sum_dtype(dtype), eqn
+    if link.reducer and name == "dot_general":  # the blocks' sums must not be rounded
+        each = eqn.replace(params=eqn.params | {"preferred_element_type": wide})
+    if (
+        link.reducer
+        and wide != dtype
+        and not (name == "dot_general" and isinstance(eqn.params["precision"], tuple | None))
+    ):
+        return None
+
+    are_blocks = list(map(is_block, join.invars))
+    sources = [draft.origin(Labelled.of(atom)) for atom in eqn.invars]
+
+    def by_blocks(*arrays: jax.Array) -> jax.Array:
+        pieces, results, start = enumerate(arrays[count:]), list[jax.Array](), 0
+        # The other pieces stay joined to their neighbours.
+        for _, group in itertools.groupby(pieces, lambda pair: are_blocks[pair[0]] and object()):
+            block = lax.concatenate([array for _, array in group], axis)
+            size = block.shape[axis]
+            operands = [
+                _part(x, source, type_of(atom).shape, a, slice(start, start + size))
+                for x, source, atom, a in zip(
+                    arrays, sources, eqn.invars, link.operands, strict=False
+                )
+            ]
+            operands[position], start = block, start + size
+            results += bind_resized(
+                each, primitives.varying_alike(operands), {link: lambda _, size=size: size}
+            )
+        if link.results[0] is None:
+            return _computed_once(functools.reduce(lax.add, results)).astype(dtype)
+        return lax.concatenate(results, link.results[0])
+
+    dead = {"dot_general": [], "reduce_sum": eqn.invars}.get(name, [made])
+    return draft.rewrite(
+        eqn, by_blocks, [*(x.atom for x in sources), *join.invars], must_become_dead=dead
+    )
+
+
+def _computed_once(total: jax.Array) -> jax.Array:
+    """XLA:CPU would repeat the additions for each reader, and so store every block's rows.
+
+    It never repeats a division, so this divides by ones that it cannot recognise. JAX 0.10 would
+    drop a barrier before it fuses.
+    """
+    if not jnp.issubdtype(total.dtype, jnp.floating) or not total.ndim:
+        return total
+    steps = (lax.broadcasted_iota(total.dtype, total.shape, d) for d in range(total.ndim))
+    return total / jnp.minimum(sum(steps, 1), 1)
+
+
+def _part(
+    array: jax.Array, source: Labelled, shape: Shape, axis: int | None, part: slice
+) -> jax.Array:
+    """Of `array` broadcast to `shape`. It is broadcast last, so that the rules still see that."""
+    array = arranged(array, source.labels, range(len(shape)))
+    if axis is not None and axis in source.labels:
+        array = lax.slice_in_dim(array, part.start, part.stop, axis=axis)
+    return jnp.broadcast_to(
+        array, [part.stop - part.start if d == axis else n for d, n in enumerate(shape)]
+    )
+
+
+def _addends(draft: Tables, atom: Atom, *names: str) -> list[Atom]:
+    """Nothing that is written as a difference is taken apart."""
+    found, waiting = list[Atom](), [atom]
+    while waiting:
+        eqn = draft.maker(atom := waiting.pop(), *names)
+        is_sum = eqn is not None and all(
+            type_of(x).shape == type_of(atom).shape for x in eqn.invars
+        )
+        if (
+            eqn
+            and is_sum
+            and len(found) + len(waiting) < MOST_ADDENDS
+            and not lift.is_difference(draft, eqn)
+        ):
+            waiting += eqn.invars[::-1]
+        else:
+            found.append(atom)
+    return found
+
+
+def split_scores(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """`(h[s] * a + h[r] * b).sum(-1)` is one dot product, in two blocks."""
+    if eqn.primitive.name != "reduce_sum" or draft.by_row(eqn.outvars[0]):
+        return None
+    cast, axes, dtype = (
+        draft.maker(eqn.invars[0], "convert_element_type"),
+        eqn.params["axes"],
+        type_of(eqn.outvars[0]).dtype,
+    )
+    summed = (cast if cast and lift.keeps_precision(cast) else eqn).invars[0]
+    terms = _addends(draft, summed, "add", "add_any")
+
+    def is_product(atom: Atom) -> bool:
+        """It is rounded already, so that to add it sooner would have been no more exact."""
+        maker = draft.maker(atom, "mul", "reshape", "transpose")
+        if maker is not None and maker.primitive.name != "mul":
+            return is_product(maker.invars[0])
+        return maker is not None and all(draft.constant(x) is None for x in maker.invars)
+
+    if len(terms) < 2 or dtype != sum_dtype(dtype) or not all(map(is_product, terms)):
+        return None
+    if not any(found and set(found.axes).isdisjoint(axes) for found in map(draft.by_row, terms)):
+        return None
+
+    def apart(*arrays: jax.Array) -> jax.Array:
+        return functools.reduce(lax.add, (lax.reduce_sum(x.astype(dtype), axes) for x in arrays))
+
+    return draft.rewrite(eqn, apart, terms, must_become_dead=terms)
+
+
+def split_cotangents(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """Rows with several readers get a cotangent from each, and each is scattered by itself."""
+    site = site_of(eqn)
+    if site is None or not lift.is_plain(site, "scatter_add") or site.job.notes.may_round_early:
+        return None
+    terms, rest = _addends(draft, site.inputs["dense"], "add_any"), site.inputs.replace(dense=None)
+    # Those that no job can take are still added up first.
+    stored = [term for term in terms if not lift.has_short_factors(draft, term)]
+    fused = [term for term in terms if not any(term is other for other in stored)]
+    if len(terms) < 2 or not fused:
+        return None
+
+    def apart(values: Values) -> jax.Array:
+        inputs, parts = values.inputs(site), [values[term] for term in fused]
+        for dense in parts + (
+            [functools.reduce(lax.add, (values[x] for x in stored))] if stored else []
+        ):
+            inputs = inputs.replace(base=primitives.bind(site.job, inputs.replace(dense=dense)))
+        return inputs["base"]
+
+    return lift.rewrite_with(
+        draft, eqn, apart, [*rest.flat, *terms], must_become_dead=[site.inputs["dense"], *fused]
+    )
+
+
+def regroup(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """Multiplies the rows of one index together, so that they need only one lookup."""
+    form = lift.lift(draft, eqn)
+    if form is None or form.reducer != SUM or len(factors := form.product.factors) < 3:
+        return None
+    for atom, labels in (f.value for f in factors if f.value.varies_along == form.labels):
+        if found := draft.by_row(atom):
+            rows, others = lift.split_by_index(
+                draft, factors, found.index, [labels[a] for a in found.axes]
+            )
+            if len(rows) > 1 and others:
+                return _regrouped(draft, form, [others, rows])
+    return None
+
+
+def _regrouped(draft: Tables, form: Form, groups: Sequence[Sequence[Factor]]) -> Rewrite | None:
+    order = form.terms[0].labels if form.scatter else sorted(form.labels)
+    wide, site = sum_dtype(form.dtype), form.scatter
+
+    def regrouped(values: Values) -> jax.Array:
+        terms = values.regrouped(groups, order, wide)
+        terms = places.select(values.kept(form.product.masks, order), terms, np.zeros((), wide))
+        if site is not None:
+            return primitives.bind(site.job, values.inputs(site).replace(dense=terms))
+        sums = lax.reduce_sum(terms, [d for d, a in enumerate(order) if a not in form.kept])
+        return arranged(sums, tuple(a for a in order if a in form.kept), form.kept).astype(
+            form.dtype
+        )
+
+    atoms = [*(x.atom for x in form.product.arrays), *(site.inputs.flat if site else ())]
+    if (rewrite := lift.rewrite_with(draft, form.eqn, regrouped, atoms)) is None:
+        return None
+    *_, last = (new for new in rewrite.eqns if new.primitive.name == "reduce_sum" or site_of(new))
+    terms = last.invars[0] if (added := site_of(last)) is None else added.inputs["dense"]
+    return rewrite._replace(must_become_dead=[terms])
+
+
+def gather_in_shape(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """`t[i].reshape(...)` reshapes the indices into bags, and the table into heads."""
+    site = site_of(graph.maker(eqn.invars[0])) if _is_reshape(eqn) else None
+    if site is None or not site.job.only_copies:
+        return None
+    return _in_shape(graph, eqn, site, type_of(eqn.outvars[0]).shape, None)
+
+
+def scatter_in_shape(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    site = site_of(eqn)
+    if site is None or site.job.output != "table":
+        return None
+    reshape = graph.maker(site.inputs["dense"])
+    if reshape is None or not _is_reshape(reshape):
+        return None
+    return _in_shape(graph, eqn, site, type_of(reshape.invars[0]).shape, reshape.invars[0])
+
+
+def _is_reshape(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None
+
+
+def _in_shape(
+    draft: Graph, eqn: JaxprEqn, site: Site, shape: Shape, updates: Atom | None
+) -> Rewrite | None:
+    """`site` with a dense array of this shape, if that does not mix slots with rows."""
+    access = site.job.access
+    if not site.is_open or access.summed or len(access.batch_shape) != 1:
+        return None
+    (first, *row), table = access.axes, access.table_shape
+    splits = [k for k in range(1, len(shape) + 1) if math.prod(shape[:k]) == first.extent]
+    if first.batch is None or first.table is not None or not splits:
+        return None
+    if [n for n in shape if n != 1] == [n for n in access.shape_of("dense") if n != 1]:
+        return None  # the other rules see through this
+    batch, new_row = shape[: splits[0]], shape[splits[0] :]
+    if new_row != tuple(axis.extent for axis in row):
+        if not access.has_whole_rows:
+            return None
+        start = len(table) - len(row)
+        table = (*table[:start], *new_row)
+        row = [Axis(n, a, None) for a, n in enumerate(table)][start:]
+    axes = [*(Axis(n, None, b) for b, n in enumerate(batch)), *row]
+    job = site.job.with_access(access.with_axes(axes, access.indexed, table))
+    inputs = site.inputs.replace(dense=updates)
+
+    def in_shape(role: Role, array: jax.Array) -> jax.Array:
+        if role in ("indices", "mask"):
+            slots = batch if len(array) > 1 else [1] * len(batch)
+            return array.reshape(*slots, *array.shape[1:])
+        return array if role == "dense" else array.reshape(table)
+
+    def reshaped(*args: jax.Array) -> jax.Array:
+        arrays = with_roles(inputs.roles, map(in_shape, inputs.roles, args))
+        result = primitives.bind(job.with_fused("a reshape"), arrays)
+        return result.reshape(type_of(eqn.outvars[0]).shape)
+
+    dead = eqn.outvars if updates is None else [updates]
+    return draft.rewrite(
+        eqn.replace(source_info=site.source), reshaped, inputs.flat, must_become_dead=dead
+    )

@@ -1,0 +1,131 @@
+"""One slot for each distinct index, so that work on all the slots can be done once for each.
+
+An index into `n` rows has `n + 2` *places*: the rows, then one for any index that is too large and
+one for any that is too small. A site that is given the index of each place treats it as it would
+treat the slots there. So fills, clipping and dropped gradients need no care of their own.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Var
+
+from jaxgather._backends import places
+from jaxgather._core import primitives
+from jaxgather._core.access import Access, Axis, Output, Shape, geometry_of
+from jaxgather._core.inputs import Inputs
+from jaxgather._core.job import Job
+from jaxgather._core.notes import Checked, Notes
+from jaxgather._program.graph import Graph, Labelled
+from jaxgather._program.sites import Site, type_of
+
+T = TypeVar("T")
+Axes = tuple[int, ...]  # for each axis of an index, the axis of some array that it runs along
+
+
+class Index(NamedTuple):
+    """An array that picks from so many rows. Its axes of size 1 are not counted."""
+
+    array: Var
+    rows: int
+    wraps: bool
+    paired: tuple[bool, ...]  # whether each entry along an axis has a table of its own
+    drops: bool = False  # it is a scatter's, which drops the slots that are out of range
+
+    def reads_as(self, lookup: "Index") -> bool:
+        """Whether both give the same place for each slot that counts."""
+        is_same = (lookup.array, lookup.rows, lookup.paired) == (self.array, self.rows, self.paired)
+        return is_same and (lookup.wraps == self.wraps or self.drops)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(n for n in type_of(self.array).shape if n != 1)
+
+    @property
+    def slots(self) -> int:
+        """Of one table."""
+        return math.prod(self.slot_axes(self.shape))
+
+    def slot_axes(self, axes: Sequence[T]) -> list[T]:
+        return [axis for axis, is_paired in zip(axes, self.paired, strict=True) if not is_paired]
+
+    def by_place(self, shape: Sequence[int], axes: Sequence[int | None]) -> Shape:
+        """`shape`, with the places along the first axis of the slots, and 1 along any other."""
+        first, *others = self.slot_axes(axes)
+        return tuple(
+            self.rows + 2 if d == first else 1 if d in others else n for d, n in enumerate(shape)
+        )
+
+    def job(self, output: Output, dtype: np.dtype, shape: Shape, axes: Axes) -> tuple[Job, Axes]:
+        """Between an array of this shape and the same by place, whose index is each slot's place.
+
+        Its table has its axes in the order returned, since a kernel needs a row after each place.
+        """
+        slots, batch, order = self.slot_axes(axes), sorted(axes), range(len(shape))
+        has_row = any(shape[d] != 1 for d in order if d > slots[0] and d not in axes)
+        moved = tuple(order if has_row else sorted(order, key=lambda d: d not in axes))
+        walks = [
+            Axis(n, None if d in slots else moved.index(d), batch.index(d) if d in axes else None)
+            for d, n in enumerate(shape)
+        ]
+        table = tuple(self.by_place(shape, axes)[d] for d in moved)
+        access = Access(*geometry_of(walks, [moved.index(slots[0])], table), mode="clip")
+        return Job(output, dtype, access, Notes(checked=Checked(0))), moved
+
+
+def index_of(graph: Graph, site: Site) -> tuple[Index, Axes] | None:
+    """For a plain gather or scatter with one index, and the axes of its dense array."""
+    access = site.job.access
+    if not site.is_open or access.summed or access.padded or places.needs_int64(access):
+        return None
+    if [access.slice_sizes[a] for a in access.indexed] != [1]:
+        return None
+    batch = [d for d, axis in enumerate(access.axes) if axis.batch is not None]
+    origin = graph.origin(Labelled.of(site.inputs.indices[0], [*batch, None]))
+    array, axes = graph.canonical(origin.atom), tuple(a for a in origin.labels if a is not None)
+    paired = tuple(access.axes[d].table is not None for d in axes)
+    if not isinstance(array, Var) or all(paired):
+        return None
+    rows = access.table_shape[access.indexed[0]]
+    wraps = access.wrap_negative_indices
+    drops = site.job.output == "table" and access.mode == "fill" and not wraps
+    return Index(array, rows, wraps, paired, drops), axes
+
+
+class Distinct(NamedTuple, Generic[T]):
+    places: T  # of each slot
+    counts: T  # of the slots in each place
+    # For each place. One with no slot has the first slot's index, so that no row is read that the
+    # program does not read: its `0 * inf` would spoil a gradient.
+    indices: T
+
+
+def distinct(index: Index, array: jax.Array) -> Distinct[jax.Array]:
+    int32, rows, axes = np.dtype(np.int32), index.rows, tuple(range(len(index.shape)))
+    (job, _), slot_axes = index.job("table", int32, index.shape, axes), index.slot_axes(axes)
+    wrapping = dataclasses.replace(job.access, wrap_negative_indices=index.wraps)
+    start = places.start_of(wrapping, array.reshape(index.shape), jnp.asarray(rows, int32))
+    # XLA would take seconds to count constant indices while it compiles.
+    at = lax.optimization_barrier(jnp.where(start < 0, rows + 1, jnp.minimum(start, rows)))
+    job = job.with_notes(is_fused=True).with_fused("a count for each row")
+    counts = primitives.bind(job, Inputs(indices=(at[..., None],), dense=jnp.ones_like(at)))
+    first = at[tuple(slice(1) if d in slot_axes else slice(None) for d in axes)]
+    own = jnp.where(counts > 0, lax.broadcasted_iota(int32, counts.shape, slot_axes[0]), first)
+    return Distinct(at, counts, jnp.where(own > rows, -1, own))
+
+
+def at_places(site: Site, index: Index, axes: Axes) -> tuple[Job, list[int | None]]:
+    """The site's job with one slot for each place, and the axes of its indices."""
+    access = site.job.access
+    shape = index.by_place([axis.extent for axis in access.axes], axes)
+    walks = [axis._replace(extent=n) for axis, n in zip(access.axes, shape, strict=True)]
+    access = access.with_axes(walks, access.indexed, access.table_shape).without_hints()
+    job = site.job.with_access(dataclasses.replace(access, wrap_negative_indices=False))
+    batch = [d for d, axis in enumerate(walks) if axis.batch is not None]
+    return job.with_notes(is_fused=True).with_fused("one slot for each row"), [*batch, None]

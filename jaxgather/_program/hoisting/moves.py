@@ -1,0 +1,236 @@
+"""The transpose of hoisting: slots are summed by place first, and a linear map follows.
+
+The map may depend on the place, as the derivative of a hoisted function does.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._core import primitives
+from jaxgather._core.dtypes import sum_dtype, widened
+from jaxgather._core.inputs import Inputs
+from jaxgather._program.form import lift
+from jaxgather._program.graph import Labelled, Rewrite, arranged
+from jaxgather._program.hoisting import tables
+from jaxgather._program.hoisting.distinct import Axes, Index, at_places
+from jaxgather._program.hoisting.tables import Tables, width, work
+from jaxgather._program.regions.axes import Link, links_through
+from jaxgather._program.sites import Atom, site_of, type_of
+
+_LINEAR_IN_ONE = ("mul", "dot_general", "div")
+_LINEAR_IN_ALL = (
+    *("add_any", "neg", "select_n", "convert_element_type", "copy", "transpose", "reshape"),
+    *("squeeze", "broadcast_in_dim", "slice", "split", "pad", "concatenate", "rev", "reduce_sum"),
+)
+
+
+class _Plan(NamedTuple):
+    """How to sum a value by place: by a scatter, or by running `eqn` on the sums of some operands.
+
+    With neither, it depends on the place alone, and its sum is a multiple.
+    """
+
+    scatters: Mapping[Atom, float]  # all that it comes to, with their costs
+    saved: float = 0  # the work on each slot that is no longer needed
+    eqn: JaxprEqn | None = None
+    links: Sequence[Link] = ()
+    summed: Sequence[int] = ()
+
+    @property
+    def cost(self) -> float:
+        return sum(self.scatters.values()) - self.saved
+
+
+def _scatter(draft: Tables, atom: Atom, index: Index) -> _Plan:
+    """Updates are stored and then read, unless a kernel can look them up."""
+    return _Plan({atom: width(atom, index) * (1 if lift.has_short_factors(draft, atom) else 2)})
+
+
+def _plan(draft: Tables, atom: Atom, index: Index, axes: Axes, depth: int = 0) -> _Plan:
+    if draft.is_along(atom, index, axes) or draft.is_shared(Labelled.of(atom), index, axes):
+        return _Plan({}, found.cost if (found := draft.by_row(atom)) else 0)
+    if (key := ("plan", atom, index, axes)) not in draft.memo:
+        plans = [_scatter(draft, atom, index)]
+        # A value with a table of its own is looked up by the scatter's kernel.
+        if draft.gain(atom) < 0 and depth < tables.LONGEST_CHAIN:
+            made = _with_rows_last(draft, atom, index, axes)
+            if eqn := draft.original(made):
+                position = len(eqn.invars) + eqn.outvars.index(cast(Var, made))
+                if links := links_through(eqn, position, axes):
+                    plans += filter(None, [_through(draft, eqn, index, links, depth)])
+        draft.memo[key] = min(plans, key=lambda plan: plan.cost)
+    return cast(_Plan, draft.memo[key])
+
+
+def _with_rows_last(draft: Tables, atom: Atom, index: Index, axes: Axes) -> Atom:
+    """A product again, whose last factor holds all the rows that depend on the place alone."""
+    value, eqn = Labelled.of(atom), draft.maker(atom, "mul", "div", "neg")
+    product = lift.product_of(draft, value)
+    rows, others = lift.split_by_index(draft, product.factors, index, axes)
+    if eqn is None or product.masks or product.varies_along != value.varies_along:
+        return atom
+    if len(product.factors) < 3 or not (rows and others):
+        return atom
+    atoms, dtype = [array.atom for array in product.arrays], type_of(atom).dtype
+
+    def regrouped(*arrays: jax.Array) -> jax.Array:
+        return lift.Values(atoms, arrays).regrouped([others, rows], value.labels, sum_dtype(dtype))
+
+    return draft.emit(eqn, regrouped, atoms)[0]
+
+
+def _through(
+    draft: Tables, eqn: JaxprEqn, index: Index, links: Sequence[Link], depth: int
+) -> _Plan | None:
+    summed = _linear_operands(draft, eqn, index, links)
+    if not summed or any(None in _axes(eqn, links, n) for n in summed):
+        return None
+    plans = [_plan(draft, eqn.invars[n], index, _axes(eqn, links, n), depth + 1) for n in summed]
+    # A difference may wait only if it is between two maps of the same sums.
+    if any(p.scatters != plans[0].scatters for p in plans) and lift.is_difference(draft, eqn):
+        return None
+    factors = (draft.by_row(atom) for n, atom in enumerate(eqn.invars) if n not in summed)
+    saved = work(eqn, index) + sum(x.cost for x in factors if x) + max(p.saved for p in plans)
+    return _Plan({k: v for p in plans for k, v in p.scatters.items()}, saved, eqn, links, summed)
+
+
+def _axes(eqn: JaxprEqn, links: Sequence[Link], position: int) -> Axes:
+    """A bias is added to each slot, even if it has no axis for them."""
+    is_bias = eqn.primitive.name == "add" and type_of(eqn.invars[position]).ndim > 0
+    axes = (link.results[0] if is_bias else link.operands[position] for link in links)
+    return cast(Axes, tuple(axes))
+
+
+def _linear_operands(
+    draft: Tables, eqn: JaxprEqn, index: Index, links: Sequence[Link]
+) -> list[int] | None:
+    """Those to sum by place, if `eqn` is linear in them and the others depend on the place."""
+    name, count = eqn.primitive.name, len(eqn.invars)
+    if not tables.can_resize(eqn) or not lift.keeps_precision(eqn):
+        return None
+    varying = [n for n in range(count) if not draft.follows(eqn, n, index, links)]
+    if name in _LINEAR_IN_ONE:
+        return None if len(varying) > 1 or (name, varying) == ("div", [1]) else varying or [0]
+    if name == "add":  # it might be a difference, unless it adds a bias to a product's own terms
+        maker = draft.original(eqn.invars[varying[0]]) if len(varying) == 1 else None
+        is_bias = maker and maker.primitive.name == "dot_general"
+        return [0, 1] if is_bias and not draft.by_row(eqn.invars[1 - varying[0]]) else None
+    first = name == "select_n"
+    is_mask = first and type_of(eqn.invars[0]).dtype == np.bool_ and 0 not in varying
+    if name not in _LINEAR_IN_ALL or (first and not is_mask):
+        return None
+    return [n for n in range(first, count) if not draft.is_zeros(eqn.invars[n])]
+
+
+def _sums(draft: Tables, atom: Atom, index: Index, axes: Axes, at: JaxprEqn) -> Atom:
+    """The value summed over the slots of each place, in the type of sums."""
+    if (key := ("sums", id(atom), index, axes)) in draft.memo:
+        return cast(Atom, draft.memo[key])
+    aval, plan = type_of(atom), _plan(draft, atom, index, axes)
+    wide, (places, counts, _) = sum_dtype(aval.dtype), draft.distinct(index, at)
+    if (eqn := plan.eqn) is not None:
+        given = _operand_sums(draft, eqn, index, plan)
+        made = draft.by_place(eqn, index, plan.links, given, wide)
+        draft.memo[key] = made[eqn.outvars.index(cast(Var, atom)) if made[1:] else 0]
+        return cast(Atom, draft.memo[key])
+
+    def scattered(dense: jax.Array, places: jax.Array) -> jax.Array:
+        indices = (arranged(places, axes, [*sorted(axes), None]),)
+        job, order = index.job("table", wide, aval.shape, axes)
+        job = job.with_fused("a linear map, which now follows it")
+        sums = primitives.bind(job, Inputs(indices=indices, dense=dense))
+        return sums.transpose(np.argsort(order))
+
+    def counted(each: jax.Array, counts: jax.Array) -> jax.Array:
+        each = widened(arranged(each, source.labels, range(aval.ndim)), wide)
+        sums = each * arranged(counts, axes, range(aval.ndim)).astype(wide)
+        return jnp.broadcast_to(sums, np.maximum(sums.shape, index.by_place(aval.shape, axes)))
+
+    if plan.scatters:
+        (draft.memo[key],) = draft.emit(at, scattered, [atom, places])
+    else:
+        is_shared = not draft.is_along(atom, index, axes)
+        source = draft.origin(Labelled.of(atom)) if is_shared else Labelled.of(draft.table(atom))
+        (draft.memo[key],) = draft.emit(at, counted, [source.atom, counts])
+    return cast(Atom, draft.memo[key])
+
+
+def _operand_sums(draft: Tables, eqn: JaxprEqn, index: Index, plan: _Plan) -> dict[int, Atom]:
+    return {
+        n: _sums(draft, eqn.invars[n], index, _axes(eqn, plan.links, n), eqn) for n in plan.summed
+    }
+
+
+def scatter_by_place(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """`segment_sum(x @ w)` becomes `segment_sum(x) @ w`, and `segment_sum(ones)` a count."""
+    site = site_of(eqn)
+    if site is None or site.job.output != "table" or not (found := draft.worth_hoisting(site)):
+        return None
+    (index, axes), access, dense = found, site.job.access, site.inputs["dense"]
+    if access.is_repeatable or site.job.notes.may_round_early or site.job.dtype == jnp.float16:
+        return None
+    gain = _scatter(draft, dense, index).cost - _plan(draft, dense, index, axes).cost
+    if gain < tables.LEAST_GAIN:
+        return None
+    job, order = at_places(site, index, axes)
+
+    def added(sums: jax.Array, counts: jax.Array, at: jax.Array, base: Any = None) -> jax.Array:
+        inputs = Inputs(base=base, indices=(arranged(at, axes, order),), dense=sums)
+        return primitives.bind(job, inputs.replace(mask=arranged(counts > 0, axes, order[:-1])))
+
+    _, counts, indices = draft.distinct(index, eqn)
+    args = [_sums(draft, dense, index, axes, eqn), counts, indices]
+    args += [] if site.inputs.base is None else [site.inputs.base]
+    return draft.rewrite(eqn, added, args, must_become_dead=[dense])
+
+
+def contract_by_place(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """A sum over all slots, as in a gradient: `h[s].T @ g` is `h.T @ segment_sum(g, s)`."""
+    if eqn.primitive.name not in ("dot_general", "reduce_sum"):
+        return None
+    options = []
+    for position, index, axes in _indices_near(draft, eqn):
+        links = links_through(eqn, position, axes)
+        if links and all(link.reducer for link in index.slot_axes(links)):
+            options.append((_through(draft, eqn, index, links, 0) or _Plan({}), index))
+    if not options:
+        return None
+    plan, index = min(options, key=lambda option: option[0].cost)
+    if -plan.cost < tables.LEAST_GAIN:
+        return None
+    counts = draft.distinct(index, eqn).counts
+    given, dtype = _operand_sums(draft, eqn, index, plan), type_of(eqn.outvars[0]).dtype
+    for n, atom in enumerate(eqn.invars):
+        axes = _axes(eqn, plan.links, n)
+
+        def if_counted(array: jax.Array, counts: jax.Array, axes: Axes = axes) -> jax.Array:
+            return jnp.where(arranged(counts > 0, axes, range(array.ndim)), array, 0)
+
+        if n in given or draft.is_along(atom, index, axes):
+            args = [given[n] if n in given else draft.table(atom), counts]
+            (given[n],) = draft.emit(eqn, if_counted, args)
+    total = draft.by_place(eqn, index, plan.links, given, sum_dtype(dtype))
+    terms = eqn.invars if eqn.primitive.name == "reduce_sum" else ()
+    return draft.rewrite(
+        eqn, lambda x: lax.copy_p.bind(x.astype(dtype)), total, must_become_dead=terms
+    )
+
+
+def _indices_near(draft: Tables, eqn: JaxprEqn) -> Iterator[tuple[int, Index, Axes]]:
+    """Those of the operands, or of a sum's factors, each with an operand and its axes there."""
+    for position, atom in enumerate(eqn.invars):
+        arrays = [Labelled.of(atom)]
+        if eqn.primitive.name == "reduce_sum":
+            terms = addition.invars if (addition := draft.maker(atom, "add_any")) else [atom]
+            arrays += [
+                x for term in terms for x in lift.product_of(draft, Labelled.of(term)).arrays
+            ]
+        for array in arrays:
+            if found := draft.by_row(array.atom):
+                yield position, found.index, cast(Axes, tuple(array.labels[a] for a in found.axes))

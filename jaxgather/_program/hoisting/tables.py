@@ -1,0 +1,250 @@
+"""Finds the values that depend on one looked-up row alone, and computes them for each row.
+
+Costs are for one slot, in the time that it takes to look up one element.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._core import primitives
+from jaxgather._core.access import Shape
+from jaxgather._core.dtypes import widened
+from jaxgather._core.inputs import Inputs
+from jaxgather._program import wording
+from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.draft import Draft, Rule
+from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, is_laid_out
+from jaxgather._program.hoisting.distinct import (
+    Axes,
+    Distinct,
+    Index,
+    at_places,
+    distinct,
+    index_of,
+)
+from jaxgather._program.inlining import inlined
+from jaxgather._program.regions.axes import Link, is_elementwise, links_through
+from jaxgather._program.regions.evaluate import bind_resized
+from jaxgather._program.sites import Atom, Site, site_of, type_of
+
+LEAST_RATIO = 2  # of slots to places; the table is copied once, and computed on
+LEAST_SLOTS = 2048  # fewer do not repay the few kernels that find the places
+LEAST_GAIN = 16  # counting the slots of each place costs about half of this
+LONGEST_CHAIN = 100  # of equations that wait to be evaluated, which takes recursion
+
+_SLOW = {"lgamma", "digamma", "erf_inv", "pow", "sin", "cos", "tan", "atan2", "asin", "acos"}
+_COSTLY = {
+    *("div", "rem", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "logistic"),
+    *("tanh", "sinh", "cosh", "asinh", "acosh", "atanh", "atan", "erf", "erfc"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ByRow:
+    """A value whose entries for a slot depend only on that slot's index."""
+
+    index: Index
+    axes: Axes
+    cost: float  # from the lookups on
+    eqn: JaxprEqn
+    links: Sequence[Link] = ()  # of `eqn`, unless that is the lookup
+    waiting: int = 0  # the longest chain of equations before it whose tables are not made yet
+
+
+def width(atom: Atom, index: Index) -> float:
+    return type_of(atom).size / math.prod(index.shape)
+
+
+def work(eqn: JaxprEqn, index: Index) -> float:
+    """Zero for what XLA does as it loads."""
+    name, made = eqn.primitive.name, width(eqn.outvars[0], index)
+    if name == "dot_general":
+        shape, contracted = type_of(eqn.invars[0]).shape, eqn.params["dimension_numbers"][0][0]
+        return made * math.prod(shape[d] for d in contracted) / 8
+    if name == "custom_jvp_call":
+        body, _ = inlined(open_jaxpr(eqn.params["call_jaxpr"]))
+        return sum(work(inner, index) for inner in body)
+    if is_elementwise(eqn):
+        return made * (32 if name in _SLOW else 4 * (name in _COSTLY))
+    is_pass = name.startswith(("reduce", "arg", "cum", "sort", "top_k"))
+    return width(eqn.invars[0], index) * is_pass
+
+
+class Tables(Draft):
+    """A draft that knows which of its values are by row. Their tables are made on demand."""
+
+    def __init__(
+        self, program: Graph, results: Sequence[Atom], rules: Sequence[Rule], hoists: bool = True
+    ) -> None:
+        self._hoists = hoists
+        self._by_row: dict[Atom, ByRow] = {}
+        self._tables: dict[Atom, Atom] = {}
+        self._lookups: dict[Atom, Site] = {}
+        self._distinct: dict[Index, Distinct[Atom]] = {}
+        self.memo: dict[object, object] = {}  # for what the rules find out about its values
+        super().__init__(program, results, rules)
+
+    def by_row(self, atom: Atom) -> ByRow | None:
+        return self._by_row.get(atom) if isinstance(atom, Var) else None
+
+    def gain(self, atom: Atom) -> float:
+        """Of looking a value up in its own table. It is negative for a broadcast."""
+        found = self.by_row(atom)
+        return -math.inf if found is None else found.cost - width(atom, found.index)
+
+    def worth_hoisting(self, site: Site) -> tuple[Index, Axes] | None:
+        found = index_of(self, site) if self._hoists and site.inputs.mask is None else None
+        if found is None or site.job.notes.is_fused or is_laid_out(site.inputs.flat):
+            return None
+        if any(each.places is found[0].array for each in self._distinct.values()):
+            return None
+        index, mesh = found[0], type_of(found[0].array).sharding.mesh
+        # On a mesh the slots may be split among the devices, while each computes the whole table.
+        devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
+        are_many = index.slots >= LEAST_RATIO * devices * (index.rows + 2)
+        return found if are_many and math.prod(index.shape) >= LEAST_SLOTS else None
+
+    def note(self, eqn: JaxprEqn) -> None:
+        super().note(eqn)
+        if site := site_of(eqn):
+            if site.job.only_copies and (lookup := self.worth_hoisting(site)):
+                (made,) = eqn.outvars
+                self._by_row[made] = ByRow(*lookup, width(made, lookup[0]), eqn)
+            return
+        known = {n: found for n, atom in enumerate(eqn.invars) if (found := self.by_row(atom))}
+        if not known or eqn.primitive.name in ("sharding_constraint", "reshard"):
+            return
+        position, first = next(iter(known.items()))
+        index, links = first.index, links_through(eqn, position, first.axes)
+        if links is None or any(link.reducer for link in links) or not can_resize(eqn):
+            return
+        if not all(self.follows(eqn, n, index, links) for n in range(len(eqn.invars))):
+            return
+        cost = work(eqn, index) + max(found.cost for found in known.values())
+        waiting = 1 + max(x.waiting * (eqn.invars[n] not in self._tables) for n, x in known.items())
+        for n, var in enumerate(eqn.outvars if waiting < LONGEST_CHAIN else ()):
+            axes = tuple(link.results[n] or 0 for link in links)
+            self._by_row[var] = ByRow(index, axes, cost, eqn, links, waiting)
+
+    def follows(self, eqn: JaxprEqn, position: int, index: Index, links: Sequence[Link]) -> bool:
+        """Whether an operand is by row along these links, or the same for all slots."""
+        atom, axes = eqn.invars[position], tuple(link.operands[position] for link in links)
+        return self.is_along(atom, index, axes) or self.is_shared(Labelled.of(atom), index, axes)
+
+    def is_along(self, atom: Atom, index: Index, axes: Sequence[int | None]) -> bool:
+        found = self.by_row(atom)
+        return found is not None and index.reads_as(found.index) and found.axes == tuple(axes)
+
+    def is_shared(self, value: Labelled, index: Index, axes: Sequence[int | None]) -> bool:
+        return self.origin(value).varies_along.isdisjoint(index.slot_axes(axes))
+
+    def distinct(self, index: Index, at: JaxprEqn) -> Distinct[Atom]:
+        if index not in self._distinct:
+            made = self.emit(at, functools.partial(distinct, index), [index.array])
+            self._distinct[index] = Distinct(*made)
+        return self._distinct[index]
+
+    def has_places(self, index: Index, places: Atom) -> bool:
+        return index in self._distinct and self._distinct[index].places is places
+
+    def table(self, var: Atom) -> Atom:
+        """A value that is by row, with its places for its slots."""
+        if var in self._tables:
+            return self._tables[var]
+        found = self._by_row[var]
+        eqn, index, axes = found.eqn, found.index, found.axes
+        if site := site_of(eqn):
+            job, order = at_places(site, index, axes)
+
+            def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:
+                indices = arranged(indices, axes, order)
+                return primitives.bind(job, Inputs(table, indices=(indices,)))
+
+            args = [site.inputs["table"], self.distinct(index, eqn).indices]
+            made = self.emit(eqn, looked_up, args)
+        else:
+            made = self.by_place(eqn, index, found.links, {})
+        self._tables.update(zip(eqn.outvars, made, strict=True))
+        return self._tables[var]
+
+    def by_place(
+        self,
+        eqn: JaxprEqn,
+        index: Index,
+        links: Sequence[Link],
+        given: Mapping[int, Atom],
+        dtype: np.dtype | None = None,
+    ) -> list[Atom]:
+        """Runs `eqn` on tables, or on the operands that are `given`, with its floats in `dtype`."""
+        operands, shapes = [], []
+        for n, atom in enumerate(eqn.invars):
+            axes, value = [link.operands[n] for link in links], Labelled.of(atom)
+            shape = index.by_place(type_of(atom).shape, axes)
+            if n in given or self.is_along(atom, index, axes):
+                value = Labelled.of(given[n] if n in given else self.table(atom))
+                shape = type_of(value.atom).shape
+            operands.append(value if shape == type_of(value.atom).shape else self.origin(value))
+            shapes.append(shape)
+        sizes = index.by_place(index.shape, range(len(links)))
+        resizes = {link: lambda _, n=n: n for link, n in zip(links, sizes, strict=True)}
+
+        if dtype is not None:
+            names = ("preferred_element_type", "new_dtype", "out_dtype")
+            types = {name: dtype for name in names if eqn.params.get(name) is not None}
+            eqn = eqn.replace(params=eqn.params | types)
+
+        def operand(array: jax.Array, value: Labelled, shape: Shape) -> jax.Array:
+            if array.shape != shape:
+                array = jnp.broadcast_to(arranged(array, value.labels, range(len(shape))), shape)
+            return array if dtype is None or array.dtype == np.bool_ else widened(array, dtype)
+
+        def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+            made = primitives.varying_alike(list(map(operand, arrays, operands, shapes)))
+            return bind_resized(eqn, made, resizes)
+
+        return self.emit(eqn, run, [value.atom for value in operands])
+
+    def lookup(self, var: Atom) -> Site:
+        """The gather of a value that is by row from its own table."""
+        found, aval = self._by_row[var], type_of(var)
+        eqn, index, axes = found.eqn, found.index, found.axes
+        job, order = index.job("dense", aval.dtype, aval.shape, axes)
+
+        def laid_out(table: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return table.transpose(order), arranged(places, axes, [*sorted(axes), None])
+
+        if var not in self._lookups:
+            args = [self.table(var), self.distinct(index, eqn).places]
+            table, indices = self.emit(eqn, laid_out, args)
+            job = job.with_fused(f"{wording.operation(eqn)}, once for each row")
+            self._lookups[var] = Site(job, Inputs(table, indices=(indices,)), eqn.source_info)
+        return self._lookups[var]
+
+
+def hoist(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
+    """`f(table[i])` becomes `f(table)[i]`. A cheap step is left if its operand is needed too."""
+    (made,), found = eqn.outvars, draft.by_row(eqn.outvars[0])
+    if found is None or site_of(eqn) or draft.gain(made) < LEAST_GAIN:
+        return None
+    site = draft.lookup(made)
+
+    def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:
+        return primitives.bind(site.job, Inputs(table, indices=(indices,)))
+
+    operands = [] if work(eqn, found.index) else list(filter(draft.by_row, eqn.invars))
+    return draft.rewrite(eqn, looked_up, site.inputs.flat, must_become_dead=operands, is_final=True)
+
+
+def can_resize(eqn: JaxprEqn) -> bool:
+    """Whether all its sizes are known, its arrays hold plain numbers, and none is laid out."""
+    atoms = [*eqn.invars, *eqn.outvars]
+    are_plain = all(isinstance(type_of(atom).dtype, np.dtype) for atom in atoms)
+    are_static = all(isinstance(n, int) and n for atom in atoms for n in type_of(atom).shape)
+    return are_plain and are_static and not is_laid_out(atoms)

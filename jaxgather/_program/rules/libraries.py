@@ -1,0 +1,39 @@
+"""Opens the primitives of JAX's own libraries that hide gathers and scatters."""
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxgather import _compat
+from jaxgather._backends.platforms import GPUS
+from jaxgather._program.graph import Graph, Rewrite, bind_equation
+from jaxgather._program.sites import as_site, site_of, type_of
+
+
+def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """Into JAX's own operations for it. `platforms` are those of the enclosing `Boundary`."""
+    name = eqn.primitive.name
+    expansion = _compat.expansion_of(name) if name in _compat.EXPANSIONS else None
+    if expansion is None or (
+        _compat.uses_cusparse(name) and not set(GPUS).isdisjoint(platforms or ())
+    ):
+        return None
+
+    def expanded(*args: jax.Array) -> jax.Array:
+        if platforms is not None or not _compat.uses_cusparse(name):
+            return expansion(*args, **eqn.params)
+        # The branches are planned in their turn, and each then knows its platforms.
+        branches = {key: lambda *x: bind_equation(eqn, x)[0] for key in (*GPUS, "default")}
+        return lax.platform_dependent(*args, **branches)
+
+    if (rewrite := graph.rewrite(eqn, expanded, eqn.invars)) is None:
+        return None
+    eqns, dtype = list(map(as_site, rewrite.eqns)), type_of(eqn.outvars[0]).dtype
+    # On CPU, JAX has a kernel for BCSR, which is faster than any path that stores rows.
+    sites = {new.outvars[0]: site_of(new) for new in eqns if name.startswith("bcsr")}
+    rows = [
+        var
+        for var, site in sites.items()
+        if site and site.job.only_copies and site.job.dtype == dtype
+    ]
+    return Rewrite(eqns, must_become_dead=rows)

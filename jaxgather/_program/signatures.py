@@ -1,0 +1,51 @@
+"""Tells when two of the rules' functions trace alike, as they do for each layer of a model."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.source_info_util import SourceInfo
+
+from jaxgather._core.inputs import Inputs
+from jaxgather._program.graph import Graph
+from jaxgather._program.sites import Atom
+
+
+def signature(fn: Callable[..., object], args: Sequence[Atom]) -> Hashable:
+    """Its code and all that it closes over, with each atom replaced by a number and a type."""
+    numbers: dict[int, int] = {}
+
+    def of(value: object) -> Hashable:
+        if isinstance(value, Var | Literal | types.FunctionType):
+            if id(value) in numbers:
+                return numbers[id(value)]
+            numbers[id(value)] = len(numbers)
+        match value:
+            case Var() | Literal():
+                return value.aval
+            case SourceInfo():
+                return None
+            case tuple() | list():
+                return type(value), *map(of, value)
+            case dict() | Inputs():
+                return of(list(value.items()))
+            case JaxprEqn():
+                return (
+                    value.primitive,
+                    value.ctx,
+                    *value.params.items(),
+                    of([value.invars, value.outvars]),
+                )
+            case functools.partial():
+                return of([value.func, value.args, value.keywords])
+            case types.FunctionType():
+                cells = [cell.cell_contents for cell in value.__closure__ or ()]
+                return value.__code__, of([cells, value.__defaults__])
+            case float() | np.ndarray():  # as bytes, NaN equals itself and the zeros differ
+                return np.result_type(value), np.shape(value), np.asarray(value).tobytes()
+        assert not isinstance(value, Graph), "its answers depend on which atoms it is asked about"
+        return value
+
+    return of([args, fn])

@@ -35,10 +35,12 @@ def run(spec, calls, seed):
 
 
 def run_programs(count, seed):
-    """A third each: small and native, small and given back to XLA, and large."""
+    """A quarter each: small ones in three ways, and large ones as users would run them."""
+    hoisted = [engines.at_any_cost, engines.hoisting_at_any_size]
     ways = {
         "small programs on the kernels": (1, [engines.at_any_cost]),
-        "small programs on XLA": (1, [engines.at_any_cost, engines.without_kernels]),
+        "small programs, hoisted": (1, hoisted),
+        "small programs, hoisted and on XLA": (1, [*hoisted, engines.without_kernels]),
         "large programs under the cost rule": (programs.LARGE, []),
     }
     draw = random.Random(seed)
@@ -57,7 +59,7 @@ def run_programs(count, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)
-    parser.add_argument("--programs", type=int, default=1500)
+    parser.add_argument("--programs", type=int, default=4000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engines", nargs="+", default=["cpu", "cpu", "xla", *engines.NATIVE])
     given = parser.parse_args()

@@ -118,7 +118,7 @@ ALL = HOISTED | FUSED
 def with_gradients(fn):
     def run(p, s, r):
         result, backward = jax.vjp(lambda p: fn(p, s, r), p)
-        scales = jnp.arange(result.size, dtype=result.dtype).reshape(result.shape) % 3 - 1
+        scales = (jnp.arange(result.size).reshape(result.shape) % 3 - 1).astype(result.dtype)
         return result, backward(scales)
 
     return run

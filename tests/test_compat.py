@@ -216,6 +216,11 @@ def test_the_axes_that_a_shard_map_makes_manual():
     assert _compat.manual_axes_of(eqn.params) == {"y"}
 
 
+@pytest.mark.parametrize("name", sorted(_compat.EXPANSIONS))
+def test_jax_has_the_expansion_of_each_sparse_primitive(name):
+    assert callable(_compat.expansion_of(name))
+
+
 def test_dynamic_slices():
     item = jax.ds(1, 2, 3)
     assert _compat.is_dynamic_slice(item)

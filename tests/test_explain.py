@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas
+from jax.experimental import pallas, sparse
 
 import jaxgather as jg
 
@@ -41,7 +41,7 @@ def test_what_was_fused_and_the_line_of_each_caller_of_jnp_take():
         second = jnp.take(table, picks + 1, axis=0)
         return first, second
 
-    first, second = explain(jg.accelerate(model), TABLE, PICKS).split("\n\n")[1:]
+    first, second = explain(jg.accelerate(model), TABLE, PICKS).split("\n\n")[1:3]
     assert f"source: {line_of(model)}" in first
     assert "fused:  the wrapping of negative indices, a sum" in first
     assert f"source: {line_of(model, 2)}" in second
@@ -50,7 +50,7 @@ def test_what_was_fused_and_the_line_of_each_caller_of_jnp_take():
 def test_a_gradient_has_the_line_of_its_lookup():
     def loss(table, picks):
         rows = table[picks]
-        return jnp.sin(rows).sum() + rows.max()
+        return jnp.sin(rows.cumsum(1)).sum()
 
     for fn in (jg.accelerate(jax.grad(loss)), jax.grad(jg.accelerate(loss))):
         assert explain(fn, TABLE, PICKS).count(f"source: {line_of(loss)}\n") == 2
@@ -72,10 +72,53 @@ def test_what_is_left_alone_and_why():
         "3 of JAX's gathers and scatters left alone",
         "   gather: accelerate does not enter pallas_call",
         f"      {line_of(kernel)}",
-        "   scatter-max: the only scatter with kernels is the one that adds",
+        "   scatter-max: it has a kernel only together with a lookup of its updates",
         f"      {line_of(model, 3)}",
         "   gather: it is outside accelerate",
         f"      {line_of(partly)}",
+    ]
+
+
+def section(report, heading):
+    (found,) = (part for part in report.split("\n\n") if heading in part.splitlines()[0])
+    return found.splitlines()
+
+
+def test_what_stood_in_the_way_of_each_fusion():
+    def model(table, picks):
+        first, second = table[picks[:, 0]], table[picks[:, 1]]
+        mixed = jnp.hypot(first, second).cumsum(0)
+        pooled = jax.ops.segment_max(jax.nn.relu(mixed), picks[:, 2], 9)
+        filled = jnp.take(table, picks, 0, fill_value=2)
+        return pooled, filled.sum(1), table[picks].sum(1), table[picks[:, 3]]
+
+    lines = section(explain(jg.accelerate(model), TABLE, PICKS), "not fused")
+    assert lines[0] == "5 not fused, with a row for each slot"
+    assert lines[1].startswith("   gather: the rows go to ")
+    assert lines[1].endswith(line_of(model, 2))
+    assert lines[2:] == [
+        f"      {line_of(model)}(x2)",
+        f"   scatter-max: the updates come from relu at {line_of(model, 3)}",
+        f"      {line_of(model, 3)}",
+        f"   gather: the rows go to reduce_sum at {line_of(model, 5)}, where the fill value is "
+        "neither zero nor NaN",
+        f"      {line_of(model, 4)}",
+        "   gather: the rows are a result",
+        f"      {line_of(model, 5)}",
+    ]
+
+
+def test_the_constructs_that_were_not_entered():
+    def model(table, picks):
+        rows = jax.lax.composite(lambda t, i: t[i], "test.lookup")(table, picks)
+        return rows, sparse.BCOO((table[:, 0], picks[:, :2]), shape=(9, 9)).todense()
+
+    assert section(explain(jg.accelerate(model), TABLE, PICKS), "not entered") == [
+        "2 constructs not entered",
+        "   composite: it is not known to be safe, or to gain",
+        f"      {line_of(model)}",
+        "   bcoo_todense: it is not known to be safe, or to gain",
+        f"      {line_of(model, 2)}",
     ]
 
 

@@ -96,6 +96,27 @@ def test_malformed_calls_with_a_capacity_are_errors(cpu):
             send(broken, **changes)
 
 
+def test_malformed_calls_with_a_match_are_errors(cpu, at_any_cost):
+    def program(table, picks, _):
+        pooled = jg.accelerate(
+            lambda t: t.reshape(len(t), -1)[picks.reshape(-1, 1)[:, [0, 0]]].max(1)
+        )
+        return jax.grad(lambda t: pooled(t).sum())(table.astype(np.float32))
+
+    (call,) = (x for x in calls_of_every_target(program) if "table_keys" in dict(x.arguments))
+    send(call)
+    short = [(role, array[:1] if role == "dense_keys" else array) for role, array in call.arguments]
+    for message, broken, changes in [
+        ("match is 'glob'", call, {"match": "glob"}),
+        ("no use for the call's table_keys", call, {"match": None}),
+        ("only a ragged sum", call, {"match": "count"}),
+        ("must be float32, or all float64", call, {"dense_type": "float16"}),
+        ("dense_keys buffer", call._replace(arguments=short), {}),
+    ]:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            send(broken, **changes)
+
+
 def test_the_call_says_which_kernel_runs(native):
     for call in calls_of_every_target():
         if "sort_keys" in call.target:

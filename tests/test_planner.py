@@ -20,7 +20,8 @@ ROWS_BYTES = 4096 * 32 * 64 * 4
 @pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
-    traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 20)]
+    with engines.hoisting_at_any_size():
+        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 20)]
     calls = {name for each in traced for name in engines.native_calls(each.lower().as_text())}
     assert {"reduce", "scatter_add"} <= calls or {"dot", "scatter_add"} <= calls
 
@@ -29,7 +30,7 @@ def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
 @pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
     """As on a platform where the kernels lose, or in an export."""
-    with engines.at_any_cost(), engines.without_kernels():
+    with engines.at_any_cost(), engines.hoisting_at_any_size(), engines.without_kernels():
         first = 20 * list(programs.USES).index(use)
         traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
         assert any("summed=True" in str(each.jaxpr) for each in traced)

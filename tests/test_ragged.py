@@ -51,6 +51,34 @@ def test_derivatives_of_any_order(cpu, x64, name):
     check_grads(jax.jit(fn), args, order=2, eps=1e-5)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize(
+    ("segments", "is_empty"),
+    [
+        ({"segment_ids": IDS, "num_segments": 4}, [0, 1, 0, 1]),
+        ({"offsets": OFFSETS}, [0, 1, 0, 1]),
+        ({"indices": PICKS.reshape(8, 1)}, [0, 0, 0, 1, 0, 0, 1, 0]),
+    ],
+)
+def test_the_value_of_a_segment_in_which_no_slot_counts(engine, reduce, segments, is_empty):
+    def fn(table, **options):
+        options |= {"indices": PICKS, **segments, "implementation": engine.implementation}
+        mask = options["indices"] != 5
+        return jg.gather_reduce(table, reduce=reduce, mask=mask, **options)
+
+    expected = np.where(np.bool_(is_empty)[:, None, None], -np.inf, fn(TABLE))
+    filled = functools.partial(fn, empty_value=-np.inf)
+    assert bool(engines.lowered_calls(filled, TABLE)) == (engine.name != "xla")
+    assert_array_equal(jax.jit(filled)(TABLE), expected)
+    assert_array_equal(*(jax.grad(lambda t, f=f: f(t).sum())(TABLE) for f in (filled, fn)))
+
+
+def test_that_value_for_integers_and_with_no_slots():
+    picks, none = np.int32([1]), np.zeros(0, np.int32)
+    assert jg.gather_reduce(IDS + 5, picks, offsets=[0, 0, 1], empty_value=-1).tolist() == [-1, 5]
+    assert jg.gather_reduce(WEIGHTS, none, offsets=[0, 0], empty_value=7).tolist() == [7]
+
+
 @pytest.mark.parametrize(
     ("name", "mapped"),
     [
@@ -337,6 +365,10 @@ def test_mode_raise_reports_only_the_indices_that_are_read():
         ({"offsets": OFFSETS, "weights": WEIGHTS[1:]}, ValueError, "weights has shape"),
         ({"weights": WEIGHTS[:, None]}, ValueError, "weights has shape.*rank of table"),
         ({"weights": np.ones((8, 3, 1))}, ValueError, r"weights has shape.*\(8, 2, 3\)"),
+        ({"empty_value": np.zeros(3)}, TypeError, "empty_value must be a static scalar"),
+        ({"empty_value": None}, TypeError, "empty_value must be a static scalar"),
+        ({"empty_value": 1j}, ValueError, "empty_value is 1j.*float32 cannot hold"),
+        ({"table": PICKS, "empty_value": -np.inf}, ValueError, "empty_value is -inf.*int32"),
         ({"reduce": "prod"}, ValueError, "reduce must be one of 'sum'"),
         ({"reduce": "max", "weights": 1j}, TypeError, "reduce='max' needs a real table"),
     ],

@@ -9,10 +9,11 @@ from jax.extend.core import jaxpr_as_fun
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgather._program import inlining, planner
-from jaxgather._program.form import indices, simplify
+from jaxgather._program.form import indices, matches, simplify
 from jaxgather._program.form.select import select
 from jaxgather._program.graph import Graph, applied
-from jaxgather._program.hoisting.tables import Tables
+from jaxgather._program.hoisting import moves
+from jaxgather._program.hoisting.tables import Tables, hoist
 from jaxgather._program.rules import casts, gradients, loops
 from jaxgather._program.sites import as_site
 from tests import engines
@@ -101,14 +102,14 @@ def test_a_shift_by_another_size_is_not_taken_for_wrapping():
         (lambda t, i, w: t[i].mean(0), "gather_sum"),
         (lambda t, i, w: take(t, i).sum((0, 1)), "gather_sum"),
         (lambda t, i, w: (take(t, i) * w[..., None]).sum(1), "gather_sum"),
-        (lambda t, i, w: (take(t, i, fill_value=2) * w[..., None]).sum(1), "gather_sum"),
+        (lambda t, i, w: (take(t, i, fill_value=0) * w[..., None]).sum(1), "gather_sum"),
         (lambda t, i, w: jnp.where(i[..., None] < 7, take(t, i), 0).sum(1), "gather_sum"),
         (lambda t, i, w: jnp.einsum("bk,bkd->db", w, t[i]), "gather_sum"),
         (jax.vmap(lambda t, i, w: w @ take(t, i), (None, 0, 0)), "gather_sum"),
         (lambda t, i, w: t.astype(BF16)[i].sum(1), "gather_sum"),
         (lambda t, i, w: (take(t, i) * w[:, None, :4]).sum(-1), "gather_dot"),
         (lambda t, i, w: jnp.einsum("bkd,bd->bk", t[i], w[:, :4]), "gather_dot"),
-        (lambda t, i, w: t[i].max(1), "gather"),
+        (lambda t, i, w: t[i].max(1), "gather_reduce"),
         (lambda t, i, w: jnp.sin(t[i]).sum(1), "gather"),
         (lambda t, i, w: (w[..., None] / (t + 5)[i]).sum(1), "gather"),
         (lambda t, i, w: take(t, i, fill_value=np.inf).sum(1), "gather"),
@@ -158,12 +159,83 @@ def test_a_reshape_into_heads_becomes_one_of_the_table():
     assert (site.job.access.segments.head_rank, site.types.dense.shape) == (1, (7, 2, 2))
 
 
-def test_the_divisor_of_a_mean_is_counted_once_for_each_row():
-    def fn(t, i, w):
-        return t / jnp.maximum(zeros_plus(i, jnp.ones((3, 5, 4))), 1)
+@pytest.fixture
+def hoisting():
+    with engines.hoisting_at_any_size():
+        yield
 
-    (site,) = checked_sites([gradients.drop_zeros, updates.count_once_for_each_row], fn)
-    assert site.job.shape == (7, 1)
+
+def with_a_row_for_each_slot(sites):
+    """The names of the plain gathers and scatters that have one of 4 elements."""
+    return [
+        s.job.name for s in sites if not s.job.access.summed and s.job.access.gathered_size == 60
+    ]
+
+
+def test_a_function_of_a_row_moves_to_the_table(hoisting):
+    sites = checked_sites([hoist], lambda t, i, w: jnp.sin(take(t, i) @ t[:4]).sum(-1))
+    assert [site.job.shape for site in sites if site.job.only_copies] == [(9, 1, 4), (3, 5)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "fn", "left"),
+    [
+        (moves.scatter_by_place, lambda t, i, w: zeros_plus(i, jnp.ones((3, 5, 4))), []),
+        (moves.scatter_by_place, lambda t, i, w: zeros_plus(i, w[..., None] * t[i]), []),
+        (moves.scatter_by_place, lambda t, i, w: zeros_plus(i, w[..., None] @ t[:1]), []),
+        (
+            moves.scatter_by_place,
+            lambda t, i, w: zeros_plus(i, w[..., None] + t[i]),
+            ["gather", "scatter_add"],
+        ),
+        (moves.contract_by_place, lambda t, i, w: jnp.einsum("bk,bkd->d", w, t[i]), []),
+        (moves.contract_by_place, lambda t, i, w: jnp.einsum("bk,bkd->bd", w, t[i]), ["gather"]),
+    ],
+)
+def test_slots_are_summed_before_a_linear_map(hoisting, rule, fn, left):
+    assert with_a_row_for_each_slot(checked_sites([indices.unstack_indices, rule], fn)) == left
+
+
+SIMPLIFIED = {
+    simplify.subtract_by_adding: lambda t, i, w: jnp.asarray(t).at[i].subtract(t[i[::-1]]),
+    simplify.split_blocks: lambda t, i, w: (
+        jnp.concatenate([t[i], t[i[::-1]]], -1) @ jnp.tile(t[0], 2)
+    ),
+    simplify.split_scores: lambda t, i, w: (t[i] * t[0] + t[i[::-1]] * t[1]).sum(-1),
+    simplify.split_cotangents: lambda t, i, w: jax.grad(
+        lambda t: (
+            ((rows := t[i]).sum(1) * w[:, :4]).sum() + (rows.sum(0) * w.T[:, :1] * t[:5]).sum()
+        )
+    )(t),
+    simplify.regroup: lambda t, i, w: (t[i] * t[i[::-1]] * t[0]).sum(-1),
+    matches.share_as_factor: lambda t, i, w: jax.grad(
+        lambda t: (jax.ops.segment_max(t[i.ravel()], i.ravel()[::-1], 7) * t).sum()
+    )(t),
+}
+
+
+@pytest.mark.parametrize("rule", SIMPLIFIED, ids=lambda rule: rule.__name__)
+def test_each_simplification_keeps_the_values_and_lets_a_job_take_the_rows(hoisting, rule):
+    def left(*rules):
+        ours = jax.jit(
+            after([gradients.drop_zeros, indices.unstack_indices, hoist, *rules], SIMPLIFIED[rule])
+        )
+        assert_allclose(ours(T, I, W), jax.jit(SIMPLIFIED[rule])(T, I, W), rtol=1e-6)
+        return with_a_row_for_each_slot(sites_in(ours, T, I, W))
+
+    left(rule)
+    others = [each for each in SIMPLIFIED if each is not rule]
+    assert left(rule, *others, select) == []
+    assert left(*others, select) != []
+
+
+def test_the_unread_columns_of_a_product_are_not_computed():
+    def fn(t, i, w):
+        return jnp.split(t @ t.T[:, :6], 2, 1)[1] + 0
+
+    ours = after([gradients.drop_unread_columns], fn)
+    assert_array_equal(ours(T, I, W), fn(T, I, W))
+    assert "f32[7,6]" not in str(jax.make_jaxpr(ours)(T, I, W))
 
 
 def test_rows_picked_under_vmap_are_summed_like_any_others():
@@ -202,7 +274,7 @@ def test_a_scatter_of_gathered_rows(messages, is_fused):
         (lambda t, i, w: (t[i] * t[i[::-1]]).sum(-1), 0),
         (lambda t, i, w: jnp.einsum("bkd,bkd->kb", take(t, i), take(t, i[::-1], fill_value=0)), 0),
         (lambda t, i, w: (t[i] * (w[..., None] > 0) * take(t, i[::-1])).mean((0, 2)), 0),
-        (lambda t, i, w: (t[i] * w[..., None] * take(t, i[::-1])).mean((0, 2)), None),
+        (lambda t, i, w: (t[i] * w[..., None] * take(t, i[::-1])).mean((0, 2)), 0),
         (lambda t, i, w: (t.reshape(7, 2, 2)[i] * t.reshape(7, 2, 2)[i[::-1]]).sum(-1), 1),
         (lambda t, i, w: (t[i] * t[i[::-1]] * t[0]).sum(-1), None),
         (lambda t, i, w: (t[i] * t[i[::-1]]).sum(0), None),

@@ -2,9 +2,11 @@
 
 import random
 
+import jax
 import pytest
 
-from tests import cases, engines, sanitized
+import jaxgather as jg
+from tests import cases, engines, sanitized, spellings
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.kernels]
 
@@ -15,6 +17,10 @@ def test_random_calls_and_corrupt_plans(sanitizer, tmp_path):
         for seed in range(8):
             for kind in cases.KINDS:
                 cases.check(kind, random.Random(f"{sanitizer} {kind} {seed}"), cpu)
+        with engines.at_any_cost():  # only the planner makes sums that compare rows
+            for name, width in (("at max", 3), ("max of a bag", 37)):
+                fn = spellings.with_gradients(jg.accelerate(spellings.FUSED[name]))
+                jax.block_until_ready(jax.jit(fn)(*spellings.arguments(20, 600, width)))
     calls, refused = sanitized.replay(
         tmp_path / "calls", sanitizer, 5 if sanitizer == "thread" else 60
     )

@@ -120,6 +120,26 @@ def test_ragged_calls_under_explicit_axes(name, layout, implementation):
         assert set(collectives(compiled)) <= {"all-reduce"}
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32, np.uint8])
+@pytest.mark.parametrize("layout", ["data", "rows"])
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_the_shards_of_an_extreme_are_combined_by_an_all_reduce(reduce, layout, dtype):
+    def fn(x, i, implementation="ffi"):
+        segments = {"segment_ids": i // 3 * 2, "num_segments": 13}
+        return jg.gather_reduce(x, i, reduce=reduce, **segments, implementation=implementation)
+
+    table, picks = jnp.asarray(TABLE % 11 - 7).astype(dtype), PICKS[:, 0]
+    if jnp.issubdtype(dtype, jnp.floating):
+        table = table.at[picks[0], :3].set(np.array([np.nan, np.inf, -np.inf], dtype))
+    expected = fn(table, picks, "xla")
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        args = put(mesh, (table, picks), LAYOUTS[layout])
+        compiled = jax.jit(fn).lower(*args).compile()
+        np.testing.assert_array_equal(np.float32(compiled(*args)), np.float32(expected))
+    assert engines.native_calls(compiled.as_text())
+    assert layout == "rows" or set(collectives(compiled)) == {"all-reduce"}
+
+
 @pytest.mark.parametrize("name", RAGGED)
 def test_ragged_calls_inside_shard_map(name):
     def per_shard(x, i):

@@ -34,7 +34,8 @@ _STORED = {
 def with_notes_completed(job: Job, values: Inputs[ir.Value], equation: Equation) -> Job:
     """`job` with a producer for each of `values`, and with readers."""
     known = job.notes.producers or values.map(lambda _: UNSEEN)
-    values, known = values.replace(base=None), known.replace(base=None)  # it is stored either way
+    # The base is stored either way, and no kernel takes the gates.
+    values, known = values.without_gates.replace(base=None), known.without_gates.replace(base=None)
     found = [
         _producer_of(value, equation) if producer == UNSEEN else producer
         for value, producer in zip(values.flat, known.flat, strict=True)

@@ -33,9 +33,10 @@ _COMPILED: weakref.WeakKeyDictionary[object, Callable[..., Any]] = weakref.WeakK
 def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     """`fn` with its gathers and scatter-adds on jaxgather's kernels, wherever those gain.
 
-    It plans the whole program, through `jit`, `scan`, `cond`, `while_loop`, `remat`, `shard_map`
-    and custom derivatives, and fuses sums of gathered rows. `fn` must be pure, as for `jax.jit`. It
-    is not compiled as a whole unless it was before, so put `jax.jit` inside or outside.
+    It plans the whole program, through control flow, custom derivatives, solvers and sparse
+    products. It computes once for each row what depends on that row alone, and fuses lookups with
+    their sums and maxima. `fn` must be pure, as for `jax.jit`. It is not compiled as a whole unless
+    it was before, so put `jax.jit` inside or outside.
     """
     return with_plan(fn, _always_default)
 

@@ -33,7 +33,7 @@ class Draft(Graph):
         self.refusals: dict[Var, str] = {}  # why a reduction became no job
         self._chosen: dict[Var, JaxprEqn] = {}
         self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
-        self._applied: set[tuple[Rule, Var]] = set()
+        self._applied: set[Hashable] = set()  # no rule meets its own result, so this ends
         self._traces: dict[Hashable, ClosedJaxpr] = {}
         for eqn in program.eqns:
             self.add(eqn)
@@ -50,11 +50,11 @@ class Draft(Graph):
         self.note(eqn)
         for rule in self._rules if len(eqn.outvars) == 1 else ():
             (made,) = eqn.outvars
-            rewrite = None if (rule, made) in self._applied else rule(self, eqn)
+            rewrite = None if (rule, made, eqn.primitive) in self._applied else rule(self, eqn)
             if isinstance(rewrite, str):
                 self.refusals[made] = rewrite
             elif rewrite is not None:
-                self._applied.add((rule, made))
+                self._applied.add((rule, made, eqn.primitive))
                 site = _largest_site(rewrite.eqns) if rewrite.needs_kernel else None
                 self._trials.setdefault(made, []).append(
                     _Trial(eqn, rewrite.must_become_dead, site)

@@ -19,7 +19,7 @@ from jaxgather._core.job import Job
 from jaxgather._core.notes import Checked
 from jaxgather._program.form.lift import Form, Mask, Values, is_plain
 from jaxgather._program.graph import Labelled, Labels, arranged
-from jaxgather._program.hoisting.tables import Tables
+from jaxgather._program.hoisting.tables import Tables, width
 from jaxgather._program.sites import Atom, Site, site_of, type_of
 
 NEW_BAG = -1  # the label of a bag of one, for dot products that share no dense row
@@ -34,10 +34,18 @@ class Side(NamedTuple):
 
     @classmethod
     def of_lookup(cls, draft: Tables, value: Labelled, masks: tuple[Mask, ...]) -> "Side | None":
-        site = site_of(draft.maker(value.atom))
-        if not is_plain(site, "gather"):
-            site = draft.lookup(value.atom) if draft.gain(value.atom) >= 0 else None
-        return site and cls(site, value.labels, masks)
+        """It gets a table of its own if it is no gather, or its row comes first as in `x[:, i]`."""
+        site, found = site_of(draft.maker(value.atom)), draft.by_row(value.atom)
+        side = cls(site, value.labels, masks) if site and is_plain(site, "gather") else None
+        if found is None or (
+            side and (side.row(value.varies_along) or width(value.atom, found.index) == 1)
+        ):
+            return side
+        return (
+            cls(draft.lookup(value.atom), value.labels, masks)
+            if draft.gain(value.atom) >= 0
+            else None
+        )
 
     @classmethod
     def of_scatter(cls, form: Form) -> "Side | None":

@@ -63,7 +63,7 @@ HOISTED = {
     "receiver's gate": lambda p, s, r: (
         jnp.asarray(p["g"]).at[r].add(jax.nn.sigmoid(p["g"][r]) * p["h"][s] * p["e"])
     ),
-    "behind the sum": lambda p, s, r: summed(p, (p["h"][s] * p["e"]) @ p["w"] + p["a"], r),
+    "behind the sum": lambda p, s, r: summed(p, (p["h"][s] * p["e"]) @ p["w"], r),
     "bags": lambda p, s, r: jnp.tanh(p["h"][in_bags(s)] @ p["w"]).mean(1),
     "bilinear": lambda p, s, r: jnp.einsum("ed,dk,ek->e", p["h"][s], p["w"], p["g"][r]),
     "cosine": lambda p, s, r: (
@@ -89,6 +89,8 @@ HOISTED = {
 FUSED = {
     "segment_max": lambda p, s, r: jnp.tanh(segment_max(p["h"][s], r, len(p["h"]))),
     "segment_min": lambda p, s, r: jnp.tanh(segment_min(jnp.take(p["h"], s, 0), r, len(p["h"]))),
+    "minimum as a maximum": lambda p, s, r: jnp.tanh(-segment_max(-p["h"][s], r, len(p["h"]))),
+    "columns": lambda p, s, r: jnp.zeros_like(p["h"].T).at[:, r].add(p["h"].T[:, s] * p["e"].T),
     "at max": lambda p, s, r: jnp.asarray(p["g"]).at[r].max(p["h"][s]),
     "at min": lambda p, s, r: jnp.asarray(p["g"]).at[r].min(p["h"][s], mode="clip"),
     "max of a layer": lambda p, s, r: jnp.tanh(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import sparse
+from jax.experimental import checkify, sparse
 from jax.scipy.sparse import linalg
 from numpy.testing import assert_allclose
 
@@ -35,6 +35,7 @@ def bcsr(p, s, r):
 PRODUCTS = {
     "BCOO": lambda p, s, r: bcoo(p, s, r) @ p["h"],
     "on the right": lambda p, s, r: p["h"].T @ bcoo(p, s, r),
+    "mapped": lambda p, s, r: jax.vmap(bcoo(p, s, r).__matmul__)(p["h"].T),
     "padded": lambda p, s, r: bcoo(p, s + 20, r) @ p["h"],
     "BCSR": lambda p, s, r: bcsr(p, s, r) @ p["h"],
     "sampled": lambda p, s, r: sparse.bcoo_dot_general_sampled(
@@ -58,6 +59,16 @@ def assert_native_and_right(fn, use):
 def test_products_of_sparse_matrices_store_no_rows(name, use):
     ours = assert_native_and_right(PRODUCTS[name], use)
     assert ours.memory_analysis().temp_size_in_bytes < EDGES * WIDTH * 4 / 2
+
+
+def test_checkify_does_not_report_their_padding():
+    checked = checkify.checkify(jg.accelerate(PRODUCTS["padded"]), checkify.index_checks)
+    assert engines.lowered_calls(checked, *ARGS)
+    assert jax.jit(checked)(*ARGS)[0].get() is None
+
+
+def test_explain_reports_only_the_branch_of_its_platform():
+    assert "not entered" not in jg.explain(jg.accelerate(PRODUCTS["COO"]), *ARGS)
 
 
 def lowered(fn, platform):

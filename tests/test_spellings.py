@@ -131,6 +131,15 @@ def test_a_row_that_no_slot_reads_spoils_no_gradient_and_no_check():
     assert checked(*args)[0].get() is None
 
 
+def test_an_infinite_gradient_of_the_first_slot_stays_infinite():
+    def fn(h):
+        return segment_sum(jnp.sqrt(h[s]), r, NODES).sum()
+
+    p, s, r = ARGS
+    h = np.where(np.arange(NODES)[:, None] == s[0], 0, np.abs(p["h"]))
+    assert_close(jax.jit(jax.grad(jg.accelerate(fn)))(h), jax.grad(fn)(h))
+
+
 def test_the_fill_value_passes_through_the_function():
     def fn(p, s, _):
         return jnp.cos(jnp.take(p["h"], s + 50, 0, fill_value=2) @ p["w"])
@@ -194,6 +203,9 @@ def test_what_depends_on_more_than_the_row_stays_with_the_slots(between):
         lambda h, a, s, r: (h[s] * a - h[r] * a).sum(-1),
         lambda h, a, s, r: (h[s] * a + (-h)[r] * a).sum(-1),
         lambda h, a, s, r: (h[s] + h[r] * -1) @ a,
+        lambda h, a, s, r: segment_sum(
+            (h[s] * (s[:, None] > 0)) @ jnp.diag(a) + (a - 2**23), r % 4, 4
+        ),
         lambda h, a, s, r: segment_sum(h[s] * a + h[r] * -a, r % 4, 4),
     ],
 )
@@ -262,7 +274,7 @@ def test_a_gradient_stays_sparse_around_accelerate(name):
     assert_close(rows.todense(), jax.grad(loss)(*args))
 
 
-@pytest.mark.parametrize("name", ["mlp", "segment_max", "scores of heads"])
+@pytest.mark.parametrize("name", ["mlp", "max of a layer", "scores of heads"])
 @pytest.mark.parametrize("kind", ["auto", "manual"])
 def test_on_a_mesh(kind, name):
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))

@@ -96,7 +96,7 @@ def explain(
     if smaller := [call for call in calls if call not in largest]:
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
     findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
-    for heading, finding in _findings(open_jaxpr(traced.jaxpr)):
+    for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
         findings[heading].append(finding)
     parts += [
         _listed(heading.format(n=len(x), s="s" * (len(x) > 1)), x)
@@ -160,7 +160,7 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
 
 
 def _findings(
-    jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = ""
+    platform: str, jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = ""
 ) -> Iterator[tuple[str, _Call]]:
     """Each with its heading. `within` is the outermost construct that is not entered."""
     eqns, results = inlining.inlined(jaxpr)
@@ -204,8 +204,13 @@ def _findings(
             yield _NOT_ENTERED, source(f"{name}: it is not known to be safe, or to gain")
         if found := verdict_of(eqn):
             yield _GRADIENTS, _Call("", found[0], found[1])
+        if branches := eqn.params.get("branches_platforms"):  # the default comes last, as None
+            pairs = zip(programs, branches, strict=True)
+            programs = [x for x, own in pairs if own is None or platform in own][:1]
         for inner in programs:
-            yield from _findings(open_jaxpr(inner), eqn, within or ("" if is_entered else name))
+            yield from _findings(
+                platform, open_jaxpr(inner), eqn, within or ("" if is_entered else name)
+            )
 
 
 def _listed(heading: str, calls: Iterable[_Call]) -> str:

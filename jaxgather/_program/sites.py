@@ -79,12 +79,14 @@ def why_unsupported(eqn: JaxprEqn) -> str | None:
     if eqn.primitive not in (lax.gather_p, lax.scatter_add_p):
         if may_fuse(eqn):
             return "it has a kernel only together with a lookup of its updates"
-        return "it has no kernel"
+        return f"it has no kernel for {type_of(eqn.invars[0]).dtype}"
     return _why_unsupported_types(eqn)
 
 
 def may_fuse(eqn: JaxprEqn) -> bool:
-    return eqn.primitive in (*_EXTREMES, lax.scatter_sub_p) and not _why_unsupported_types(eqn)
+    if eqn.primitive not in (*_EXTREMES, lax.scatter_sub_p) or _why_unsupported_types(eqn):
+        return False
+    return jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating)
 
 
 def _why_unsupported_types(eqn: JaxprEqn) -> str | None:

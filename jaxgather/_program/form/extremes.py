@@ -74,7 +74,8 @@ def _lookup_and_weights(draft: Tables, rows: Labelled, dtype: np.dtype) -> list[
     factors, masks = lift.product_of(draft, rows)
     is_plain = not masks and all(f == Factor(f.value) for f in factors)
     types = {type_of(f.value.atom).dtype for f in factors}
-    if not is_plain or len(factors) > 2 or types != {sum_dtype(dtype)}:
+    has_table = draft.gain(rows.atom) >= 0  # whose derivative fuses, unlike that of weights
+    if has_table or not is_plain or len(factors) > 2 or types != {sum_dtype(dtype)}:
         return [Factor(rows)]
     return sorted(factors, key=lambda factor: -len(factor.value.varies_along))
 

@@ -129,3 +129,17 @@ def at_places(site: Site, index: Index, axes: Axes) -> tuple[Job, list[int | Non
     job = site.job.with_access(dataclasses.replace(access, wrap_negative_indices=False))
     batch = [d for d, axis in enumerate(walks) if axis.batch is not None]
     return job.with_notes(is_fused=True).with_fused("one slot for each row"), [*batch, None]
+
+
+@jax.custom_jvp
+def without_unread_tangents(rows: jax.Array, counts: jax.Array) -> jax.Array:
+    """A place with no slot borrows a row, and must not turn that row's infinite gradient to NaN."""
+    return rows
+
+
+@without_unread_tangents.defjvp
+def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    rows, counts = primals
+    if not jnp.issubdtype(rows.dtype, jnp.inexact):
+        return rows, tangents[0]
+    return without_unread_tangents(rows, counts), jnp.where(counts > 0, tangents[0], 0)

@@ -89,9 +89,9 @@ def _through(
     draft: Tables, eqn: JaxprEqn, index: Index, links: Sequence[Link], depth: int
 ) -> _Plan | None:
     summed = _linear_operands(draft, eqn, index, links)
-    if not summed or any(None in _axes(eqn, links, n) for n in summed):
+    if not summed or any(None in _axes(links, n) for n in summed):
         return None
-    plans = [_plan(draft, eqn.invars[n], index, _axes(eqn, links, n), depth + 1) for n in summed]
+    plans = [_plan(draft, eqn.invars[n], index, _axes(links, n), depth + 1) for n in summed]
     # A difference may wait only if it is between two maps of the same sums.
     if any(p.scatters != plans[0].scatters for p in plans) and lift.is_difference(draft, eqn):
         return None
@@ -100,11 +100,8 @@ def _through(
     return _Plan({k: v for p in plans for k, v in p.scatters.items()}, saved, eqn, links, summed)
 
 
-def _axes(eqn: JaxprEqn, links: Sequence[Link], position: int) -> Axes:
-    """A bias is added to each slot, even if it has no axis for them."""
-    is_bias = eqn.primitive.name == "add" and type_of(eqn.invars[position]).ndim > 0
-    axes = (link.results[0] if is_bias else link.operands[position] for link in links)
-    return cast(Axes, tuple(axes))
+def _axes(links: Sequence[Link], position: int) -> Axes:
+    return cast(Axes, tuple(link.operands[position] for link in links))
 
 
 def _linear_operands(
@@ -117,10 +114,6 @@ def _linear_operands(
     varying = [n for n in range(count) if not draft.follows(eqn, n, index, links)]
     if name in _LINEAR_IN_ONE:
         return None if len(varying) > 1 or (name, varying) == ("div", [1]) else varying or [0]
-    if name == "add":  # it might be a difference, unless it adds a bias to a product's own terms
-        maker = draft.original(eqn.invars[varying[0]]) if len(varying) == 1 else None
-        is_bias = maker and maker.primitive.name == "dot_general"
-        return [0, 1] if is_bias and not draft.by_row(eqn.invars[1 - varying[0]]) else None
     first = name == "select_n"
     is_mask = first and type_of(eqn.invars[0]).dtype == np.bool_ and 0 not in varying
     if name not in _LINEAR_IN_ALL or (first and not is_mask):
@@ -150,7 +143,7 @@ def _sums(draft: Tables, atom: Atom, index: Index, axes: Axes, at: JaxprEqn) -> 
     def counted(each: jax.Array, counts: jax.Array) -> jax.Array:
         each = widened(arranged(each, source.labels, range(aval.ndim)), wide)
         sums = each * arranged(counts, axes, range(aval.ndim)).astype(wide)
-        return jnp.broadcast_to(sums, np.maximum(sums.shape, index.by_place(aval.shape, axes)))
+        return jnp.broadcast_to(sums, index.by_place(aval.shape, axes))
 
     if plan.scatters:
         (draft.memo[key],) = draft.emit(at, scattered, [atom, places])
@@ -162,9 +155,7 @@ def _sums(draft: Tables, atom: Atom, index: Index, axes: Axes, at: JaxprEqn) -> 
 
 
 def _operand_sums(draft: Tables, eqn: JaxprEqn, index: Index, plan: _Plan) -> dict[int, Atom]:
-    return {
-        n: _sums(draft, eqn.invars[n], index, _axes(eqn, plan.links, n), eqn) for n in plan.summed
-    }
+    return {n: _sums(draft, eqn.invars[n], index, _axes(plan.links, n), eqn) for n in plan.summed}
 
 
 def scatter_by_place(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
@@ -175,8 +166,10 @@ def scatter_by_place(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     (index, axes), access, dense = found, site.job.access, site.inputs["dense"]
     if access.is_repeatable or site.job.notes.may_round_early or site.job.dtype == jnp.float16:
         return None
-    gain = _scatter(draft, dense, index).cost - _plan(draft, dense, index, axes).cost
-    if gain < tables.LEAST_GAIN:
+    # No kernel looks up the updates of `x.at[:, i]`, whose row comes first. By place it comes last.
+    has_row = any(n > 1 for n in access.table_shape[access.indexed[0] + 1 :])
+    before = _scatter(draft, dense, index).cost if has_row else 2 * width(dense, index)
+    if before - _plan(draft, dense, index, axes).cost < tables.LEAST_GAIN:
         return None
     job, order = at_places(site, index, axes)
 
@@ -207,7 +200,7 @@ def contract_by_place(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     counts = draft.distinct(index, eqn).counts
     given, dtype = _operand_sums(draft, eqn, index, plan), type_of(eqn.outvars[0]).dtype
     for n, atom in enumerate(eqn.invars):
-        axes = _axes(eqn, plan.links, n)
+        axes = _axes(plan.links, n)
 
         def if_counted(array: jax.Array, counts: jax.Array, axes: Axes = axes) -> jax.Array:
             return jnp.where(arranged(counts > 0, axes, range(array.ndim)), array, 0)

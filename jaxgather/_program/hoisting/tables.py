@@ -28,6 +28,7 @@ from jaxgather._program.hoisting.distinct import (
     at_places,
     distinct,
     index_of,
+    without_unread_tangents,
 )
 from jaxgather._program.inlining import inlined
 from jaxgather._program.regions.axes import Link, is_elementwise, links_through
@@ -163,11 +164,13 @@ class Tables(Draft):
         if site := site_of(eqn):
             job, order = at_places(site, index, axes)
 
-            def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:
-                indices = arranged(indices, axes, order)
-                return primitives.bind(job, Inputs(table, indices=(indices,)))
+            def looked_up(table: jax.Array, counts: jax.Array, indices: jax.Array) -> jax.Array:
+                rows = primitives.bind(
+                    job, Inputs(table, indices=(arranged(indices, axes, order),))
+                )
+                return without_unread_tangents(rows, arranged(counts, axes, range(rows.ndim)))
 
-            args = [site.inputs["table"], self.distinct(index, eqn).indices]
+            args = [site.inputs["table"], *self.distinct(index, eqn)[1:]]
             made = self.emit(eqn, looked_up, args)
         else:
             made = self.by_place(eqn, index, found.links, {})

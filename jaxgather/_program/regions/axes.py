@@ -59,7 +59,7 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "custom_jvp_call":
         return eqn.primitive.name in ELEMENTWISE
     body, result = open_jaxpr(eqn.params["call_jaxpr"]), type_of(eqn.outvars[0])
-    if not is_jaxs_own(body) or body.constvars or result.manual_axis_type.varying:
+    if not is_jaxs_own(body) or body.constvars:
         return False
     kinds = {(type_of(atom).shape or result.shape, type_of(atom).dtype) for atom in eqn.invars}
     return kinds == {(result.shape, result.dtype)} and all(

@@ -6,6 +6,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._backends.platforms import GPUS
+from jaxgather._core.notes import Checked
 from jaxgather._program.graph import Graph, Rewrite, bind_equation
 from jaxgather._program.sites import as_site, site_of, type_of
 
@@ -28,12 +29,13 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
 
     if (rewrite := graph.rewrite(eqn, expanded, eqn.invars)) is None:
         return None
-    eqns, dtype = list(map(as_site, rewrite.eqns)), type_of(eqn.outvars[0]).dtype
-    # On CPU, JAX has a kernel for BCSR, which is faster than any path that stores rows.
-    sites = {new.outvars[0]: site_of(new) for new in eqns if name.startswith("bcsr")}
-    rows = [
-        var
-        for var, site in sites.items()
-        if site and site.job.only_copies and site.job.dtype == dtype
-    ]
+    eqns, rows, dtype = [], [], type_of(eqn.outvars[0]).dtype
+    for new in map(as_site, rewrite.eqns):
+        if site := site_of(new):
+            # These matrices are padded with indices out of range, which JAX does not report.
+            new = site._replace(job=site.job.with_notes(checked=Checked(0))).in_place_of(new)
+            # JAX's own derivatives store fewer rows, and on CPU it has a kernel for BCSR.
+            is_worse = name.startswith("bcsr") or type_of(new.outvars[0]).ndim > 1
+            rows += new.outvars * (is_worse and site.job.only_copies and site.job.dtype == dtype)
+        eqns.append(new)
     return Rewrite(eqns, must_become_dead=rows)

@@ -242,8 +242,10 @@ def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> 
 
 def on_arguments(program: ClosedJaxpr, args: Sequence[Atom]) -> tuple[list[JaxprEqn], list[Atom]]:
     """A copy of its equations, and their results."""
-    pairs, eqns = zip(program.consts, program.jaxpr.constvars, strict=True), list[JaxprEqn]()
-    constants = [Literal(np.asarray(value), var.aval) for value, var in pairs]
+    eqns, constants = list[JaxprEqn](), list[Atom]()
+    for value in program.consts:  # a `jit` holds each, since the enclosing program cannot
+        holder = jax.make_jaxpr(jax.jit(lambda value=value: value))()
+        constants += append_body(eqns, holder.jaxpr, [])
     results = append_body(eqns, program.jaxpr, [*constants, *args], is_copy=True)
     return live(eqns, results), results
 

@@ -105,7 +105,10 @@ def select_match(draft: Tables, form: Form) -> Rewrite | str | None:
     if len(form.terms) > 1 or (found := _without_match(draft, form)) is None:
         return None
     keys, match, rest = found
-    factors = [f for f in rest.factors if f.masks or draft.constant(f.value.atom) != 1]
+    scalars = [
+        f for f in rest.factors if not lift.spanned_by([f]) and lift.are_surely_finite(draft, [f])
+    ]
+    factors = [f for f in rest.factors if not any(f is scalar for scalar in scalars)]
     if len(factors) > 1 or any(f.divides or f.rounded_to for f in factors):
         return "rows are compared, and have more than one other factor"
     masks = (*rest.masks, *(mask for f in factors for mask in f.masks))
@@ -127,7 +130,8 @@ def select_match(draft: Tables, form: Form) -> Rewrite | str | None:
                 match=match if factors else "count",
             )
             atoms = [*(x.atom for x in (table_keys, dense_keys) if x), *layout.atoms]
-            run = functools.partial(_run, form, layout, job, table_keys, dense_keys)
+            atoms += [x.atom for x in Product(tuple(scalars)).arrays]
+            run = functools.partial(_run, form, layout, job, table_keys, dense_keys, scalars)
             return lift.rewrite_with(
                 draft, form.eqn, run, atoms, must_become_dead=dead, needs_kernel=True
             )
@@ -155,6 +159,7 @@ def _run(
     job: Job,
     table_keys: Labelled | None,
     dense_keys: Labelled,
+    scalars: Sequence[Factor],
     values: Values,
 ) -> jax.Array:
     def like(keys: Labelled, labels: Labels | None, shape: Sequence[int]) -> jax.Array:
@@ -172,7 +177,8 @@ def _run(
         for slots, held in layout.unread(layout.table, values):
             if not math.isnan(held):  # a fill may equal the result too
                 sums += jnp.where(wanted == held, slot_count(job, inputs, slots), 0)
-    sums = as_result(form, layout, sums)
+    scale = values.product(scalars, (), job.dtype)
+    sums = as_result(form, layout, sums if scale is None else sums * scale)
     if form.scatter is not None and form.scatter.inputs.base is not None:
         sums += widened(values[form.scatter.inputs.base], job.dtype)
     return sums.astype(form.dtype)

@@ -127,6 +127,7 @@ def at_places(site: Site, index: Index, axes: Axes) -> tuple[Job, list[int | Non
     walks = [axis._replace(extent=n) for axis, n in zip(access.axes, shape, strict=True)]
     access = access.with_axes(walks, access.indexed, access.table_shape).without_hints()
     job = site.job.with_access(dataclasses.replace(access, wrap_negative_indices=False))
+    job = job.with_notes(checked=job.notes.checked & ~Checked.INDICES)  # the slots' own are checked
     batch = [d for d, axis in enumerate(walks) if axis.batch is not None]
     return job.with_notes(is_fused=True).with_fused("one slot for each row"), [*batch, None]
 

@@ -21,6 +21,7 @@ from jaxgather._program.hoisting import tables
 from jaxgather._program.hoisting.distinct import Axes, Index, at_places
 from jaxgather._program.hoisting.tables import Tables, width, work
 from jaxgather._program.regions.axes import Link, links_through
+from jaxgather._program.signatures import signature
 from jaxgather._program.sites import Atom, site_of, type_of
 
 _LINEAR_IN_ONE = ("mul", "dot_general", "div")
@@ -77,12 +78,28 @@ def _with_rows_last(draft: Tables, atom: Atom, index: Index, axes: Axes) -> Atom
         return atom
     if len(product.factors) < 3 or not (rows and others):
         return atom
-    atoms, dtype = [array.atom for array in product.arrays], type_of(atom).dtype
+    scalars = [factor for factor in others if not lift.spanned_by([factor])]
+    others = [factor for factor in others if lift.spanned_by([factor])]
 
-    def regrouped(*arrays: jax.Array) -> jax.Array:
-        return lift.Values(atoms, arrays).regrouped([others, rows], value.labels, sum_dtype(dtype))
+    def multiplied(factors: Sequence[lift.Factor]) -> Atom:
+        """Once for equal factors, so that several values can share one scatter."""
+        atoms, wide = (
+            [x.atom for x in lift.Product(tuple(factors)).arrays],
+            sum_dtype(type_of(atom).dtype),
+        )
 
-    return draft.emit(eqn, regrouped, atoms)[0]
+        def product(*arrays: jax.Array) -> jax.Array:
+            return lift.Values(atoms, arrays).regrouped([factors], value.labels, wide)
+
+        if (key := ("factors", *map(id, atoms), signature(product, atoms))) not in draft.memo:
+            (draft.memo[key],) = draft.emit(eqn, product, atoms)
+        return cast(Atom, draft.memo[key])
+
+    return (
+        draft.emit(eqn, lax.mul, [multiplied(others), multiplied(rows + scalars)])[0]
+        if others
+        else atom
+    )
 
 
 def _through(

@@ -38,6 +38,7 @@ BAG_COST = 144  # of starting and finishing one bag's sum
 # For each slot of a ragged job. Each head takes a pass of its own.
 PASS_COST = 16
 SORT_COST = 40
+COMPARING_COST = 112  # of an extreme or a match, which has no short cut for short rows
 XLA_SORT_COST = 500
 
 
@@ -56,7 +57,9 @@ class CpuCosts(Costs):
             return _gather_gain(job, inputs, plan, rows, self.caches)
         if job.capacity:
             return Gain(rows.bytes + XLA_SORT_COST * rows.count)
-        if (job.access.reducer != SUM and not job.notes.is_fused) or inputs.offsets is not None:
+        if job.notes.is_fused and (job.access.reducer != SUM or job.access.match):
+            return _comparing_gain(rows, self.caches)
+        if job.access.reducer != SUM or inputs.offsets is not None:
             return Gain(rows.bytes + 64 * rows.count)  # XLA takes several scatters
         is_integer = jnp.issubdtype(dtype, jnp.integer)
         is_quantised = is_integer and dtype.itemsize == 1 and sum_dtype(job.dtype) == jnp.float32
@@ -94,6 +97,13 @@ def _ragged_dots_gain(plan: Plan, rows: Rows, is_integer: bool) -> Gain:
     if plan.run < (SHORT_DOT if is_integer else 2):
         return Gain(why_none="XLA is faster on such short rows")
     return Gain(max(2 * rows.bytes - PASS_COST * rows.count, rows.bytes + 8 * rows.count))
+
+
+def _comparing_gain(rows: Rows, caches: Caches) -> Gain:
+    """Plain JAX stores a row for each slot, which costs half as much while they fit the cache."""
+    passes = 1 if rows.bytes <= caches.l3 // 8 else 2
+    saved = passes * rows.bytes - COMPARING_COST * rows.count
+    return Gain(saved) if saved > 0 else Gain(why_none="XLA compares such short rows faster")
 
 
 def _ragged_gain(job: Job, plan: Plan, rows: Rows) -> Gain:

@@ -36,6 +36,7 @@ from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, Site, site_of, type_of
 
 LEAST_RATIO = 2  # of slots to places; the table is copied once, and computed on
+FUSED_RATIO = 8  # the same for a function such as `tanh`, which XLA computes as it gathers
 LEAST_SLOTS = 2048  # fewer do not repay the few kernels that find the places
 LEAST_GAIN = 16  # counting the slots of each place costs about half of this
 LONGEST_CHAIN = 100  # of equations that wait to be evaluated, which takes recursion
@@ -57,6 +58,7 @@ class ByRow:
     eqn: JaxprEqn
     links: Sequence[Link] = ()  # of `eqn`, unless that is the lookup
     waiting: int = 0  # the longest chain of equations before it whose tables are not made yet
+    is_light: bool = True  # it is elementwise all the way, with nothing as slow as `sin`
 
 
 def width(atom: Atom, index: Index) -> float:
@@ -130,9 +132,11 @@ class Tables(Draft):
             return
         cost = work(eqn, index) + max(found.cost for found in known.values())
         waiting = 1 + max(x.waiting * (eqn.invars[n] not in self._tables) for n, x in known.items())
+        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive.name in _SLOW)
+        is_light = not is_heavy and all(found.is_light for found in known.values())
         for n, var in enumerate(eqn.outvars if waiting < LONGEST_CHAIN else ()):
             axes = tuple(link.results[n] or 0 for link in links)
-            self._by_row[var] = ByRow(index, axes, cost, eqn, links, waiting)
+            self._by_row[var] = ByRow(index, axes, cost, eqn, links, waiting, is_light)
 
     def follows(self, eqn: JaxprEqn, position: int, index: Index, links: Sequence[Link]) -> bool:
         """Whether an operand is by row along these links, or the same for all slots."""
@@ -235,6 +239,8 @@ def hoist(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     """`f(table[i])` becomes `f(table)[i]`. A cheap step is left if its operand is needed too."""
     (made,), found = eqn.outvars, draft.by_row(eqn.outvars[0])
     if found is None or site_of(eqn) or draft.gain(made) < LEAST_GAIN:
+        return None
+    if found.is_light and found.index.slots < FUSED_RATIO * found.index.rows:
         return None
     site = draft.lookup(made)
 

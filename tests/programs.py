@@ -441,12 +441,16 @@ class Program:
         return self.pick(part, part, part, jax.jit(part), jax.checkpoint(part), in_scan, in_cond)
 
 
+def small_integers(like):
+    return np.arange(like.size, dtype=np.float32).reshape(like.shape) % 3 - 1
+
+
 def gradient(fn):
     """Of a loss whose cotangents are small integers, even where a result is NaN."""
 
     def loss(floats, indices):
         results = fn(floats, indices)
-        scales = [np.arange(x.size, dtype=np.float32).reshape(x.shape) % 3 - 1 for x in results]
+        scales = [small_integers(x) for x in results]
         return sum((x * scale).sum() for x, scale in zip(results, scales, strict=True))
 
     return jax.grad(loss)
@@ -463,8 +467,11 @@ def second_derivative(fn):
 
 
 def tangent(fn):
+    """Along small integers. With a broadcast of ones, XLA:CPU of JAX 0.10.2 can miscompile it."""
     return lambda floats, indices: jax.jvp(
-        lambda floats: fn(floats, indices), [floats], [[jnp.ones_like(x) for x in floats]]
+        lambda floats: fn(floats, indices),
+        [floats],
+        [[small_integers(x).astype(x.dtype) for x in floats]],
     )[1]
 
 

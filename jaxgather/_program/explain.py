@@ -172,45 +172,34 @@ def _findings(
     for own in eqns:
         eqn, name = own if call is None else placed_at(call, jaxpr, own), own.primitive.name
         source = functools.partial(_Call, "", source=wording.source(eqn.source_info))
-        programs = [
-            x
-            for x in jax.tree.leaves([*eqn.params.values()])
-            if isinstance(x, Jaxpr | _compat.ClosedJaxpr)
-        ]
-        is_combiner = name.startswith(("scatter", "reduce", "select_and_scatter"))  # of two scalars
-        is_entered = bool(_compat.programs_held(eqn))
-        if (
-            is_planned
-            and eqn.outvars
-            and graph.maker(eqn.outvars[0])
-            and (text := obstacle(graph, refusals, eqn))
-        ):
+        programs, is_entered = _programs_in(eqn, platform), bool(_compat.programs_held(eqn))
+        is_needed = is_planned and any(map(graph.maker, eqn.outvars))
+        if is_needed and (text := obstacle(graph, refusals, eqn)):
             yield _NOT_FUSED, source(f"{wording.operation(eqn)}: {text}")
         if is_jax_indexing(eqn):
             closed = within and f"accelerate does not enter {within}"
             reason = why_unsupported(eqn) or closed or "it is outside accelerate"
             yield _LEFT_ALONE, source(f"{name}: {reason}")
         elif name in _compat.EXPANSIONS:
-            yield (
-                _NOT_ENTERED,
-                source(f"{name}: it is outside accelerate, or JAX's own kernel is kept"),
-            )
-        elif (programs and not (is_entered or is_combiner)) or name.partition("_")[0] in (
-            "bcoo",
-            "bcsr",
-            "coo",
-            "csr",
-        ):
+            reason = "it is outside accelerate, or JAX's own way of running it is kept"
+            yield _NOT_ENTERED, source(f"{name}: {reason}")
+        elif (programs and not is_entered) or name.startswith(("bcoo_", "bcsr_", "coo_", "csr_")):
             yield _NOT_ENTERED, source(f"{name}: it is not known to be safe, or to gain")
         if found := verdict_of(eqn):
             yield _GRADIENTS, _Call("", found[0], found[1])
-        if branches := eqn.params.get("branches_platforms"):  # the default comes last, as None
-            pairs = zip(programs, branches, strict=True)
-            programs = [x for x, own in pairs if own is None or platform in own][:1]
         for inner in programs:
-            yield from _findings(
-                platform, open_jaxpr(inner), eqn, within or ("" if is_entered else name)
-            )
+            yield from _findings(platform, inner, eqn, within or ("" if is_entered else name))
+
+
+def _programs_in(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:
+    """Apart from those that combine two scalars, and the branches for other platforms."""
+    held = jax.tree.leaves([*eqn.params.values()])
+    programs = [open_jaxpr(x) for x in held if isinstance(x, Jaxpr | _compat.ClosedJaxpr)]
+    if branches := eqn.params.get("branches_platforms"):  # the default comes last, as None
+        pairs = zip(programs, branches, strict=True)
+        return [program for program, own in pairs if own is None or platform in own][:1]
+    is_combiner = eqn.primitive.name.startswith(("scatter", "reduce", "select_and_scatter"))
+    return [] if is_combiner else programs
 
 
 def _listed(heading: str, calls: Iterable[_Call]) -> str:

@@ -86,13 +86,11 @@ def _keys(
     site, by_row, own = site_of(draft.maker(key.atom)), draft.by_row(key.atom), None
     if site and lift.is_plain(site, "gather") and site.inputs.mask is None:
         own = index_of(draft, site) if drops or site.job.access.mode != "fill" else None
-    if not (site and own and index.reads_as(own[0])):
+    if not (site and own and own[0] == index):
         if by_row is None:
             return None
         # A table by place agrees with the side if that is by place too, or needs only its rows.
-        if not (
-            draft.has_places(by_row.index, index.array) or (drops and index.reads_as(by_row.index))
-        ):
+        if not (draft.has_places(by_row.index, index.array) or (drops and by_row.index == index)):
             return None
         site, own = draft.lookup(key.atom), (by_row.index, by_row.axes)
     table, own_slots = Side(site, key.labels).table_labels, [key.labels[axis] for axis in own[1]]

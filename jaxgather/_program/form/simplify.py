@@ -55,24 +55,19 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         return any(each and tables.width(x, each.index) >= tables.LEAST_GAIN for x, each in found)
 
     joins = ((n, draft.maker(atom, "concatenate")) for n, atom in enumerate(eqn.invars))
-    position, join = next(
-        ((n, j) for n, j in joins if j and any(map(is_block, j.invars))), (0, None)
-    )
+    with_blocks = ((n, join) for n, join in joins if join and any(map(is_block, join.invars)))
+    position, join = next(with_blocks, (0, None))
     if join is None or not tables.can_resize(eqn):
         return None
     axis, dtype, count = join.params["dimension"], type_of(made).dtype, len(eqn.invars)
     if not (links := links_through(eqn, position, [axis])):
         return None
     link, wide, each = links[0], sum_dtype(dtype), eqn
-    if link.reducer and name == "dot_general":  # the blocks' sums must not be rounded
+    if link.reducer and wide != dtype:  # the sum of a block must not be rounded
+        if name != "dot_general" or not isinstance(eqn.params["precision"], tuple | None):
+            return None
         each = eqn.replace(params=eqn.params | {"preferred_element_type": wide})
-    if (
-        link.reducer
-        and wide != dtype
-        and not (name == "dot_general" and isinstance(eqn.params["precision"], tuple | None))
-    ):
-        return None
-
+    shapes = [type_of(atom).shape for atom in eqn.invars]
     are_blocks = list(map(is_block, join.invars))
     sources = [draft.origin(Labelled.of(atom)) for atom in eqn.invars]
 
@@ -82,16 +77,11 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         for _, group in itertools.groupby(pieces, lambda pair: are_blocks[pair[0]] and object()):
             block = lax.concatenate([array for _, array in group], axis)
             size = block.shape[axis]
-            operands = [
-                _part(x, source, type_of(atom).shape, a, slice(start, start + size))
-                for x, source, atom, a in zip(
-                    arrays, sources, eqn.invars, link.operands, strict=False
-                )
-            ]
+            part = functools.partial(_part, slice(start, start + size))
+            operands = list(map(part, arrays, sources, shapes, link.operands))
             operands[position], start = block, start + size
-            results += bind_resized(
-                each, primitives.varying_alike(operands), {link: lambda _, size=size: size}
-            )
+            resizes = {link: lambda _, size=size: size}
+            results += bind_resized(each, primitives.varying_alike(operands), resizes)
         if link.results[0] is None:
             return _computed_once(functools.reduce(lax.add, results)).astype(dtype)
         return lax.concatenate(results, link.results[0])
@@ -115,15 +105,14 @@ def _computed_once(total: jax.Array) -> jax.Array:
 
 
 def _part(
-    array: jax.Array, source: Labelled, shape: Shape, axis: int | None, part: slice
+    part: slice, array: jax.Array, source: Labelled, shape: Shape, axis: int | None
 ) -> jax.Array:
     """Of `array` broadcast to `shape`. It is broadcast last, so that the rules still see that."""
     array = arranged(array, source.labels, range(len(shape)))
     if axis is not None and axis in source.labels:
         array = lax.slice_in_dim(array, part.start, part.stop, axis=axis)
-    return jnp.broadcast_to(
-        array, [part.stop - part.start if d == axis else n for d, n in enumerate(shape)]
-    )
+    sizes = [part.stop - part.start if d == axis else n for d, n in enumerate(shape)]
+    return jnp.broadcast_to(array, sizes)
 
 
 def _addends(draft: Tables, atom: Atom, *names: str) -> list[Atom]:
@@ -131,15 +120,9 @@ def _addends(draft: Tables, atom: Atom, *names: str) -> list[Atom]:
     found, waiting = list[Atom](), [atom]
     while waiting:
         eqn = draft.maker(atom := waiting.pop(), *names)
-        is_sum = eqn is not None and all(
-            type_of(x).shape == type_of(atom).shape for x in eqn.invars
-        )
-        if (
-            eqn
-            and is_sum
-            and len(found) + len(waiting) < MOST_ADDENDS
-            and not lift.is_difference(draft, eqn)
-        ):
+        shapes = {type_of(x).shape for x in eqn.invars} if eqn else set()
+        has_room = len(found) + len(waiting) < MOST_ADDENDS
+        if eqn and len(shapes) == 1 and has_room and not lift.is_difference(draft, eqn):
             waiting += eqn.invars[::-1]
         else:
             found.append(atom)
@@ -150,11 +133,8 @@ def split_scores(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     """`(h[s] * a + h[r] * b).sum(-1)` is one dot product, in two blocks."""
     if eqn.primitive.name != "reduce_sum" or draft.by_row(eqn.outvars[0]):
         return None
-    cast, axes, dtype = (
-        draft.maker(eqn.invars[0], "convert_element_type"),
-        eqn.params["axes"],
-        type_of(eqn.outvars[0]).dtype,
-    )
+    cast, axes = draft.maker(eqn.invars[0], "convert_element_type"), eqn.params["axes"]
+    dtype = type_of(eqn.outvars[0]).dtype
     summed = (cast if cast and lift.keeps_precision(cast) else eqn).invars[0]
     terms = _addends(draft, summed, "add", "add_any")
 
@@ -190,9 +170,9 @@ def split_cotangents(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
 
     def apart(values: Values) -> jax.Array:
         inputs, parts = values.inputs(site), [values[term] for term in fused]
-        for dense in parts + (
-            [functools.reduce(lax.add, (values[x] for x in stored))] if stored else []
-        ):
+        if stored:
+            parts.append(functools.reduce(lax.add, (values[term] for term in stored)))
+        for dense in parts:
             inputs = inputs.replace(base=primitives.bind(site.job, inputs.replace(dense=dense)))
         return inputs["base"]
 

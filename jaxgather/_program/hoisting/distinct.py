@@ -36,12 +36,6 @@ class Index(NamedTuple):
     rows: int
     wraps: bool
     paired: tuple[bool, ...]  # whether each entry along an axis has a table of its own
-    drops: bool = False  # it is a scatter's, which drops the slots that are out of range
-
-    def reads_as(self, lookup: "Index") -> bool:
-        """Whether both give the same place for each slot that counts."""
-        is_same = (lookup.array, lookup.rows, lookup.paired) == (self.array, self.rows, self.paired)
-        return is_same and (lookup.wraps == self.wraps or self.drops)
 
     @property
     def shape(self) -> Shape:
@@ -93,9 +87,7 @@ def index_of(graph: Graph, site: Site) -> tuple[Index, Axes] | None:
     if not isinstance(array, Var) or all(paired):
         return None
     rows = access.table_shape[access.indexed[0]]
-    wraps = access.wrap_negative_indices
-    drops = site.job.output == "table" and access.mode == "fill" and not wraps
-    return Index(array, rows, wraps, paired, drops), axes
+    return Index(array, rows, access.wrap_negative_indices, paired), axes
 
 
 class Distinct(NamedTuple, Generic[T]):

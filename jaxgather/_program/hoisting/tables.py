@@ -145,7 +145,7 @@ class Tables(Draft):
 
     def is_along(self, atom: Atom, index: Index, axes: Sequence[int | None]) -> bool:
         found = self.by_row(atom)
-        return found is not None and index.reads_as(found.index) and found.axes == tuple(axes)
+        return found is not None and (found.index, found.axes) == (index, tuple(axes))
 
     def is_shared(self, value: Labelled, index: Index, axes: Sequence[int | None]) -> bool:
         return self.origin(value).varies_along.isdisjoint(index.slot_axes(axes))

@@ -91,14 +91,17 @@ def test_an_export_saves_that_arithmetic_with_no_kernel(name, use):
 @pytest.mark.parametrize("name", ["mlp", "behind the sum", "max of a layer"])
 def test_so_does_an_h100_and_it_needs_less_memory(name, use):
     args, around = spellings.arguments(4096, 2**17, 128), spellings.USES[use]
+    programs = [around(change, spellings.ALL[name]) for change in (jg.accelerate, lambda f: f)]
+    # With no card, XLA counts the arithmetic of a program only before it compiles it.
     ours, plain = (
-        h100.compile_for(
-            around(change, spellings.ALL[name]), *args, flags={"xla_gpu_autotune_level": 0}
-        )
-        for change in (jg.accelerate, lambda f: f)
+        flops(jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))) for fn in programs
     )
-    assert flops(ours) < flops(plain) / 3
-    assert ours.memory_analysis().temp_size_in_bytes < plain.memory_analysis().temp_size_in_bytes
+    assert ours < plain / 3
+    ours, plain = (
+        h100.compile_for(fn, *args, flags={"xla_gpu_autotune_level": 0}).memory_analysis()
+        for fn in programs
+    )
+    assert ours.temp_size_in_bytes < plain.temp_size_in_bytes
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from jaxgather._api.windows import gather_windows
 from jaxgather._dispatch import checks as _checks
 from jaxgather._dispatch import lowering as _lowering
 from jaxgather._program.accelerate import accelerate
+from jaxgather._program.chunks import derivatives as _chunk_derivatives
+from jaxgather._program.chunks import lowering as _chunk_lowering
 from jaxgather._program.explain import explain
 from jaxgather._program.sparse.grad import value_and_sparse_grad
 from jaxgather._program.sparse.rows import SparseRows
@@ -48,5 +50,7 @@ __all__ = [
 
 _lowering.register()
 _checks.register()
+_chunk_derivatives.register()
+_chunk_lowering.register()
 # So that the source line of a call is the user's, in `explain`, profiles and JAX's errors.
 _source_info.register_exclusion(_os.path.dirname(__file__) + _os.sep)

@@ -24,7 +24,7 @@ from jax.core import ShapedArray, Tracer
 from jax.extend import core
 from jax.extend.core import Jaxpr, Primitive
 from jax.extend.mlir import ir
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.interpreters.ad import UndefinedPrimal, Zero, instantiate_zeros
 
 __all__ = ["ClosedJaxpr", "ShapedArray", "Tracer", "UndefinedPrimal", "Zero", "instantiate_zeros"]
@@ -60,6 +60,12 @@ class Total:
 
     def write(self, array: jax.Array, history: object) -> None:
         self._held.val, self._held.jaxgather_written = array, (array, history)
+
+    def replace(self, array: jax.Array) -> None:
+        if self.ref is None:
+            self._held.val = array
+        else:
+            self.ref[...] = array
 
     @property
     def history(self) -> Any:
@@ -100,6 +106,82 @@ def set_derivative_rules(
 def set_batching_rule(primitive: Primitive, rule: Callable[..., object]) -> None:
     """`rule(mapped axis, args, dims, **params)` returns the result and its mapped dimension."""
     batching.fancy_primitive_batchers[primitive] = rule
+
+
+def set_pruning_rules(
+    call: Primitive,
+    restricted: Callable[[core.JaxprEqn, Sequence[bool]], tuple[list[bool], core.JaxprEqn | None]],
+) -> None:
+    """Lets JAX drop some results of a call, or compute them sooner than the others.
+
+    `restricted(eqn, kept)` gives the inputs that those results need, and an equation for them.
+    """
+
+    def split_by_tracing(trace: Any, *args: Any, **params: Any) -> list[Any]:
+        body = params["jaxpr"]
+        are_late = results_depending_on(body, [not x.is_known() for x in args])
+        if all(are_late) or all(x.is_known() for x in args):
+            return trace.default_process_primitive(call, args, params)
+        parts = []
+        for kept in ([not flag for flag in are_late], are_late):
+            part, used = with_only_results(body, kept)
+            own = [x for x, flag in zip(args, used, strict=True) if flag]
+            made = any(kept) and trace.default_process_primitive(
+                call, own, params | {"jaxpr": part}
+            )
+            parts.append(iter(made or ()))
+        return [next(parts[flag]) for flag in are_late]
+
+    def split_for_remat(
+        _: object, unknown: Sequence[bool], are_there: Sequence[bool], eqn: core.JaxprEqn
+    ) -> tuple[object, ...]:
+        are_late = results_depending_on(eqn.params["jaxpr"], unknown)
+        saved = [x for x, flag in zip(eqn.invars, are_there, strict=True) if not flag]
+        early = restricted(eqn, [not flag for flag in are_late])[1]
+        return early, eqn, are_late, [True] * len(are_late), saved
+
+    # From JAX 0.12, another argument comes between the two.
+    partial_eval.dce_rules[call] = lambda kept, *rest: restricted(rest[-1], kept)
+    partial_eval.custom_partial_eval_rules[call] = split_by_tracing
+    partial_eval.partial_eval_jaxpr_custom_rules[call] = split_for_remat
+
+
+def with_only_results(body: Jaxpr, kept: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """And with only the inputs that they need, which are flagged."""
+    return partial_eval.dce_jaxpr(body, list(kept))
+
+
+def dependents(body: Jaxpr, flags: Sequence[bool]) -> set[core.Var]:
+    """The variables that depend on the inputs that are flagged."""
+    found = {var for var, flag in zip(body.invars, flags, strict=True) if flag}
+    for eqn in body.eqns:
+        if any(isinstance(atom, core.Var) and atom in found for atom in eqn.invars):
+            found.update(eqn.outvars)
+    return found
+
+
+def results_depending_on(body: Jaxpr, flags: Sequence[bool]) -> list[bool]:
+    found = dependents(body, flags)
+    return [isinstance(atom, core.Var) and atom in found for atom in body.outvars]
+
+
+def is_pure_and_plain(eqn: core.JaxprEqn) -> bool:
+    """Whether it has no effect but to name a mesh's axis, and nothing that `hijax` must expand."""
+    is_high = eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params)
+    return not is_high and all(type(x).__name__ == "NamedAxisEffect" for x in eqn.effects)
+
+
+def vmap_like(axis: Any, fn: Callable[..., Any], in_axes: object) -> Callable[..., Any]:
+    """The `vmap` that a batching rule was called for."""
+    return jax.vmap(
+        fn, in_axes, axis_name=axis.name, axis_size=axis.size, spmd_axis_name=axis.spmd_name
+    )
+
+
+def is_mapped_here(value: object) -> bool:
+    """Whether it differs between the members of the innermost `vmap`."""
+    is_own = isinstance(value, Tracer) and is_of_current_trace(value)
+    return is_own and getattr(value, "batch_dim", None) is not None
 
 
 def set_checkify_rule(primitive: Primitive, checks: Callable[..., object]) -> None:
@@ -318,21 +400,28 @@ def are_of_one_trace(a: jax.Array, b: jax.Array) -> bool:
     return getattr(a, "_trace", None) is getattr(b, "_trace", None)
 
 
-def _open_traces() -> Iterator[str]:
+def _open_traces(kind: str) -> Iterator[Any]:
     trace = core.find_top_trace(())
     while trace is not None:
-        yield type(trace).__name__
+        if type(trace).__name__ == kind:
+            yield trace
         trace = getattr(trace, "parent_trace", None)
 
 
 def is_being_compiled() -> bool:
     """Whether operations are being staged, by `jit` or the like, and not run one by one."""
-    return "DynamicJaxprTrace" in _open_traces()
+    return any(True for _ in _open_traces("DynamicJaxprTrace"))
 
 
 def is_being_mapped() -> bool:
     """Whether a `vmap` will batch the operations that are bound now."""
-    return "BatchTrace" in _open_traces()
+    return any(True for _ in _open_traces("BatchTrace"))
+
+
+def mapped_size() -> int:
+    """How many times larger those `vmap`s will make them, as far as that is known."""
+    sizes = (trace.axis_data.size for trace in _open_traces("BatchTrace"))
+    return math.prod(size for size in sizes if isinstance(size, int) and size)
 
 
 def is_eager() -> bool:

@@ -1,6 +1,7 @@
 """`accelerate`: runs a function through its planned jaxpr."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -12,6 +13,7 @@ from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._program import flax_nnx
+from jaxgather._program.chunks import budget
 from jaxgather._program.flow import Boundary, Source
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.planner import Planner
@@ -25,33 +27,46 @@ Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 Plan = Callable[[ClosedJaxpr], ClosedJaxpr]
 
-_PLANNERS = {at_any_size: Planner(at_any_size) for at_any_size in (False, True)}
-# By jitted function, so that `accelerate(f)(x)` in a loop compiles once.
-_COMPILED: weakref.WeakKeyDictionary[object, Callable[..., Any]] = weakref.WeakKeyDictionary()
+KEPT_PLANNERS = 64
+
+# By jitted function and `chunk_bytes`, so that `accelerate(f)(x)` in a loop compiles once.
+_COMPILED: weakref.WeakKeyDictionary[object, dict[float | None, Callable[..., Any]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Callable[P, R]:
     """`fn` with its gathers and scatter-adds on jaxgather's kernels, wherever those gain.
 
     It plans the whole program, through control flow, custom derivatives, solvers and sparse
-    products. It computes once for each row what depends on that row alone, and fuses lookups with
-    their sums and maxima. `fn` must be pure, as for `jax.jit`. It is not compiled as a whole unless
-    it was before, so put `jax.jit` inside or outside.
+    products. It computes once for each row what depends on that row alone, fuses lookups with
+    their sums and maxima, and runs any other work on many slots in chunks. `fn` must be pure, as
+    for `jax.jit`. It is not compiled as a whole unless it was before, so put `jax.jit` inside or
+    outside.
+
+    `chunk_bytes` is about the most memory that the values of one chunk may take. By default a CPU
+    chunks where that is faster, and other devices only where memory would run short. `math.inf`
+    turns chunks off.
     """
-    return with_plan(fn, _always_default)
+    chunk_bytes = budget.checked(chunk_bytes)
+    plan = functools.partial(default_plan, chunk_bytes=chunk_bytes)
+    compiled = jitted_with_plan(fn, lambda _: plan)
+    if compiled is not None:
+        compiled = _COMPILED.setdefault(fn, {}).setdefault(chunk_bytes, compiled)
+    return with_plan(fn, lambda _: plan, compiled)
 
 
-def _always_default(_: Arguments) -> Plan:
-    return default_plan
+def default_plan(jaxpr: ClosedJaxpr, chunk_bytes: float | None = None) -> ClosedJaxpr:
+    planner = _planner(_compat.is_being_mapped(), _compat.mapped_size(), chunk_bytes)
+    return planned_here(planner, jaxpr)
 
 
-def default_plan(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    return planned_here(_PLANNERS[_compat.is_being_mapped()], jaxpr)
+_planner = functools.lru_cache(KEPT_PLANNERS)(Planner)
 
 
 def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """For a program that is about to run, or to be traced into an enclosing one."""
-    if not _compat.is_being_compiled():
+    if not _compat.is_being_compiled() and planner.chunk_bytes in (None, math.inf):
         return planner.planned(jaxpr, None)
     sources = [
         Source(UNSEEN) if isinstance(value, _compat.Tracer) else Source(STORED, is_constant=True)
@@ -77,13 +92,15 @@ def jitted_with_plan(
     return _compat.jitted_like(fn, with_plan_inside)
 
 
-def with_plan(fn: Callable[P, R], plan_for: Callable[[Arguments], Plan]) -> Callable[P, R]:
+def with_plan(
+    fn: Callable[P, R],
+    plan_for: Callable[[Arguments], Plan],
+    compiled: Callable[..., Any] | None = None,
+) -> Callable[P, R]:
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
     # An eager call of a jitted function should cost one dispatch, and no tracing.
-    compiled = jitted_with_plan(fn, plan_for)
-    if compiled is not None and plan_for is _always_default:
-        compiled = _COMPILED.setdefault(fn, compiled)
+    compiled = compiled or jitted_with_plan(fn, plan_for)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:

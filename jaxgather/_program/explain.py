@@ -20,6 +20,7 @@ from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import running
 from jaxgather._dispatch.choice import Choice
 from jaxgather._program import inlining, wording
+from jaxgather._program.chunks import chunking, report
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.flow import Boundary
 from jaxgather._program.graph import Graph
@@ -67,7 +68,8 @@ def explain(
     """Says how each gather and scatter in `fn(*args, **kwargs)` would run under `jax.jit`.
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
-    was fused, the merged loops and the bytes moved. It then lists what stood in the way of each
+    was fused, the merged loops and the bytes moved. For work that runs in chunks, it gives each loop,
+    what that computes again, and the memory saved. It then lists what stood in the way of each
     fusion, the constructs that were not entered, JAX's own gathers and scatters with the reason
     that each was left alone, and which gradients are sparse. Nothing is run. The
     arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of the arguments by default,
@@ -77,9 +79,12 @@ def explain(
     calls: list[_Call] = []
     traced = _traced_anew(fn, args, kwargs)
     token = running.observer.set(lambda *seen: calls.append(_describe(*seen)))
+    regions: list[str] = []
+    chunk_token = chunking.observer.set(lambda region: regions.append(report.describe(region)))
     try:
         lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
     finally:
+        chunking.observer.reset(chunk_token)
         running.observer.reset(token)
     if any(call.is_provisional for call in calls) and platform is None:
         _settle(calls, lowered)
@@ -95,6 +100,7 @@ def explain(
         parts.append("\n   ".join(lines))
     if smaller := [call for call in calls if call not in largest]:
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
+    parts += regions
     findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
     for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
         findings[heading].append(finding)

@@ -19,6 +19,7 @@ from jaxgather._program.graph import live
 from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
 
 NO_READER = Reader(0)
+CHUNK_LOOP = "jaxgather_loop"  # the name of a loop in `chunks/`, before it is traced
 _ANY_FUSION = Reader.ELEMENTWISE | Reader.ADDITION
 
 # These leave the bytes where they are.
@@ -32,6 +33,7 @@ _UNFUSED = {
     *("pallas_call", "pure_callback", "io_callback", "optimization_barrier", "cholesky", "lu"),
     *("triangular_solve", "eigh", "svd", "geqrf", "custom_linear_solve", "all_gather"),
     *("all_gather_invariant", "all_to_all", "ppermute", "psum", "psum_invariant", "reduce_scatter"),
+    CHUNK_LOOP,
 }
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "cumsum", "cummax", "cummin", "cumprod"}
 # These may fuse with their operands, but their results are stored.
@@ -174,6 +176,16 @@ def _is_loop(eqn: JaxprEqn) -> bool:
 
 def _is_unfused(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _UNFUSED and (eqn.primitive.name != "scan" or _is_loop(eqn))
+
+
+def stores_result(eqn: JaxprEqn) -> bool:
+    """Whatever reads it."""
+    return STORED in _producers(eqn)
+
+
+def readers_of(eqn: JaxprEqn) -> list[Reader]:
+    """How it reads each operand."""
+    return _readers(eqn, site_of(eqn), in_part=False)
 
 
 def _producers(eqn: JaxprEqn) -> list[str]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
@@ -55,6 +55,24 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
             kept.append(eqn)
             needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
     return kept[::-1]
+
+
+def program_of(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> Jaxpr:
+    """Its inputs are the variables that it reads and does not make."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = (*(atom for eqn in eqns for atom in eqn.invars), *results)
+    inputs = dict.fromkeys(atom for atom in read if isinstance(atom, Var) and atom not in made)
+    effects = frozenset().union(*(eqn.effects for eqn in eqns))
+    about = DebugInfo("jaxgather", "a part of a program", None, None)
+    return Jaxpr([], list(inputs), list(results), list(eqns), effects, about)
+
+
+def run_program(program: Jaxpr, args: Sequence[Any]) -> list[jax.Array]:
+    return jaxpr_as_fun(ClosedJaxpr(program, ()))(*args)
+
+
+def renamed(names: Mapping[Var, Atom], atoms: Iterable[Atom]) -> list[Atom]:
+    return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
 def value_of(values: Mapping[Var, Any], atom: Atom) -> Any:

@@ -15,6 +15,7 @@ from jaxgather._program.sites import Atom, can_be_site
 # `jnp.where`, `jnp.einsum` and the like are calls of up to about this many equations. A larger call
 # with no site stays one if it is used again, since JAX then lowers it only once.
 SMALL_CALL = 24
+CHUNKABLE = "jaxgather_chunkable"  # the call that `chunks/primitive.py` defines
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _HOLDS_SITE: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
@@ -28,7 +29,7 @@ def holds_site(jaxpr: Jaxpr) -> bool:
 
 
 def _is_or_holds_site(eqn: JaxprEqn) -> bool:
-    body = open_jaxpr(eqn.params["jaxpr"]) if eqn.primitive.name == "scan" else _plain_body(eqn)
+    body = open_jaxpr(eqn.params["jaxpr"]) if eqn.primitive.name == "scan" else plain_body(eqn)
     return can_be_site(eqn) or (body is not None and holds_site(body))
 
 
@@ -53,11 +54,11 @@ def append_body(
     def renamed(atoms: Sequence[Atom]) -> list[Atom]:
         return [names[atom] if isinstance(atom, Var) else atom for atom in atoms]
 
-    inners = list(map(_plain_body, body.eqns))
+    inners = list(map(plain_body, body.eqns))
     uses = collections.Counter(inners)
     for eqn, inner in zip(body.eqns, inners, strict=True):
         placed = eqn if call is None else placed_at(call, body, eqn)
-        is_once = runs_once and uses[inner] == 1
+        is_once = (runs_once and uses[inner] == 1) or eqn.primitive.name == CHUNKABLE
         if inner is not None and (is_once or len(inner.eqns) <= SMALL_CALL or holds_site(inner)):
             results = append_body(eqns, inner, renamed(eqn.invars), placed, True, is_once)
         else:
@@ -80,8 +81,10 @@ def placed_at(call: JaxprEqn, body: Jaxpr, eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(source_info=source.replace(name_stack=stack))
 
 
-def _plain_body(eqn: JaxprEqn) -> Jaxpr | None:
-    """The body of a `jit` that asks for nothing but to be run."""
+def plain_body(eqn: JaxprEqn) -> Jaxpr | None:
+    """The body of a call that asks for nothing but to be run."""
+    if eqn.primitive.name == CHUNKABLE:
+        return eqn.params["jaxpr"]
     if eqn.primitive.name != "jit" or eqn.effects or eqn.params["jaxpr"].consts:
         return None
     params = eqn.params

@@ -7,6 +7,7 @@ rule to the notes, and where XLA wins it emits XLA's own operation again.
 import dataclasses
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -16,6 +17,7 @@ from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._dispatch import choice
 from jaxgather._program import inlining
 from jaxgather._program.checks import with_originals
+from jaxgather._program.chunks import deferral
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.draft import Draft, Rule
 from jaxgather._program.flow import Boundary, Flow
@@ -64,6 +66,8 @@ class Judge(Protocol):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Planner:
     at_any_size: bool = False  # a `vmap` around the program will make every site larger
+    copies: int = 1  # so many times
+    chunk_bytes: float | None = None
     judge: Judge | None = None
     only_for_rounding: bool = False  # leave alone every level that JAX rounds as we promise
 
@@ -101,6 +105,7 @@ class Planner:
         if is_fine or not inlining.holds_site(jaxpr):
             flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, boundary)
             eqns = [self._entered(eqn, flow) for eqn in jaxpr.eqns]
+            eqns = self._deferred(jaxpr, eqns, jaxpr.outvars)
             return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
         original, results = inlining.inlined(jaxpr)
@@ -109,7 +114,14 @@ class Planner:
         eqns = applied(_AFTER, self.drafted(jaxpr, eqns, results, boundary).program(), results)
         flow = Flow(jaxpr, eqns, results, boundary)
         eqns = with_originals([self._entered(self._noted(e, flow), flow) for e in eqns], original)
+        eqns = self._deferred(jaxpr, eqns, results)
         return jaxpr.replace(eqns=eqns, outvars=results, debug_info=jaxpr.debug_info)
+
+    def _deferred(
+        self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: Sequence[Atom]
+    ) -> list[JaxprEqn]:
+        chunk_bytes = self.chunk_bytes or deferral.chunk_bytes_within(jaxpr.eqns)
+        return deferral.deferred(eqns, results, chunk_bytes, self.copies)
 
     def drafted(
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: list[Atom], boundary: Boundary
@@ -154,7 +166,7 @@ class Planner:
 
 
 def _are_same(new: list[JaxprEqn], old: list[JaxprEqn]) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
+    return list(map(id, new)) == list(map(id, old))
 
 
 def _with_surroundings(eqn: JaxprEqn, flow: Flow) -> Site | None:

@@ -18,7 +18,6 @@ from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._program import wording
-from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.draft import Draft, Rule
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, is_laid_out
 from jaxgather._program.hoisting.distinct import (
@@ -30,22 +29,16 @@ from jaxgather._program.hoisting.distinct import (
     index_of,
     without_unread_tangents,
 )
-from jaxgather._program.inlining import inlined
 from jaxgather._program.regions.axes import Link, is_elementwise, links_through
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, Site, site_of, type_of
+from jaxgather._program.work import SLOW, arithmetic
 
 LEAST_RATIO = 2  # of slots to places; the table is copied once, and computed on
 FUSED_RATIO = 8  # the same for a function such as `tanh`, which XLA computes as it gathers
 LEAST_SLOTS = 2048  # fewer do not repay the few kernels that find the places
 LEAST_GAIN = 16  # counting the slots of each place costs about half of this
 LONGEST_CHAIN = 100  # of equations that wait to be evaluated, which takes recursion
-
-_SLOW = {"lgamma", "digamma", "erf_inv", "pow", "sin", "cos", "tan", "atan2", "asin", "acos"}
-_COSTLY = {
-    *("div", "rem", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "logistic"),
-    *("tanh", "sinh", "cosh", "asinh", "acosh", "atanh", "atan", "erf", "erfc"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,18 +59,7 @@ def width(atom: Atom, index: Index) -> float:
 
 
 def work(eqn: JaxprEqn, index: Index) -> float:
-    """Zero for what XLA does as it loads."""
-    name, made = eqn.primitive.name, width(eqn.outvars[0], index)
-    if name == "dot_general":
-        shape, contracted = type_of(eqn.invars[0]).shape, eqn.params["dimension_numbers"][0][0]
-        return made * math.prod(shape[d] for d in contracted) / 8
-    if name == "custom_jvp_call":
-        body, _ = inlined(open_jaxpr(eqn.params["call_jaxpr"]))
-        return sum(work(inner, index) for inner in body)
-    if is_elementwise(eqn):
-        return made * (32 if name in _SLOW else 4 * (name in _COSTLY))
-    is_pass = name.startswith(("reduce", "arg", "cum", "sort", "top_k"))
-    return width(eqn.invars[0], index) * is_pass
+    return arithmetic(eqn) / math.prod(index.shape)
 
 
 class Tables(Draft):
@@ -132,7 +114,7 @@ class Tables(Draft):
             return
         cost = work(eqn, index) + max(found.cost for found in known.values())
         waiting = 1 + max(x.waiting * (eqn.invars[n] not in self._tables) for n, x in known.items())
-        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive.name in _SLOW)
+        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive.name in SLOW)
         is_light = not is_heavy and all(found.is_light for found in known.values())
         for n, var in enumerate(eqn.outvars if waiting < LONGEST_CHAIN else ()):
             axes = tuple(link.results[n] or 0 for link in links)

@@ -33,6 +33,10 @@ ELEMENTWISE = {
     *("sqrt", "rsqrt", "cbrt", "square", "pow", "integer_pow", "exp", "exp2", "expm1", "log"),
     *("log1p", "logistic", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
     *("tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma"),
+    *("log2", "log2p1", "exp2m1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi"),
+    *("atan2pi", "fma", "fmuladd", "one_minus_square", "polynomial", "bessel_i0e", "bessel_i1e"),
+    *("igamma", "igammac", "igamma_grad_a", "polygamma", "zeta", "regularized_incomplete_beta"),
+    *("eq_to", "le_to", "lt_to", "clz"),
     *("floor", "ceil", "round", "nextafter", "is_finite", "select_n", "reduce_precision"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count"),
@@ -49,8 +53,8 @@ _MIXED: dict[str, Callable[[Mapping[str, Any], Shape], list[int]]] = {
     "top_k": lambda p, shape: [p.get("axis", -1) % len(shape)],
     "rev": lambda p, _: list(p["dimensions"]),
     "pad": lambda p, _: [d for d, sides in enumerate(p["padding_config"]) if any(sides)],
-    # These read or write a part, and so mix just the axes whose size differs between their arrays.
-    **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice"), lambda p, _: []),
+    # These read, write or repeat a part, and so mix just the axes whose size differs between their arrays.
+    **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice", "tile"), lambda p, _: []),
 }
 
 
@@ -100,6 +104,12 @@ def links_of(eqn: JaxprEqn) -> list[Link]:
         places = enumerate(params["broadcast_dimensions"])
         sources = {d: a for a, d in places if before[0][a] == after[0][d]}
         return [Link((sources.get(d),), (d,)) for d in range(len(after[0]))]
+    if name in ("stack", "unstack"):
+        rank = len(before[0]) - (name == "unstack")
+        pairs = [
+            (a, a + (a >= params["axis"]))[:: 1 if name == "stack" else -1] for a in range(rank)
+        ]
+        return [Link((a,) * len(before), (d,) * len(after)) for a, d in pairs]
     if name == "transpose":
         return [Link((a,), (d,)) for d, a in enumerate(params["permutation"])]
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):

@@ -9,12 +9,16 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import NamedSharding
 
+from jaxgather._core import primitives
 from jaxgather._core.access import Shape
+from jaxgather._core.inputs import with_roles
+from jaxgather._core.job import Job
 from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.graph import bind_equation, run_equations, value_of
+from jaxgather._program.graph import at_its_place, bind_equation, run_equations, value_of
 from jaxgather._program.inlining import inlined
 from jaxgather._program.regions.axes import Link
-from jaxgather._program.sites import type_of
+from jaxgather._program.regions.slots import site_links
+from jaxgather._program.sites import Site, site_of, type_of
 
 # The parameters that hold a size for each axis of the result.
 _SIZES = ("shape", "new_sizes", "limit_indices")
@@ -27,11 +31,26 @@ def bind_resized(
     if eqn.primitive.name == "custom_jvp_call":
         new = jnp.broadcast_shapes(*map(jnp.shape, operands))
         return _bind_elementwise(type_of(eqn.outvars[0]).shape, new, eqn, operands)
+    if site := site_of(eqn):
+        inputs = with_roles(site.inputs.roles, operands)
+        with at_its_place(eqn):
+            return [primitives.bind(resized_job(site, resizes), inputs)]
     params = eqn.params
     for link, resize in resizes.items():
         if link.results[0] is not None:
             params = {name: _resized(eqn, link, resize, name, x) for name, x in params.items()}
     return bind_equation(eqn.replace(params=params), operands)
+
+
+def resized_job(site: Site, resizes: Mapping[Link, Callable[[int], int]]) -> Job:
+    access = site.job.access
+    axes, table = access.axes, list(access.table_shape)
+    for d, link in site_links(site).items():
+        if link in resizes and axes[d].extent > 1:
+            axes[d] = axis = axes[d]._replace(extent=resizes[link](axes[d].extent))
+            if axis.table is not None:
+                table[axis.table] = axis.extent
+    return site.job.with_access(access.with_axes(axes, access.indexed, tuple(table)))
 
 
 def _resized(eqn: JaxprEqn, link: Link, resize: Callable[[int], int], name: str, value: Any) -> Any:

@@ -1,12 +1,13 @@
 """Follows one axis through a program, backward and forward, by the links of its equations."""
 
 import collections
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._program.regions.axes import Link, links_of
+from jaxgather._program.sites import type_of
 
 Place = tuple[Var, int]  # an axis of a value
 
@@ -27,20 +28,33 @@ class Region(NamedTuple):
 class Axes:
     """A program's links, indexed so that finding a region takes time only for its own size."""
 
-    def __init__(self, eqns: Iterable[JaxprEqn], same: Iterable[tuple[Var, Var]] = ()) -> None:
+    def __init__(
+        self,
+        eqns: Iterable[JaxprEqn],
+        same: Iterable[tuple[Var, Var]] = (),
+        links: Callable[[JaxprEqn], list[Link]] = links_of,
+    ) -> None:
         """Each pair in `same` shares all its axes, as a loop's input and output do."""
         self._links: dict[Place, list[tuple[JaxprEqn, Link]]] = collections.defaultdict(list)
         for eqn in eqns:
-            for link in links_of(eqn):
-                for place in _places(eqn, link):
+            for link in links(eqn):
+                for place in places_of(eqn, link):
                     self._links[place].append((eqn, link))
         self._twins: dict[Var, list[Var]] = collections.defaultdict(list)
         for first, second in same:
             self._twins[first].append(second)
             self._twins[second].append(first)
 
-    def region(self, seeds: Sequence[Place], ends: Container[Var] = ()) -> Region:
-        """From a value in `ends` it goes back to what made it, but not on to its other readers."""
+    def region(
+        self,
+        seeds: Sequence[Place],
+        ends: Container[Var] = (),
+        fits: Callable[[int], bool] = lambda _: True,
+    ) -> Region:
+        """From a value in `ends` it goes back to what made it, but not on to its other readers.
+
+        It follows a reshape only to an axis whose size `fits`.
+        """
         region, waiting = Region(dict(seeds), {}, set()), collections.deque(seeds)
         while waiting:
             var, axis = waiting.popleft()
@@ -49,9 +63,10 @@ class Axes:
                     region.axes[twin] = axis
                     waiting.append((twin, axis))
             for eqn, link in self._links.get((var, axis), ()):
-                if var in ends and var not in eqn.outvars:
+                places = places_of(eqn, link)
+                is_end = var in ends and var not in eqn.outvars
+                if is_end or not all(fits(type_of(other).shape[a]) for other, a in places):
                     continue
-                places = _places(eqn, link)
                 is_crossed = any(region.axes.get(other, a) != a for other, a in places)
                 if region.links.setdefault(id(eqn), link) != link or is_crossed:
                     region.crossed.add(id(eqn))
@@ -62,6 +77,6 @@ class Axes:
         return region
 
 
-def _places(eqn: JaxprEqn, link: Link) -> list[Place]:
+def places_of(eqn: JaxprEqn, link: Link) -> list[Place]:
     pairs = zip((*eqn.invars, *eqn.outvars), (*link.operands, *link.results), strict=True)
     return [(atom, axis) for atom, axis in pairs if axis is not None and isinstance(atom, Var)]

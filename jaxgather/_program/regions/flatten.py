@@ -1,4 +1,4 @@
-"""Traces a program again without the calls and branches that would hide an axis."""
+"""Opens the calls and branches of a program that would hide an axis."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,13 +6,53 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.primitives import varying_alike
 from jaxgather._program.constructs import called_body, open_jaxpr
-from jaxgather._program.graph import at_its_place, bind_equation, value_of
-from jaxgather._program.inlining import placed_at
+from jaxgather._program.graph import at_its_place, bind_equation, renamed, value_of
+from jaxgather._program.inlining import CHUNKABLE, append_body, placed_at, plain_body
+from jaxgather._program.sites import Atom
+
+
+def flattened(
+    eqns: Sequence[JaxprEqn], names: dict[Var, Atom] | None = None
+) -> tuple[list[JaxprEqn], dict[Var, Atom]]:
+    """Without any call, and so without custom derivatives. Also what each call's results became."""
+    flat: list[JaxprEqn] = []
+    names = {} if names is None else names
+    for eqn in eqns:
+        args, body = renamed(names, eqn.invars), opened_body(eqn)
+        if body is None:
+            flat.append(eqn.replace(invars=args))
+            continue
+        if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
+            args = [_behind_barrier(flat, eqn, atom) for atom in args]
+        copy: list[JaxprEqn] = []
+        results = append_body(copy, body, args, eqn, is_copy=True)
+        inner, inner_names = flattened(copy)
+        flat += inner
+        names.update(zip(eqn.outvars, renamed(inner_names, results), strict=True))
+    return flat, names
+
+
+def opened_body(eqn: JaxprEqn) -> Jaxpr | None:
+    if eqn.primitive.name in ("jit", CHUNKABLE):
+        return plain_body(eqn)
+    body = None if eqn.primitive.name == "shard_map" else called_body(eqn)
+    return None if body is None or body.constvars or not _compat.is_pure_and_plain(eqn) else body
+
+
+def _behind_barrier(eqns: list[JaxprEqn], remat: JaxprEqn, atom: Atom) -> Atom:
+    """XLA must not merge what `jax.checkpoint` computes again with its original."""
+    if not isinstance(atom, Var):
+        return atom
+    made = Var(atom.aval)
+    barrier = {"primitive": lax.optimization_barrier_p, "params": {}, "effects": frozenset()}
+    eqns.append(remat.replace(invars=[atom], outvars=[made], **barrier))
+    return made
 
 
 def run_flat(

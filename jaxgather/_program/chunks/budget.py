@@ -1,0 +1,78 @@
+"""How much memory a chunk may take on each platform, and when a region is worth chunking."""
+
+import math
+import numbers
+import os
+from typing import NamedTuple
+
+import jax
+
+from jaxgather._backends.caches import Caches
+from jaxgather._backends.cpu import CACHES
+from jaxgather._backends.cpu_costs import CpuCosts
+from jaxgather._backends.cuda_costs import CudaCosts
+from jaxgather._core.notes import Reader
+
+# Each operation of a step wakes every thread, and this much work for each repays that.
+THREAD_BYTES = 3 << 20
+# Where we cannot time a program, a region is left whole until it needs this share of the memory.
+LARGE_SHARE = 1 / 2
+CHUNK_SHARE = 1 / 32
+# These stand in for a machine that cannot be asked.
+USUAL_MEMORY, USUAL_THREADS = 32 << 30, 8
+LEAST_DEVICE_MEMORY = 4 << 30
+
+
+class Budget(NamedTuple):
+    chunk_bytes: float
+    least_bytes: float  # a region that needs no more stays whole
+    most_bytes: float  # one that needs more is chunked, even if that takes time
+    stores_for: Reader = CpuCosts.stores_for
+    is_given: bool = False  # by the user, so a chunk may not grow for speed
+
+
+def checked(chunk_bytes: object) -> float | None:
+    is_number = isinstance(chunk_bytes, numbers.Real) and not isinstance(chunk_bytes, bool)
+    if chunk_bytes is None or (is_number and float(chunk_bytes) > 0):  # type: ignore[arg-type]
+        return chunk_bytes and float(chunk_bytes)  # type: ignore[return-value, arg-type]
+    raise (ValueError if is_number else TypeError)(
+        f"chunk_bytes must be a positive number, got {chunk_bytes!r}; pass None to let each "
+        "platform decide, or math.inf for no chunks"
+    )
+
+
+def budget_for(chunk_bytes: float | None, platform: str, *, runs_here: bool = True) -> Budget:
+    """An export or a program of several processes must not depend on this machine."""
+    if chunk_bytes is not None:
+        return Budget(chunk_bytes, chunk_bytes, chunk_bytes, is_given=True)
+    memory = _memory_of(platform) if runs_here else USUAL_MEMORY
+    large = memory * LARGE_SHARE
+    if platform != "cpu":
+        return Budget(memory * CHUNK_SHARE, large, large, CudaCosts.stores_for)
+    caches, threads = (CACHES, _threads()) if runs_here else (Caches(), USUAL_THREADS)
+    chunk = threads * max(THREAD_BYTES, 2 * caches.l2)
+    return Budget(chunk, max(2 * chunk, caches.l3 / 2), large)
+
+
+def least_of_any_platform(chunk_bytes: float | None) -> float:
+    budgets = (budget_for(chunk_bytes, "cpu", runs_here=here) for here in (True, False))
+    return min(budget.least_bytes for budget in budgets)
+
+
+def needed_on_some_platform(chunk_bytes: float | None) -> float:
+    """From this size, a region may be chunked even if that takes time."""
+    return min(budget_for(chunk_bytes, "cpu").most_bytes, LEAST_DEVICE_MEMORY * LARGE_SHARE)
+
+
+def _threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _memory_of(platform: str) -> float:
+    if platform == "cpu":
+        return math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
+    try:
+        facts = jax.local_devices(backend=platform)[0].memory_stats()
+    except RuntimeError:  # it is being compiled for a device that is not here
+        facts = None
+    return (facts or {}).get("bytes_limit", USUAL_MEMORY)

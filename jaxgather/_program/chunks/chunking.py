@@ -1,0 +1,175 @@
+"""Chooses the regions of a program that run in chunks, and the length of each loop's chunks."""
+
+import contextvars
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive, Var
+
+from jaxgather._core import primitives
+from jaxgather._core.dtypes import sum_dtype, widened
+from jaxgather._core.inputs import with_roles
+from jaxgather._program import flow
+from jaxgather._program.chunks import sums
+from jaxgather._program.chunks.budget import Budget
+from jaxgather._program.chunks.loop import run_loop
+from jaxgather._program.chunks.measures import bytes_of, memory_of, time_of
+from jaxgather._program.chunks.schedule import Loop, scheduled
+from jaxgather._program.chunks.slotwise import Slotwise, regions_of
+from jaxgather._program.chunks.stages import Stages
+from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, live
+from jaxgather._program.sites import Atom, site_of
+
+STEP_TIME = 4000  # for each equation of a loop's body, in the units of `time_of`
+LEAST_GAIN = 1.25  # the time saved, over the time added
+LARGEST_PARTIAL_SHARE = 1 / 4  # of a chunk's memory, for results that each chunk makes whole
+MOST_STEPS = 1.1  # times the fewest that fit, to find a number that divides the entries
+# Chunks along the outermost axis are contiguous, so it wins if it saves this share of the most.
+OUTER_SHARE = 0.8
+
+_LOOP = Primitive(flow.CHUNK_LOOP)  # it stands for a loop while other regions are looked for
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SizedLoop:
+    region: Slotwise
+    loop: Loop
+    length: int  # in entries
+    chunk_bytes: int
+    partial_bytes: int  # of the results that each chunk makes whole
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.region.count / self.length)
+
+    @property
+    def added_time(self) -> float:
+        stored = set(self.loop.results) & self.region.made - self.region.kept
+        each_step = self.partial_bytes / 2 + STEP_TIME * len(self.loop.eqns)
+        repeated = sum(map(time_of, self.loop.repeated))
+        return repeated + sum(map(bytes_of, stored)) + (self.steps - 1) * each_step
+
+
+class Chunked(NamedTuple):
+    """One region as loops, the program with those in it, and the peak of the region's values."""
+
+    loops: list[SizedLoop]
+    eqns: list[JaxprEqn]
+    bytes_before: int
+    bytes_after: int
+
+    @property
+    def bytes_saved(self) -> int:
+        return self.bytes_before - self.bytes_after
+
+
+# `explain` listens here.
+observer: contextvars.ContextVar[Callable[[Chunked], None] | None] = contextvars.ContextVar(
+    "observer", default=None
+)
+
+
+def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> list[JaxprEqn]:
+    """`eqns` itself if no region is worth it. Only `bind_step` can run a loop's equation."""
+    settled: set[int] = set()  # extents
+    while True:
+        options = []
+        for region in regions_of(Graph(eqns, results), settled):
+            option = _chunked(region, results, budget)
+            options += [option] if option else []
+            settled.update([] if option else [region.extent])
+        if not options:
+            return eqns
+        most = max(option.bytes_saved for option in options)
+        best = next(x for x in options if x.bytes_saved >= min(most, OUTER_SHARE * most))
+        if notify := observer.get():
+            notify(best)
+        eqns = best.eqns
+        settled.add(best.loops[0].region.extent)
+        if len(options) == 1:
+            return eqns
+
+
+def bind_step(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
+    if eqn.primitive is not _LOOP:
+        return bind_equation(eqn, operands)
+    sized: SizedLoop = eqn.params["loop"]
+    whole = {x: array for x, array in zip(eqn.invars, operands, strict=True) if isinstance(x, Var)}
+    return run_loop(sized.region, sized.loop, sized.length, whole)
+
+
+def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunked | None:
+    avoidable = region.avoidable(budget.stores_for)
+    if avoidable.peak <= budget.least_bytes:
+        return None
+    stages = Stages(region)
+    if late := set(map(id, stages.late)):
+        eqns = applied([functools.partial(_base_added_later, late)], region.graph.eqns, results)
+        again = regions_of(Graph(eqns, results))
+        stages = Stages(region := next((x for x in again if x.extent == region.extent), region))
+    for stores_wide in (False, True):
+        schedule = scheduled(stages, stores_wide=stores_wide) or ()
+        steps = [_sized(region, x, budget) if isinstance(x, Loop) else x for x in schedule]
+        loops = [step for step in steps if isinstance(step, SizedLoop)]
+        is_faster = avoidable.total > LEAST_GAIN * sum(loop.added_time for loop in loops)
+        if any(x.steps > 1 for x in loops) and (is_faster or avoidable.peak > budget.most_bytes):
+            break
+    else:
+        return None
+    eqns = live([_as_equation(x) if isinstance(x, SizedLoop) else x for x in steps], results)
+    # Around a loop, values are stored that XLA might have fused. That may undo all the saving.
+    counted = region.axes.keys() - {atom for atom in results if isinstance(atom, Var)}
+    before, after = (
+        memory_of(x, budget.stores_for, counted.__contains__).peak
+        for x in (region.graph.eqns, eqns)
+    )
+    if after > before:
+        return None
+    return Chunked(loops, eqns, before, after + max(loop.chunk_bytes for loop in loops))
+
+
+def _base_added_later(late: Container[int], graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """A table more costs less than a loop more."""
+    if id(eqn) not in late or (site := site_of(eqn)) is None:
+        return None
+    wide = sum_dtype(site.job.dtype)
+
+    def apart(*arrays: jax.Array) -> jax.Array:
+        inputs = with_roles(site.inputs.roles, arrays)
+        total = primitives.bind(site.job.with_dtype(wide), inputs.replace(base=None))
+        return (widened(inputs["base"], wide) + total).astype(site.job.dtype)
+
+    return graph.rewrite(eqn, apart, eqn.invars)
+
+
+def _sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
+    count, made = region.count, {var for eqn in loop.eqns for var in eqn.outvars}
+    read = {var for eqn in loop.eqns for var in region.sliced(eqn) if var not in made}
+    need = memory_of(loop.eqns, budget.stores_for, region.made.__contains__).peak
+    need += sum(map(bytes_of, read | region.made.intersection(loop.results)))
+    partial = (x for x in loop.eqns if region.reduces(x) and not sums.adds_in_place(x))
+    partial_bytes = sum(bytes_of(eqn.outvars[0]) for eqn in partial)
+    room = max(budget.chunk_bytes, 0 if budget.is_given else partial_bytes / LARGEST_PARTIAL_SHARE)
+    fewest = math.ceil(count / int(min(max(count * room / max(need, 1), 1), count)))
+    even = (n for n in range(fewest, int(MOST_STEPS * fewest) + 1) if count % n == 0)
+    length = math.ceil(count / next(even, fewest))
+    return SizedLoop(region, loop, length, need * length // count, partial_bytes)
+
+
+def _as_equation(sized: SizedLoop) -> JaxprEqn:
+    region, eqns = sized.region, sized.loop.eqns
+    made = {var for eqn in eqns for var in eqn.outvars}
+    read = {
+        atom: None
+        for eqn in eqns
+        for atom, axis in zip(eqn.invars, region.link(eqn).operands, strict=True)
+        # A free value may be made both here, entry by entry, and outside.
+        if isinstance(atom, Var) and (atom not in made or (axis is None and atom in region.made))
+    }
+    return eqns[-1].replace(
+        primitive=_LOOP, invars=list(read), outvars=sized.loop.results, params={"loop": sized}
+    )

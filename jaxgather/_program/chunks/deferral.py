@@ -1,0 +1,99 @@
+"""Puts the part of a program that some platform may chunk into the primitive."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather import _compat
+from jaxgather._backends.cpu_costs import CpuCosts
+from jaxgather._compat import ShapedArray
+from jaxgather._program.chunks import budget, primitive, scans
+from jaxgather._program.chunks.measures import bytes_of
+from jaxgather._program.chunks.slotwise import regions_of
+from jaxgather._program.graph import Graph, renamed
+from jaxgather._program.regions.flatten import flattened, opened_body
+from jaxgather._program.sites import Atom, can_be_site, type_of
+
+
+def deferred(
+    eqns: list[JaxprEqn], results: Sequence[Atom], chunk_bytes: float | None, copies: int
+) -> list[JaxprEqn]:
+    """`eqns` itself if all is small. A `vmap` around the program will make so many `copies`."""
+    least, within = budget.least_of_any_platform(chunk_bytes) / copies, list(_within(eqns))
+    is_large = sum(bytes_of(var) for eqn in within for var in eqn.outvars) > least
+    may_index = any(can_be_site(eqn) or eqn.primitive.name == "scan" for eqn in within)
+    if not (is_large and may_index and (span := _span(eqns, results, least))):
+        return eqns
+    ordered = eqns[span.stop :]
+    needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
+    for outside, inside in reversed(_parts(eqns[span.start : span.stop])):
+        ends = [var for eqn in inside for var in eqn.outvars if var in needed]
+        own = [*outside, primitive.equation(inside, ends, chunk_bytes)] if ends else outside
+        needed |= _variables(atom for eqn in own for atom in eqn.invars)
+        ordered[:0] = own
+    return [*eqns[: span.start], *ordered]
+
+
+def chunk_bytes_within(eqns: Sequence[JaxprEqn]) -> float | None:
+    """The least that an `accelerate` inside was given."""
+    held = (eqn for eqn in _within(eqns) if eqn.primitive is primitive.PRIMITIVE)
+    return min(filter(None, (eqn.params["chunk_bytes"] for eqn in held)), default=None)
+
+
+def _within(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    for eqn in eqns:
+        yield eqn
+        if (body := opened_body(eqn)) is not None:
+            yield from _within(body.eqns)
+
+
+def _variables(atoms: Iterable[Atom]) -> set[Var]:
+    return {atom for atom in atoms if isinstance(atom, Var)}
+
+
+def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> range:
+    """From the first equation that makes or reads a large region's values to the last."""
+    names: dict[Var, Atom] = {}
+    opened = [flattened([eqn], names)[0] for eqn in eqns]
+    graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
+    large: set[Var] = set()
+    for region in regions_of(graph):
+        # It goes by the total, since a backward pass would need them all at once.
+        if region.avoidable(CpuCosts.stores_for).total > least and not _are_on_a_mesh(region.axes):
+            large |= region.made
+    for eqn in graph.eqns:
+        stacks = [eqn.invars[n] for n in scans.stacks_read(graph, eqn)[1]]
+        large |= _variables(stacks if sum(map(bytes_of, stacks)) > least else ())
+    found = [
+        n
+        for n, own in enumerate(opened if large else ())
+        if any(large & _variables([*eqn.invars, *eqn.outvars]) for eqn in own)
+    ]
+    return range(found[0], found[-1] + 1) if found else range(0)
+
+
+def _are_on_a_mesh(arrays: Iterable[Var]) -> bool:
+    """A chunk of a sharded axis would lie on only some of the devices."""
+    meshes = {type_of(var).sharding.mesh for var in arrays}
+    return any(x.shape[name] > 1 for x in meshes for name in (*x.auto_axes, *x.explicit_axes))
+
+
+def _parts(eqns: Sequence[JaxprEqn]) -> list[tuple[list[JaxprEqn], list[JaxprEqn]]]:
+    """Pairs of the equations that must stay outside, as for an effect, and those that may follow.
+
+    Each goes into the earliest pair that it can, and the effects keep their order.
+    """
+    parts: dict[int, tuple[list[JaxprEqn], list[JaxprEqn]]]
+    parts, last_outside = collections.defaultdict(lambda: ([], [])), 0
+    homes: dict[Var, tuple[int, bool]] = {}
+    for eqn in eqns:
+        are_arrays = all(type(atom.aval) is ShapedArray for atom in (*eqn.invars, *eqn.outvars))
+        is_inside = are_arrays and _compat.is_pure_and_plain(eqn)
+        sources = [homes[var] for var in _variables(eqn.invars) if var in homes]
+        part = max((n + (was_inside and not is_inside) for n, was_inside in sources), default=0)
+        if not is_inside:
+            part = last_outside = max(part, last_outside)
+        parts[part][is_inside].append(eqn)
+        homes.update(dict.fromkeys(eqn.outvars, (part, is_inside)))
+    return [parts[n] for n in sorted(parts)]

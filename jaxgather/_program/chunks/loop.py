@@ -1,0 +1,176 @@
+"""Runs one loop of a schedule.
+
+All chunks have one length, so the body is compiled once. The last therefore starts early, and no
+sum counts the entries that it repeats. Nothing is padded, since a made-up slot could give a NaN.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.random import threefry2x32_p
+
+from jaxgather._core.access import Shape
+from jaxgather._program.chunks import sums
+from jaxgather._program.chunks.schedule import Loop
+from jaxgather._program.chunks.slotwise import Slotwise
+from jaxgather._program.chunks.stages import base_of
+from jaxgather._program.graph import at_its_place, run_equations, value_of
+from jaxgather._program.regions.axes import Link
+from jaxgather._program.regions.evaluate import bind_resized
+from jaxgather._program.sites import Atom, type_of
+
+
+class Chunk(NamedTuple):
+    """Some of the `count` entries of a region."""
+
+    count: int
+    length: int
+    start: jax.Array
+    repeats: jax.Array | None  # how many of its first entries were in the chunk before
+
+    def resized(self, size: Any) -> Any:
+        """For an axis that has this size in the whole region."""
+        return size // self.count * self.length
+
+    def offset(self, size: int) -> jax.Array:
+        return self.start * (size // self.count)
+
+    def shape_of(self, atom: Atom, axis: int | None) -> Shape:
+        return tuple(self.resized(n) if d == axis else n for d, n in enumerate(type_of(atom).shape))
+
+    def is_new(self, size: int) -> jax.Array | None:
+        """Along an axis that has this size in the chunk."""
+        if self.repeats is None:
+            return None
+        return lax.iota(self.start.dtype, size) >= self.repeats * (size // self.length)
+
+
+def run_loop(
+    region: Slotwise, loop: Loop, length: int, whole: Mapping[Var, Any]
+) -> list[jax.Array]:
+    """The loop's results, from the values that are `whole`."""
+    count, steps = region.count, math.ceil(region.count / length)
+    if steps == 1:
+        made = run_equations(loop.eqns, dict(whole))
+        return [made[var] for var in loop.results]
+    reductions = {eqn.outvars[0]: eqn for eqn in loop.eqns if region.reduces(eqn)}
+    # A scatter into another's result goes on with the same running sums.
+    homes: dict[Var, Var] = {}
+    for var, eqn in reductions.items():
+        base = base_of(eqn)
+        homes[var] = homes.get(base, var) if isinstance(base, Var) else var
+    largest = max(type_of(var).shape[axis] for var, axis in region.axes.items())
+    counter = np.dtype(np.int32 if largest + length < 2**31 else np.int64)
+
+    def step(number: jax.Array, state: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        start, state = lax.min(number * length, counter.type(count - length)), dict(state)
+        chunk = Chunk(count, length, start, number * length - start if count % length else None)
+        parts: dict[Var, jax.Array] = {}
+
+        def operand(atom: Atom, axis: int | None) -> Any:
+            if not isinstance(atom, Var):
+                return atom.val if axis is None else _slice(chunk, jnp.asarray(atom.val), axis)
+            if axis is None:
+                return None if atom in homes else whole[atom]
+            if atom not in parts:
+                parts[atom] = _slice(chunk, whole[atom], axis)
+            return parts[atom]
+
+        for eqn in loop.eqns:
+            link = region.link(eqn)
+            operands = list(map(operand, eqn.invars, link.operands))
+            if link.reducer is None:
+                made = _entries(chunk, eqn, link, operands)
+                parts.update(zip(eqn.outvars, made, strict=True))
+            else:
+                n = loop.results.index(homes[eqn.outvars[0]])
+                with at_its_place(eqn):
+                    state[n] = sums.added(
+                        state[n], eqn, link, operands, chunk.resized, chunk.is_new
+                    )
+        for n, var in enumerate(loop.results):
+            if var not in reductions:
+                axis = region.axes[var]
+                at = chunk.offset(type_of(var).shape[axis])
+                state[n] = lax.dynamic_update_slice_in_dim(
+                    state[n], _as_bits(parts[var]), at, axis, allow_negative_indices=False
+                )
+        return state
+
+    def first(var: Var) -> jax.Array:
+        aval = type_of(var)
+        if (eqn := reductions.get(var)) is None:
+            return _as_bits(jnp.zeros(aval.shape, aval.dtype))
+        base, link = base_of(eqn), region.link(eqn)
+        return sums.start(eqn, link, None if base is None else jnp.asarray(value_of(whole, base)))
+
+    state = {n: first(var) for n, var in enumerate(loop.results) if homes.get(var, var) is var}
+    state = lax.fori_loop(counter.type(0), counter.type(steps), step, state)
+    return [
+        state[loop.results.index(homes[var])].astype(type_of(var).dtype)
+        if var in reductions
+        else _from_bits(state[n], type_of(var).dtype)
+        for n, var in enumerate(loop.results)
+    ]
+
+
+def _as_bits(array: jax.Array) -> jax.Array:
+    """XLA:CPU would convert a whole array of narrow floats at every step, to write a part of it."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and jnp.finfo(array.dtype).bits in (8, 16)
+    return array.view(f"uint{8 * array.dtype.itemsize}") if is_narrow else array
+
+
+def _from_bits(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    return array if array.dtype == dtype else array.view(dtype)
+
+
+def _slice(chunk: Chunk, array: jax.Array, axis: int) -> jax.Array:
+    size = array.shape[axis]
+    part = lax.dynamic_slice_in_dim(
+        _as_bits(jnp.asarray(array)),
+        chunk.offset(size),
+        chunk.resized(size),
+        axis,
+        allow_negative_indices=False,
+    )
+    return _from_bits(part, array.dtype)
+
+
+def _entries(
+    chunk: Chunk, eqn: JaxprEqn, link: Link, operands: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    name, (axis, *_), aval = eqn.primitive.name, link.results, type_of(eqn.outvars[0])
+    assert axis is not None
+    if name not in ("iota", "random_bits") or (name == "iota" and eqn.params["dimension"] != axis):
+        return bind_resized(eqn, operands, {link: chunk.resized})
+    shape = chunk.shape_of(eqn.outvars[0], axis)
+
+    def positions(d: int) -> jax.Array:
+        own = lax.broadcasted_iota(chunk.start.dtype, shape, d)
+        return own + chunk.offset(aval.shape[d]) if d == axis else own
+
+    with at_its_place(eqn):
+        if name == "iota":
+            return [positions(axis).astype(aval.dtype)]
+        flat = jnp.zeros(shape, np.uint32)
+        for d in range(operands[0].ndim, aval.ndim):
+            flat = flat * np.uint32(aval.shape[d]) + positions(d).astype(np.uint32)
+        return [_random_bits(operands[0], flat, aval.dtype)]
+
+
+def _random_bits(keys: jax.Array, positions: jax.Array, dtype: np.dtype) -> jax.Array:
+    """What JAX's default generator gives at these positions of its result."""
+    data, rest = jax.random.key_data(keys), range(keys.ndim, positions.ndim)
+    halves = (
+        jnp.broadcast_to(lax.expand_dims(data[..., n], rest), positions.shape) for n in (0, 1)
+    )
+    high, low = threefry2x32_p.bind(*halves, jnp.zeros_like(positions), positions)
+    if dtype.itemsize < 8:
+        return (high ^ low).astype(dtype)
+    return high.astype(dtype) << 32 | low.astype(dtype)

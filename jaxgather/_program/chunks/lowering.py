@@ -1,0 +1,49 @@
+"""Lowers the primitive: as loops where the platform's budget says so, and otherwise as its body."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.extend.core import Jaxpr
+from jax.extend.mlir import ir
+
+from jaxgather import _compat
+from jaxgather._compat import Equation
+from jaxgather._program.chunks import chunking, primitive, scans
+from jaxgather._program.chunks.budget import Budget, budget_for
+from jaxgather._program.graph import live, renamed, run_equations, value_of
+from jaxgather._program.regions.flatten import flattened
+
+
+def register() -> None:
+    _compat.set_lowering_rule(primitive.PRIMITIVE, _lower)
+
+
+def _lower(
+    equation: Equation, *args: ir.Value, jaxpr: Jaxpr, chunk_bytes: float | None
+) -> Sequence[ir.Value]:
+    is_shared = equation.device_groups.size > 1 and jax.process_count() > 1
+    runs_here = not (equation.is_exported or is_shared)
+    budgets = {x: budget_for(chunk_bytes, x, runs_here=runs_here) for x in equation.platforms}
+
+    def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
+        eqns, results = live(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars
+        if equation.device_count == 1:
+            flat, names = flattened(eqns)
+            ends = renamed(names, results)
+            changed = scans.without_stacked_entries(flat, ends, budget, chunk_bytes)
+            if (changed := chunking.in_chunks(changed, ends, budget)) is not flat:
+                eqns, results = live(changed, ends), ends
+        values = dict(zip(jaxpr.invars, arrays, strict=True))
+        run_equations(eqns, values, chunking.bind_step)
+        return [value_of(values, atom) for atom in results]
+
+    def on_each_platform(*arrays: jax.Array) -> Sequence[jax.Array] | jax.Array:
+        branches = {name: functools.partial(run, budget) for name, budget in budgets.items()}
+        if len(set(budgets.values())) > 1:
+            made = jax.lax.platform_dependent(*arrays, **branches)
+        else:
+            made = branches[equation.platforms[0]](*arrays)
+        return made if len(made) > 1 else made[0]
+
+    return equation.emit(on_each_platform, args, equation.inputs)

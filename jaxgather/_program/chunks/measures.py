@@ -1,0 +1,73 @@
+"""Estimates of the time and the memory that XLA takes for some equations."""
+
+import collections
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compat import ShapedArray
+from jaxgather._core.notes import Reader
+from jaxgather._program import flow
+from jaxgather._program.sites import Atom, site_of, type_of
+from jaxgather._program.work import arithmetic
+
+# Times are a CPU's, in the time that it takes to store one byte in fresh memory and read it back.
+LOOKUP_TIME = 1  # for each element of a gather or a scatter whose rows stay in the cache
+ARITHMETIC_TIME = 0.4  # for each unit of `arithmetic`
+ELEMENT_TIME = 1 / 8  # for each element of any other result
+
+
+def bytes_of(atom: Atom) -> int:
+    aval = atom.aval
+    is_known = isinstance(aval, ShapedArray) and isinstance(aval.size, int)
+    return type_of(atom).size * type_of(atom).dtype.itemsize if is_known else 0
+
+
+def is_free(eqn: JaxprEqn) -> bool:
+    """XLA makes its result wherever that is read, at no cost."""
+    return eqn.primitive.name in ("broadcast_in_dim", "iota") or flow.is_view(eqn)
+
+
+def time_of(eqn: JaxprEqn) -> float:
+    if site := site_of(eqn):
+        return LOOKUP_TIME * site.job.access.gathered_size
+    if is_free(eqn):
+        return 0
+    return ARITHMETIC_TIME * arithmetic(eqn) + ELEMENT_TIME * type_of(eqn.outvars[0]).size
+
+
+class Memory(NamedTuple):
+    peak: int
+    total: int
+
+
+def memory_of(
+    eqns: Sequence[JaxprEqn], stores_for: Reader, counts: Callable[[Var], bool]
+) -> Memory:
+    """The bytes that XLA stores, of the values that `counts` picks, if it keeps this order."""
+    readers: dict[Var, Reader] = collections.defaultdict(lambda: flow.NO_READER)
+    last_use: dict[Var, int] = {}
+    changes, total = [0] * (len(eqns) + 1), 0
+    for n, eqn in reversed(list(enumerate(eqns))):
+        onward, is_view = _union(readers[var] for var in eqn.outvars), flow.is_view(eqn)
+        is_stored = not is_view and (flow.stores_result(eqn) or bool(onward & stores_for))
+        for var in filter(counts, eqn.outvars if is_stored else ()):
+            changes[n] += bytes_of(var)
+            changes[last_use.get(var, n) + 1] -= bytes_of(var)
+            total += bytes_of(var)
+        # What is not stored is computed by its readers, which keep its operands alive.
+        end = n if is_stored else max((last_use.get(var, n) for var in eqn.outvars), default=n)
+        kinds = [onward] if is_view else flow.readers_of(eqn)
+        for atom, kind in zip(eqn.invars, kinds, strict=True):
+            if isinstance(atom, Var):
+                readers[atom] |= kind
+                last_use[atom] = max(last_use.get(atom, n), end)
+    return Memory(max(itertools.accumulate(changes)), total)
+
+
+def _union(kinds: Iterable[Reader]) -> Reader:
+    return functools.reduce(operator.or_, kinds, flow.NO_READER)

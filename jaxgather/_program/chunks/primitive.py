@@ -1,0 +1,110 @@
+"""The primitive that holds a part of a program until lowering, which knows the platform.
+
+It means just what its body means. So its rules transform the body, and never meet a loop.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
+
+from jaxgather import _compat
+from jaxgather._compat import ClosedJaxpr, ShapedArray
+from jaxgather._program.compiled import run_compiled_if_eager
+from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.graph import program_of, run_program
+from jaxgather._program.inlining import CHUNKABLE
+from jaxgather._program.sites import Atom
+
+PRIMITIVE = Primitive(CHUNKABLE)
+PRIMITIVE.multiple_results = True
+
+
+def equation(
+    eqns: Sequence[JaxprEqn], results: Sequence[Var], chunk_bytes: float | None
+) -> JaxprEqn:
+    """One that stands for `eqns`."""
+    body = program_of(eqns, results)
+    params = {"jaxpr": body, "chunk_bytes": chunk_bytes}
+    inputs: list[Atom] = list(body.invars)
+    return new_jaxpr_eqn(inputs, list(results), PRIMITIVE, params, body.effects, ctx=eqns[0].ctx)
+
+
+def bind(body: Jaxpr, args: Sequence[Any], chunk_bytes: float | None) -> list[jax.Array]:
+    return PRIMITIVE.bind(*args, jaxpr=body, chunk_bytes=chunk_bytes)
+
+
+def traced(fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """The program of `fn(*args)`, and its constants, which it takes first."""
+    closed = jax.make_jaxpr(fn)(*args)
+    return open_jaxpr(_compat.without_constants(closed)), list(closed.consts)
+
+
+def chosen(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def merged(flags: Sequence[bool], if_true: Sequence[Any], if_false: Sequence[Any]) -> list[Any]:
+    sources = iter(if_false), iter(if_true)
+    return [next(sources[flag]) for flag in flags]
+
+
+def _run(*args: jax.Array, jaxpr: Jaxpr, chunk_bytes: float | None) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return run_compiled_if_eager(_bind_again, ClosedJaxpr(jaxpr, ()), chunk_bytes, *args)
+
+
+def _bind_again(program: ClosedJaxpr, chunk_bytes: Any, *args: jax.Array) -> list[jax.Array]:
+    return bind(open_jaxpr(program), args, chunk_bytes)
+
+
+def _abstract_eval(*_: ShapedArray, jaxpr: Jaxpr, **__: object) -> tuple[list[Any], object]:
+    return [atom.aval for atom in jaxpr.outvars], jaxpr.effects
+
+
+def _batch(
+    mapped: _compat.MappedAxis,
+    args: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    jaxpr: Jaxpr,
+    chunk_bytes: float | None,
+) -> tuple[list[jax.Array], list[int | None]]:
+    are_mapped, shared = list[bool](), list[jax.Array]()
+
+    def each(*arrays: jax.Array) -> list[jax.Array]:
+        results = run_program(jaxpr, arrays)
+        are_mapped.extend(map(_compat.is_mapped_here, results))
+        shared.extend(chosen(results, [not flag for flag in are_mapped]))
+        return chosen(results, are_mapped)
+
+    def for_all(*arrays: jax.Array) -> list[jax.Array]:
+        results = _compat.vmap_like(mapped, each, tuple(dims))(*arrays)
+        return merged(are_mapped, results, shared)
+
+    body, consts = traced(for_all, args)
+    return bind(body, [*consts, *args], chunk_bytes), [0 if x else None for x in are_mapped]
+
+
+def _restricted(eqn: JaxprEqn, kept: Sequence[bool]) -> tuple[list[bool], JaxprEqn | None]:
+    """With only some of its results, and which inputs those need."""
+    if not any(kept):
+        return [False] * len(eqn.invars), None
+    body, used = _compat.with_only_results(eqn.params["jaxpr"], kept)
+    return used, eqn.replace(
+        invars=chosen(eqn.invars, used),
+        outvars=chosen(eqn.outvars, kept),
+        params=eqn.params | {"jaxpr": body},
+        effects=body.effects,
+    )
+
+
+def _check(_: object, *args: jax.Array, jaxpr: Jaxpr, **__: object) -> None:
+    run_program(jaxpr, args)
+
+
+PRIMITIVE.def_impl(_run)
+PRIMITIVE.def_effectful_abstract_eval(_abstract_eval)
+_compat.set_batching_rule(PRIMITIVE, _batch)
+_compat.set_checkify_rule(PRIMITIVE, _check)
+_compat.set_pruning_rules(PRIMITIVE, _restricted)

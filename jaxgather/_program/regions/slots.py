@@ -1,0 +1,78 @@
+"""The links that run along the slots of gathers and scatters, or that depend on a position.
+
+They are kept from the table in `axes.py`, since to evaluate them takes more than a new length.
+"""
+
+from collections.abc import Iterator
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxgather._core.access import Access
+from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE, Role
+from jaxgather._core.reducers import MAX, MIN, PRODUCT, SUM
+from jaxgather._program.regions.axes import Link, links_of
+from jaxgather._program.sites import Site, site_of, type_of
+
+SCATTERS = {"scatter-add": SUM, "scatter-max": MAX, "scatter-min": MIN, "scatter-mul": PRODUCT}
+
+
+def links_with_slots(eqn: JaxprEqn) -> list[Link]:
+    name = eqn.primitive.name
+    if site := site_of(eqn):
+        return list(site_links(site).values())
+    if name == "gather" or name in SCATTERS:
+        return [*links_of(eqn), *_of_jaxs_indexing(eqn)]
+    if name == "iota" or _has_counted_bits(eqn):
+        keys = type_of(eqn.invars[0]).ndim if eqn.invars else 0
+        axes = range(type_of(eqn.outvars[0]).ndim)
+        return [Link((d if d < keys else None,) * len(eqn.invars), (d,)) for d in axes]
+    if name == "optimization_barrier" and len(eqn.invars) == 1:
+        return [Link((d,), (d,)) for d in range(type_of(eqn.invars[0]).ndim)]
+    return links_of(eqn)
+
+
+def site_links(site: Site) -> dict[int, Link]:
+    """By the axis of the gathered array."""
+    job, access, links = site.job, site.job.access, {}
+    for d, axis in enumerate(access.axes if access.is_static and not access.is_empty else ()):
+        is_whole = axis.table is None or access.table_shape[axis.table] == axis.extent
+        counts_slots = access.gives_positions or site.inputs.offsets is not None
+        if not is_whole or axis.table in access.indexed or (d in access.bag_axes and counts_slots):
+            continue
+        if axis.batch is None and job.output == "weights":
+            continue
+        operands = [
+            a if (a := _axis_of(access, role, d)) is not None and aval.shape[a] > 1 else None
+            for role, aval in site.types.items()
+        ]
+        made = _axis_of(access, job.output, d)
+        links[d] = Link(tuple(operands), (made,), access.reducer if made is None else None)
+    return links
+
+
+def _axis_of(access: Access, role: Role, d: int) -> int | None:
+    """Where an array with this role has axis `d` of the gathered array."""
+    axis = access.axes[d]
+    if role in LIKE_TABLE:
+        return axis.table
+    if role in LIKE_DENSE:
+        return access.dense_axes.index(axis) if axis in access.dense_axes else None
+    return axis.batch
+
+
+def _of_jaxs_indexing(eqn: JaxprEqn) -> Iterator[Link]:
+    windows, _, _, _, paired = eqn.params["dimension_numbers"]
+    reducer = SCATTERS.get(eqn.primitive.name)
+    dense = type_of(eqn.outvars[0] if reducer is None else eqn.invars[2])
+    for b, d in enumerate(d for d in range(dense.ndim) if d not in windows):
+        if b not in paired:
+            yield Link((None, b), (d,)) if reducer is None else Link((None, b, d), (None,), reducer)
+
+
+def _has_counted_bits(eqn: JaxprEqn) -> bool:
+    """JAX's default generator hashes each position by itself, so any part can be drawn alone."""
+    if eqn.primitive.name != "random_bits" or eqn.params.get("num_streams", 1) != 1:
+        return False
+    is_default = type_of(eqn.invars[0]).dtype == jax.random.key_dtype("threefry2x32")
+    return is_default and jax.threefry_partitionable.value and type_of(eqn.outvars[0]).size < 2**32

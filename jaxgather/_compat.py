@@ -134,7 +134,7 @@ def set_pruning_rules(
 
     def split_for_remat(
         _: object, unknown: Sequence[bool], are_there: Sequence[bool], eqn: core.JaxprEqn
-    ) -> tuple[object, ...]:
+    ) -> Any:
         are_late = results_depending_on(eqn.params["jaxpr"], unknown)
         saved = [x for x, flag in zip(eqn.invars, are_there, strict=True) if not flag]
         early = restricted(eqn, [not flag for flag in are_late])[1]
@@ -171,7 +171,7 @@ def is_pure_and_plain(eqn: core.JaxprEqn) -> bool:
     return not is_high and all(type(x).__name__ == "NamedAxisEffect" for x in eqn.effects)
 
 
-def vmap_like(axis: Any, fn: Callable[..., Any], in_axes: object) -> Callable[..., Any]:
+def vmap_like(axis: Any, fn: Callable[..., Any], in_axes: Sequence[int | None]) -> Callable[..., Any]:
     """The `vmap` that a batching rule was called for."""
     return jax.vmap(
         fn, in_axes, axis_name=axis.name, axis_size=axis.size, spmd_axis_name=axis.spmd_name

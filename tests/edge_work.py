@@ -10,7 +10,7 @@ from jax import lax
 from jax.ops import segment_max
 
 from tests import spellings
-from tests.spellings import summed
+from tests.spellings import clipped_gradient, summed
 
 
 def arguments(nodes, edges, width, seed=0):
@@ -104,14 +104,6 @@ def outer_products(p, s, r):
     return summed(p, jnp.tanh(jnp.tile(rows, (1, 2))), r)
 
 
-@jax.custom_vjp
-def clipped_gradient(x):
-    return x
-
-
-clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.05, 0.05),))
-
-
 def clipped(p, s, r):
     x = clipped_gradient(messages(p, s, r))
     return summed(p, x * summed(p, x, r)[s], r) / 16
@@ -149,9 +141,9 @@ BOUNDED = {
 }
 
 
-def with_edge_state(p, s, r):
+def with_edge_state(p, s, r, layers=4):
     h, state = p["h"], p["e"] * p["a"]
-    for _ in range(5):
+    for _ in range(layers):
         state += jnp.tanh(jax.nn.relu(state @ p["v"] + h[s] - h[r]) @ p["w"])
         h = jnp.tanh(h + summed(p, state, r) / 64)
     return h

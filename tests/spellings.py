@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ops import segment_max, segment_min, segment_sum
+from numpy.testing import assert_allclose
 
 BAG = 8
 
@@ -23,6 +24,22 @@ def arguments(nodes, edges, width, seed=0):
     floats = {k: np.float32(rng.standard_normal(shape)) for k, shape in shapes.items()}
     floats |= {k: floats[k] / np.float32(width**0.5) for k in ("w", "v", "wide")}
     return floats, *rng.integers(3, nodes - 3, (2, edges), np.int32)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    def compare(a, b):
+        a, b = np.float64(a), np.float64(b)
+        assert_allclose(a, b, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=1))
+
+    jax.tree.map(compare, got, expected)
+
+
+@jax.custom_vjp
+def clipped_gradient(x):
+    return x
+
+
+clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
 
 
 def summed(p, rows, r):

@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import json
 import os
+import re
 import resource
 import time
 import warnings
@@ -19,10 +20,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgather as jg
 from jaxgather._dispatch.choice import Target
 from jaxgather._dispatch.choice import choose as choose_for
+from jaxgather._program.chunks import budget
 from jaxgather._program.tuning import cache
 from jaxgather._program.tuning.search import Search
 from jaxgather._program.tuning.subject import Subject
-from tests import engines, processes
+from tests import edge_work, engines, processes
 from tests.programs import sites_in
 
 TABLE = np.arange(4000 * 32, dtype=np.float32).reshape(4000, 32) % 7
@@ -75,6 +77,26 @@ def test_the_choice_overrides_the_cost_rule(fn, picks, choose, expected):
         tuned = jg.autotune(fn, TABLE, picks)
     assert engines.lowered_calls(tuned, TABLE, picks) == expected
     assert_array_equal(tuned(TABLE, picks), bags(TABLE, picks))
+
+
+def test_it_tries_sizes_of_chunks_and_keeps_the_choice(tmp_path):
+    args, fn, offered = edge_work.arguments(40, 40_000, 64), edge_work.ALL["mlp"], []
+
+    def run(search):
+        offered.extend(search.subject.options()["chunks"])
+        return {"chunks": "1 MiB"}
+
+    with mock.patch.object(Search, "run", autospec=True, side_effect=run):
+        tuned, cached = (jg.autotune(fn, *args, cache=tmp_path / "c.json") for _ in range(2))
+    assert offered == ["4 MiB", "1 MiB", "none"]
+    assert re.search(r" \d\d chunks of \d+, with \d+\.\d KiB", jg.explain(cached, *args))
+    assert_allclose(tuned(*args), fn(*args), atol=1e-2)
+
+
+def test_plain_jax_is_not_run_where_it_would_not_fit(monkeypatch):
+    subject = Subject(edge_work.ALL["mlp"], edge_work.arguments(40, 40_000, 64), "cpu")
+    monkeypatch.setattr(budget, "memory_of_device", lambda _: 16 << 20)
+    assert [subject.build(x).fits for x in (None, {"chunks": "1 MiB"})] == [False, True]
 
 
 def test_other_shapes_and_platforms_get_the_defaults():

@@ -16,7 +16,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 @pytest.mark.slow
-def test_example(script, capsys):
+def test_example(script, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [script.name, "0.5"])  # GiB, for the one that would fill memory
     if "import flax" in script.read_text() and not importlib.util.find_spec("flax"):
         pytest.skip("needs flax")
     runpy.run_path(str(script), run_name="__main__")  # each asserts its own result

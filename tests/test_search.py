@@ -44,6 +44,10 @@ class Program:
         """The kernel "default" changes nothing."""
         return str(self.choices and {g: k for g, k in self.choices.items() if k != "default"})
 
+    @property
+    def fits(self):
+        return "huge" not in (self.choices or {}).values()
+
     def differs_from(self, default):
         assert default.choices == {}
         return "wrong" in (self.choices or {}).values()
@@ -87,6 +91,10 @@ def test_noise_and_drift_are_seldom_taken_for_a_gain(noise, drift):
     equal = {"group": {"other": 1}}
     found = [Machine(equal, 1, noise, drift, seed).search() for seed in range(200)]
     assert sum(choices != {} for choices in found) <= 6
+
+
+def test_a_program_that_does_not_fit_the_memory_is_not_run():
+    assert Machine({"chunks": {"huge": 0.1, "small": 0.9}}).search() == {"chunks": "small"}
 
 
 def test_it_stops_in_time_with_what_it_has():

@@ -9,11 +9,11 @@ import pytest
 from jax import lax
 from jax.experimental import checkify
 from jax.ops import segment_max, segment_sum
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import jaxgather as jg
 from tests import engines, h100, spellings
-from tests.spellings import HOISTED, summed, with_gradients
+from tests.spellings import HOISTED, assert_close, clipped_gradient, summed, with_gradients
 
 NODES, EDGES, WIDTH = 200, 8000, 64
 ROWS_BYTES = EDGES * WIDTH * 4
@@ -24,14 +24,6 @@ pytestmark = pytest.mark.usefixtures("cpu")
 
 def compiled(fn, *args):
     return jax.jit(fn).lower(*(args or ARGS)).compile()
-
-
-def assert_close(got, expected, tolerance=1e-4):
-    def compare(a, b):
-        a, b = np.float64(a), np.float64(b)
-        assert_allclose(a, b, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=1))
-
-    jax.tree.map(compare, got, expected)
 
 
 def awkward(is_wild):
@@ -164,14 +156,6 @@ def test_the_tangent_of_a_fill_of_nan_is_zero():
         ours = compiled(functools.partial(tangent, jg.accelerate(fn)))
         assert engines.native_calls(ours.as_text())
         assert_close(ours(*ARGS), tangent(fn, *ARGS))
-
-
-@jax.custom_vjp
-def clipped_gradient(x):
-    return x
-
-
-clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
 
 
 @jax.custom_jvp

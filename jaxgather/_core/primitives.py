@@ -72,12 +72,12 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     The transpose of that cast is what sums a replicated table's gradient over the shards.
     """
     varying = frozenset().union(*map(_varying, arrays))
-    return [
-        lax.pcast(array, tuple(sorted(missing, key=str)), to="varying")
-        if (missing := varying - _varying(array))
-        else array
-        for array in arrays
-    ]
+    return [varying_along(varying, array) for array in arrays]
+
+
+def varying_along(axes: frozenset[str], array: jax.Array) -> jax.Array:
+    missing = axes - _varying(array)
+    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
 
 
 def bind(

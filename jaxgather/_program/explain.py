@@ -68,12 +68,12 @@ def explain(
     """Says how each gather and scatter in `fn(*args, **kwargs)` would run under `jax.jit`.
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
-    was fused, the merged loops and the bytes moved. For work that runs in chunks, it gives each loop,
-    what that computes again, and the memory saved. It then lists what stood in the way of each
-    fusion, the constructs that were not entered, JAX's own gathers and scatters with the reason
-    that each was left alone, and which gradients are sparse. Nothing is run. The
-    arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of the arguments by default,
-    and `"cuda"` needs no GPU.
+    was fused, the merged loops and the bytes moved. For work that runs in chunks, it gives each
+    loop, what that computes again, and the memory saved. It then lists what stood in the way of
+    each fusion, the constructs that were not entered, JAX's own gathers and scatters with the
+    reason that each was left alone, and which gradients are sparse. Nothing is run. The arguments
+    may hold `jax.ShapeDtypeStruct`s. `platform` is that of the arguments by default, and `"cuda"`
+    needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
     calls: list[_Call] = []

@@ -120,7 +120,7 @@ class Planner:
     def _deferred(
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: Sequence[Atom]
     ) -> list[JaxprEqn]:
-        chunk_bytes = self.chunk_bytes or deferral.chunk_bytes_within(jaxpr.eqns)
+        chunk_bytes = deferral.least_given(self.chunk_bytes, jaxpr.eqns)
         return deferral.deferred(eqns, results, chunk_bytes, self.copies)
 
     def drafted(

@@ -15,6 +15,9 @@ from jaxgather._core.notes import Reader
 
 # Each operation of a step wakes every thread, and this much work for each repays that.
 THREAD_BYTES = 3 << 20
+# The time that a CPU must save, over the time that loops add. Both are rough, and memory that
+# the allocator kept is quicker to write than we assume.
+LEAST_GAIN = 1.35
 # Where we cannot time a program, a region is left whole until it needs this share of the memory.
 LARGE_SHARE = 1 / 2
 CHUNK_SHARE = 1 / 32
@@ -32,20 +35,24 @@ class Budget(NamedTuple):
 
 
 def checked(chunk_bytes: object) -> float | None:
-    is_number = isinstance(chunk_bytes, numbers.Real) and not isinstance(chunk_bytes, bool)
-    if chunk_bytes is None or (is_number and float(chunk_bytes) > 0):  # type: ignore[arg-type]
-        return chunk_bytes and float(chunk_bytes)  # type: ignore[return-value, arg-type]
-    raise (ValueError if is_number else TypeError)(
+    if chunk_bytes is None:
+        return None
+    problem = (
         f"chunk_bytes must be a positive number, got {chunk_bytes!r}; pass None to let each "
         "platform decide, or math.inf for no chunks"
     )
+    if isinstance(chunk_bytes, bool) or not isinstance(chunk_bytes, numbers.Real):
+        raise TypeError(problem)
+    if not float(chunk_bytes) > 0:
+        raise ValueError(problem)
+    return float(chunk_bytes)
 
 
 def budget_for(chunk_bytes: float | None, platform: str, *, runs_here: bool = True) -> Budget:
     """An export or a program of several processes must not depend on this machine."""
     if chunk_bytes is not None:
         return Budget(chunk_bytes, chunk_bytes, chunk_bytes, is_given=True)
-    memory = _memory_of(platform) if runs_here else USUAL_MEMORY
+    memory = memory_of_device(platform) if runs_here else USUAL_MEMORY
     large = memory * LARGE_SHARE
     if platform != "cpu":
         return Budget(memory * CHUNK_SHARE, large, large, CudaCosts.stores_for)
@@ -68,7 +75,7 @@ def _threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _memory_of(platform: str) -> float:
+def memory_of_device(platform: str) -> float:
     if platform == "cpu":
         return math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
     try:

@@ -15,7 +15,7 @@ from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
 from jaxgather._program import flow
 from jaxgather._program.chunks import sums
-from jaxgather._program.chunks.budget import Budget
+from jaxgather._program.chunks.budget import LEAST_GAIN, Budget
 from jaxgather._program.chunks.loop import run_loop
 from jaxgather._program.chunks.measures import bytes_of, memory_of, time_of
 from jaxgather._program.chunks.schedule import Loop, scheduled
@@ -25,7 +25,6 @@ from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, liv
 from jaxgather._program.sites import Atom, site_of
 
 STEP_TIME = 4000  # for each equation of a loop's body, in the units of `time_of`
-LEAST_GAIN = 1.25  # the time saved, over the time added
 LARGEST_PARTIAL_SHARE = 1 / 4  # of a chunk's memory, for results that each chunk makes whole
 MOST_STEPS = 1.1  # times the fewest that fit, to find a number that divides the entries
 # Chunks along the outermost axis are contiguous, so it wins if it saves this share of the most.

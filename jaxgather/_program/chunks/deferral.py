@@ -35,10 +35,10 @@ def deferred(
     return [*eqns[: span.start], *ordered]
 
 
-def chunk_bytes_within(eqns: Sequence[JaxprEqn]) -> float | None:
-    """The least that an `accelerate` inside was given."""
-    held = (eqn for eqn in _within(eqns) if eqn.primitive is primitive.PRIMITIVE)
-    return min(filter(None, (eqn.params["chunk_bytes"] for eqn in held)), default=None)
+def least_given(chunk_bytes: float | None, eqns: Sequence[JaxprEqn]) -> float | None:
+    """Of `chunk_bytes`, and the numbers that any `accelerate` inside was given."""
+    held = (x.params["chunk_bytes"] for x in _within(eqns) if x.primitive is primitive.PRIMITIVE)
+    return min(filter(None, (chunk_bytes, *held)), default=None)
 
 
 def _within(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
@@ -82,18 +82,28 @@ def _are_on_a_mesh(arrays: Iterable[Var]) -> bool:
 def _parts(eqns: Sequence[JaxprEqn]) -> list[tuple[list[JaxprEqn], list[JaxprEqn]]]:
     """Pairs of the equations that must stay outside, as for an effect, and those that may follow.
 
-    Each goes into the earliest pair that it can, and the effects keep their order.
+    Each goes into the earliest pair that it can. The uses of one ref keep their order, and so do
+    all other effects.
     """
     parts: dict[int, tuple[list[JaxprEqn], list[JaxprEqn]]]
-    parts, last_outside = collections.defaultdict(lambda: ([], [])), 0
+    parts = collections.defaultdict(lambda: ([], []))
+    latest: dict[Var | None, int] = {}  # the part of the last use of a ref, or of another effect
     homes: dict[Var, tuple[int, bool]] = {}
     for eqn in eqns:
-        are_arrays = all(type(atom.aval) is ShapedArray for atom in (*eqn.invars, *eqn.outvars))
-        is_inside = are_arrays and _compat.is_pure_and_plain(eqn)
+        is_inside = all(map(_is_array, (*eqn.invars, *eqn.outvars))) and _compat.is_pure_and_plain(
+            eqn
+        )
         sources = [homes[var] for var in _variables(eqn.invars) if var in homes]
         part = max((n + (was_inside and not is_inside) for n, was_inside in sources), default=0)
         if not is_inside:
-            part = last_outside = max(part, last_outside)
+            uses: list[Var | None] = [x for x in _variables(eqn.invars) if not _is_array(x)]
+            uses += [None] * (eqn.primitive.name not in ("get", "swap", "addupdate"))
+            part = max(part, *(latest.get(use, 0) for use in uses))
+            latest |= dict.fromkeys(uses, part)
         parts[part][is_inside].append(eqn)
         homes.update(dict.fromkeys(eqn.outvars, (part, is_inside)))
     return [parts[n] for n in sorted(parts)]
+
+
+def _is_array(atom: Atom) -> bool:
+    return type(atom.aval) is ShapedArray

@@ -4,6 +4,7 @@ All chunks have one length, so the body is compiled once. The last therefore sta
 sum counts the entries that it repeats. Nothing is padded, since a made-up slot could give a NaN.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.random import threefry2x32_p
 
+from jaxgather._core import primitives
 from jaxgather._core.access import Shape
 from jaxgather._program.chunks import sums
 from jaxgather._program.chunks.schedule import Loop
@@ -26,7 +28,8 @@ from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
 
 
-class Chunk(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Chunk:
     """Some of the `count` entries of a region."""
 
     count: int
@@ -69,8 +72,9 @@ def run_loop(
     counter = np.dtype(np.int32 if largest + length < 2**31 else np.int64)
 
     def step(number: jax.Array, state: dict[int, jax.Array]) -> dict[int, jax.Array]:
-        start, state = lax.min(number * length, counter.type(count - length)), dict(state)
-        chunk = Chunk(count, length, start, number * length - start if count % length else None)
+        new, state = number.astype(counter) * length, dict(state)
+        start = lax.min(new, counter.type(count - length))
+        chunk = Chunk(count, length, start, new - start if count % length else None)
         parts: dict[Var, jax.Array] = {}
 
         def operand(atom: Atom, axis: int | None) -> Any:
@@ -110,14 +114,23 @@ def run_loop(
         base, link = base_of(eqn), region.link(eqn)
         return sums.start(eqn, link, None if base is None else jnp.asarray(value_of(whole, base)))
 
-    state = {n: first(var) for n, var in enumerate(loop.results) if homes.get(var, var) is var}
-    state = lax.fori_loop(counter.type(0), counter.type(steps), step, state)
+    state = {
+        n: _varying_like(var, first(var))
+        for n, var in enumerate(loop.results)
+        if homes.get(var, var) is var
+    }
+    state = lax.fori_loop(0, steps, step, state)
     return [
         state[loop.results.index(homes[var])].astype(type_of(var).dtype)
         if var in reductions
         else _from_bits(state[n], type_of(var).dtype)
         for n, var in enumerate(loop.results)
     ]
+
+
+def _varying_like(var: Var, array: jax.Array) -> jax.Array:
+    """Inside `shard_map`, a loop's state must start with the type that it ends with."""
+    return primitives.varying_along(type_of(var).manual_axis_type.varying, array)
 
 
 def _as_bits(array: jax.Array) -> jax.Array:
@@ -170,7 +183,9 @@ def _random_bits(keys: jax.Array, positions: jax.Array, dtype: np.dtype) -> jax.
     halves = (
         jnp.broadcast_to(lax.expand_dims(data[..., n], rest), positions.shape) for n in (0, 1)
     )
-    high, low = threefry2x32_p.bind(*halves, jnp.zeros_like(positions), positions)
+    high, low = threefry2x32_p.bind(
+        *primitives.varying_alike([*halves, jnp.zeros_like(positions), positions])
+    )
     if dtype.itemsize < 8:
         return (high ^ low).astype(dtype)
     return high.astype(dtype) << 32 | low.astype(dtype)

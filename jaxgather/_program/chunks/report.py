@@ -31,7 +31,8 @@ def describe(region: Chunked) -> str:
 def _lines(number: int, sized: SizedLoop) -> Iterator[str]:
     region, loop = sized.region, sized.loop
     length = sized.length * region.extent // region.count
-    yield f"{number}. {counted(sized.steps, 'chunk')} of {length}, with {size(sized.chunk_bytes)} each"
+    chunks = counted(sized.steps, "chunk")
+    yield f"{number}. {chunks} of {length}, with {size(sized.chunk_bytes)} each"
     if sums := [eqn for eqn in loop.eqns if region.reduces(eqn)]:
         yield f"   sums:   {_named(sums)}"
     if stored := [var for var in loop.results if region.maker(var)]:

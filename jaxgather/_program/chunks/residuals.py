@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends.cpu_costs import CpuCosts
+from jaxgather._program.chunks.budget import LEAST_GAIN
 from jaxgather._program.chunks.measures import bytes_of, memory_of, time_of
 from jaxgather._program.chunks.schedule import NARROW_SHARE
 from jaxgather._program.chunks.slotwise import Slotwise, regions_of
@@ -25,7 +26,7 @@ class Residuals(NamedTuple):
     @property
     def gain_time(self) -> bool:
         """On a CPU."""
-        return self.bytes_stored > sum(map(time_of, flattened(self.repeated)[0]))
+        return self.bytes_stored > LEAST_GAIN * sum(map(time_of, flattened(self.repeated)[0]))
 
 
 def residuals_for(

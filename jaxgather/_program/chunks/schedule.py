@@ -37,7 +37,7 @@ class _Origin(NamedTuple):
 
 
 def scheduled(stages: Stages, *, stores_wide: bool) -> list[JaxprEqn | Loop] | None:
-    """The loops, and the equations that may run whole between them. None if they repeat too much."""
+    """The loops, with what may run whole between them. None if they would repeat too much."""
     schedule, steps, seen = _Schedule(stages), list[JaxprEqn | Loop](), set[int]()
     if not schedule.choose_stored(stores_wide):
         return None
@@ -161,7 +161,7 @@ class _Schedule:
         return narrow
 
     def _best(self, stage: int, origins: Mapping[Var, _Origin]) -> dict[Var, int]:
-        """The value that spares the most. If several are needed for that, the end of a long path."""
+        """The value that spares the most, or if none does alone, the end of the longest path."""
         options = [var for var, x in origins.items() if x.time and self._may_store(var, stage)]
         options.sort(key=lambda var: -origins[var].time)
         now = self._repeated(stage)

@@ -97,7 +97,8 @@ def _with_site(
         job, inputs = _flipped(job, inputs)
     inputs = inputs.replace(base=total if is_in_place else None)
     made = primitives.bind(job.with_notes(producers=inputs.map(lambda _: STORED)), inputs)
-    return made if is_in_place else access.reducer.combine(total, made)
+    # XLA would turn `total + scatter(zeros)` into a scatter that adds to the total in turn.
+    return made if is_in_place else access.reducer.combine(total, lax.optimization_barrier(made))
 
 
 def _can_flip(job: Job) -> bool:

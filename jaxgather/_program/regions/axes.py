@@ -53,7 +53,7 @@ _MIXED: dict[str, Callable[[Mapping[str, Any], Shape], list[int]]] = {
     "top_k": lambda p, shape: [p.get("axis", -1) % len(shape)],
     "rev": lambda p, _: list(p["dimensions"]),
     "pad": lambda p, _: [d for d, sides in enumerate(p["padding_config"]) if any(sides)],
-    # These read, write or repeat a part, and so mix just the axes whose size differs between their arrays.
+    # These read, write or repeat a part, and so mix just the axes whose sizes differ.
     **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice", "tile"), lambda p, _: []),
 }
 

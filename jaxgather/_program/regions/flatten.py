@@ -50,8 +50,8 @@ def _behind_barrier(eqns: list[JaxprEqn], remat: JaxprEqn, atom: Atom) -> Atom:
     if not isinstance(atom, Var):
         return atom
     made = Var(atom.aval)
-    barrier = {"primitive": lax.optimization_barrier_p, "params": {}, "effects": frozenset()}
-    eqns.append(remat.replace(invars=[atom], outvars=[made], **barrier))
+    barrier = lax.optimization_barrier_p
+    eqns.append(remat.replace([atom], [made], barrier, params={}, effects=frozenset()))
     return made
 
 

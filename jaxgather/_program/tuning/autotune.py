@@ -35,10 +35,11 @@ def autotune(
 ) -> Callable[P, R]:
     """`accelerate(fn)`, with its choices settled by timing `fn(*args)` on the device of `args`.
 
-    It switches groups of call sites between XLA and each native kernel, for about `seconds`, and
-    keeps a change only if it gives the same result and beats the noise. Plain `fn` is a candidate
-    too. No argument is consumed, even a donated one. Arguments of other shapes get the default
-    choices. `cache` is a JSON file in which the result is kept, by program, device and versions.
+    For about `seconds`, it tries sizes of chunks, and switches groups of call sites between XLA and
+    each native kernel. It keeps a change only if that gives the same result and beats the noise.
+    Plain `fn` is a candidate too, if it fits the memory. No argument is consumed, even a donated
+    one. Arguments of other shapes get the default choices. `cache` is a JSON file in which the
+    result is kept, by program, device and versions.
     """
     _check(fn, args, cache, seconds)
     device = device_of(args)

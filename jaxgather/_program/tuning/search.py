@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol, Self
 
-# A kernel for some groups of sites, with the default for the rest. None is the plain function,
-# apart from what the promises on rounding need.
+# A kernel for some groups of sites, or a size for chunks, with the default for the rest. None is
+# the plain function, apart from what the promises on rounding need.
 Choices = Mapping[str, str] | None
 
 SAMPLE_SECONDS = 2e-3  # shorter programs are run several times for one sample
@@ -25,6 +25,10 @@ class Program(Protocol):
     @property
     def fingerprint(self) -> str:
         """Equal for choices that give the same program."""
+
+    @property
+    def fits(self) -> bool:
+        """In the device's memory."""
 
     def prepared(self) -> Callable[[], object]:
         """One run, to its end. What happens before that is not timed."""
@@ -66,7 +70,7 @@ class Search:
         best, plain = self._entrant({}), self._entrant(None)
         default, seen = best, {best.program.fingerprint}
         is_same = plain.program.fingerprint in seen
-        may_race = not is_same and _is_right(plain, default, "plain JAX")
+        may_race = not is_same and plain.program.fits and _is_right(plain, default, "plain JAX")
         plain_leads = may_race and self._beats(plain, best, "plain JAX")
         for group, kernel in self._changes():
             assert best.choices is not None
@@ -75,7 +79,11 @@ class Search:
                 continue
             seen.add(changed.program.fingerprint)
             what = f"{kernel} for {group}"
-            if _is_right(changed, default, what) and self._beats(changed, best, what):
+            if (
+                changed.program.fits
+                and _is_right(changed, default, what)
+                and self._beats(changed, best, what)
+            ):
                 best = changed
                 plain_leads = plain_leads and not self._beats(best, plain, "that over plain JAX")
         return None if plain_leads else best.choices

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxgather._program.accelerate import (
     planned_here,
     with_plan,
 )
+from jaxgather._program.chunks import budget, chunking
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.planner import Planner
@@ -27,6 +29,11 @@ from jaxgather._program.sites import Site
 from jaxgather._program.tuning import results
 from jaxgather._program.tuning.search import Choices
 from jaxgather._program.wording import typed
+
+FULLEST = 0.8  # the share of a device's memory that a program may need, and still be tried
+# Beside the groups of sites, there is one for the size of all chunks.
+CHUNKS, NO_CHUNKS = "chunks", "none"
+CHUNK_SIZES = {NO_CHUNKS: math.inf} | {f"{4**n} MiB": 4**n * 2**20 for n in range(7)}
 
 
 def group_of(site: Site) -> str:
@@ -54,18 +61,29 @@ class _Judge:
 
 
 def plan_with(platform: str, choices: Choices, seen: dict[str, Site]) -> Plan:
-    planner = Planner(judge=_Judge(platform, choices, seen), only_for_rounding=choices is None)
+    planner = Planner(
+        chunk_bytes=math.inf if choices is None else CHUNK_SIZES.get(choices.get(CHUNKS, "")),
+        judge=_Judge(platform, choices, seen),
+        only_for_rounding=choices is None,
+    )
     return functools.partial(planned_here, planner)
 
 
 class _Program:
-    def __init__(self, jitted: Any, args: Sequence[object]) -> None:
+    def __init__(self, jitted: Any, args: Sequence[object], platform: str) -> None:
         traced = jitted.trace(*args)
         lowered = traced.lower()
         self.fingerprint = hashlib.sha256(lowered.as_text().encode()).hexdigest()
         self._tolerance = results.tolerance_of(open_jaxpr(traced.jaxpr))
         self._donates = any(info.donated for info in jax.tree.leaves(lowered.args_info))
-        self._jitted, self._args = jitted, args
+        self._jitted, self._args, self._lowered, self._platform = jitted, args, lowered, platform
+
+    @property
+    def fits(self) -> bool:
+        needs = self._lowered.compile().memory_analysis()
+        total = needs.temp_size_in_bytes + needs.argument_size_in_bytes + needs.output_size_in_bytes
+        room = FULLEST * budget.memory_of_device(self._platform)
+        return not _compat.in_any_process(total - needs.alias_size_in_bytes > room)
 
     def _fresh_args(self) -> Sequence[object]:
         def fresh(leaf: object) -> object:
@@ -115,22 +133,41 @@ class Subject:
 
     def _with(self, plan: Plan) -> _Program:
         if jitted := jitted_with_plan(self._fn, lambda _: plan):
-            return _Program(jitted, self._args)
+            return _Program(jitted, self._args, self._platform)
         fn = with_plan(self._fn, lambda _: plan)
 
         def with_traced(is_traced: Callable[[object], bool]) -> _Program:
             call = Leaves(self._args, is_traced)
-            return _Program(jax.jit(lambda *arrays: fn(*call.merge(arrays))), call.arrays)
+            return _Program(
+                jax.jit(lambda *arrays: fn(*call.merge(arrays))), call.arrays, self._platform
+            )
 
         try:
             return with_traced(_is_on_device)
         except (TypeError, IndexError):  # perhaps `x[mask]` needs the values of a mask
             return with_traced(lambda leaf: _is_on_device(leaf) and not is_concrete_mask(leaf))
 
+    @functools.cached_property
+    def _chunk_options(self) -> dict[str, list[str]]:
+        """The sizes that would give some region several chunks."""
+        regions: list[chunking.Chunked] = []
+        token = chunking.observer.set(regions.append)
+        try:
+            self._with(
+                plan_with(
+                    self._platform, {CHUNKS: min(CHUNK_SIZES, key=CHUNK_SIZES.__getitem__)}, {}
+                )
+            )
+        finally:
+            chunking.observer.reset(token)
+        largest = max((region.bytes_before for region in regions), default=0)
+        sizes = [name for name, size in CHUNK_SIZES.items() if 2 * size <= largest]
+        return {CHUNKS: [*sizes[::-1], NO_CHUNKS]} if sizes else {}
+
     def options(self) -> dict[str, list[str]]:
         backend = native_backend(self._platform).for_these_devices()
         by_size = sorted(self._seen.items(), key=lambda pair: -pair[1].job.access.gathered_size)
-        return {
+        return self._chunk_options | {
             group: [XLA.kernel, *(c.kernel for c in backend.offer(site.job, site.types).candidates)]
             for group, site in by_size
         }

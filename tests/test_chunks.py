@@ -1,0 +1,451 @@
+"""Work on each edge runs in chunks, with the same results and no row stored for each edge."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import checkify
+from jax.ops import segment_sum
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgather as jg
+from jaxgather._program.chunks import budget, chunking
+from tests import edge_work, engines, h100
+from tests.edge_work import ALL, BOUNDED, messages
+from tests.spellings import USES, assert_close, summed, with_gradients
+
+NODES, EDGES, WIDTH = 40, 6007, 64  # a prime number of edges
+ROWS_BYTES = EDGES * WIDTH * 4
+ARGS = edge_work.arguments(NODES, EDGES, WIDTH)
+chunked = functools.partial(jg.accelerate, chunk_bytes=2**17)
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+
+def unchanged(fn):
+    return fn
+
+
+def compiled(fn, *args):
+    return jax.jit(fn).lower(*(args or ARGS)).compile()
+
+
+def scratch(program):
+    return program.memory_analysis().temp_size_in_bytes
+
+
+def loops(fn, *args, **options):
+    """The number of chunks in each loop, by `explain`."""
+    report = jg.explain(fn, *(args or ARGS), **options)
+    return [int(n) for n in re.findall(r"^   \d+\. (\d+) chunks of", report, re.MULTILINE)]
+
+
+@functools.cache
+def plain(name, use):
+    return compiled(USES[use](unchanged, ALL[name]))
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("name", ALL)
+def test_the_result_is_the_same_and_few_rows_are_stored(name, use):
+    ours = compiled(USES[use](chunked, ALL[name]))
+    theirs = plain(name, use.replace("outside", "inside"))
+    assert_close(ours(*ARGS), theirs(*ARGS))
+    assert scratch(ours) < (0.75 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
+
+
+@pytest.mark.parametrize("edges", [2, 3, 64, 97, 1024, 1031])
+@pytest.mark.parametrize("chunk_bytes", [1, 5000])
+def test_any_number_of_slots_and_any_size_of_chunk(edges, chunk_bytes):
+    args, fn = edge_work.arguments(12, edges, 16), with_gradients(ALL["radial filters"])
+    ours = jax.jit(jg.accelerate(fn, chunk_bytes=chunk_bytes))(*args)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(ours))
+    assert_close(ours, jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("use", ["grad inside", "grad outside"])
+@pytest.mark.parametrize("name", ["gates", "radial filters", "loss on each edge"])
+def test_wild_indices_and_values_that_are_not_finite(name, use):
+    ours, theirs = compiled(USES[use](chunked, ALL[name])), plain(name, "grad inside")
+    p, s, r = ARGS
+    for start in (0, EDGES - 400):  # the last two chunks overlap near the end
+        wild = np.resize(np.int32([NODES, -1, -NODES - 5, 7, NODES + 9]), 400)
+        s, r = (
+            np.concatenate([x[:start], x[start : start + 400] * 0 + y, x[start + 400 :]])
+            for x, y in ((ARGS[1], wild), (ARGS[2], np.roll(wild, 2)))
+        )
+        assert_close(ours(p, s, r), theirs(p, s, r))
+
+
+def test_a_slot_that_two_chunks_hold_counts_once_even_if_infinite():
+    def fn(p, s, r):
+        rows = jnp.exp(p["h"][s] * p["g"][r]) * p["e"]
+        return (
+            rows.T @ jnp.cosh(rows / p["e"] / 99),
+            rows.sum(0),
+            summed(p, rows, r),
+            (rows > 1).sum(0),
+        )
+
+    p, s, r = ARGS
+    ours, (steps,) = compiled(chunked(fn)), loops(chunked(fn))
+    shared = (steps - 1) * math.ceil(EDGES / steps) - 1
+    assert shared >= EDGES - math.ceil(EDGES / steps)
+    for e in (np.abs(p["e"]), np.where(np.arange(EDGES)[:, None] == shared, np.inf, 1)):
+        args = p | {"e": np.float32(e), "h": p["h"] / 4}, s, r
+        assert_close(ours(*args), jax.jit(fn)(*args))
+        assert_array_equal(ours(*args)[3], jax.jit(fn)(*args)[3])
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_random_bits_and_positions_are_unchanged(x64, dtype, impl):
+    def fn(p, s, r, keys):
+        rows = jnp.where(messages(p, s, r) < 2, 0, 1).astype(dtype)
+        bits = jax.vmap(lambda key: jax.random.bits(key, rows.shape, dtype))(keys)
+        counts = lax.broadcasted_iota(dtype, rows.shape, 0) * lax.iota(dtype, WIDTH)
+        return summed(p, (rows + bits[0] + bits.sum(0, dtype) + counts), r)
+
+    args = *ARGS, jax.random.split(jax.random.key(5, impl=impl), 3)
+    assert loops(chunked(fn), *args) or impl == "rbg"  # whose bits must be drawn all at once
+    assert_array_equal(jax.jit(chunked(fn))(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_narrow_floats_are_rounded_once(dtype, use):
+    def fn(p, s, r):
+        rows = jnp.tanh(p["h"][s] * p["g"][r]) @ p["w"]
+        return summed(p, rows, r % 2) / 4 + rows.sum(0) / 4
+
+    p = {"h": np.full((NODES, WIDTH), 8), "g": np.ones((NODES, WIDTH)), "w": np.eye(WIDTH)}
+    args = jax.tree.map(lambda x: x.astype(dtype), p), *ARGS[1:]
+    ours, whole = (USES[use](x, fn) for x in (chunked, jg.accelerate))
+    assert min(loops(ours, *args)) > 10
+    assert not loops(whole, *args)
+    jax.tree.map(assert_array_equal, jax.jit(ours)(*args), jax.jit(whole)(*args))
+
+
+def test_a_long_segment_is_still_added_in_blocks():
+    def fn(h, s, r):
+        return jg.segment_sum(jnp.cos(h[s] * h[s[::-1]]) / 10, r, 50)
+
+    args = np.zeros((8, 16), np.float32), *np.zeros((2, 400_009), np.int32)
+    ours = jg.accelerate(fn, chunk_bytes=2**19)
+    assert loops(ours, *args)
+    assert_allclose(jax.jit(ours)(*args)[0], 40_000.9, rtol=1e-4)
+
+
+def test_kernels_run_inside_and_add_in_place():
+    """The nodes are so many that a table for each chunk would show in the memory."""
+    args = edge_work.arguments(20_000, 30_011, WIDTH)
+    for use in ("grad inside", "grad outside"):
+        fn = USES[use](functools.partial(jg.accelerate, chunk_bytes=2**21), ALL["radial filters"])
+        text = compiled(fn, *args).as_text()
+        bodies = [x for x in text.split("\n\n") if x.lstrip("%").startswith(("wide", "region"))]
+        calls = [line for x in bodies for line in x.splitlines() if "jaxgather_" in line]
+        tables = [line for line in calls if "f32[20000,64" in line.partition("custom-call")[0]]
+        assert len(tables) >= 3
+        assert all("output_to_operand_aliasing" in line for line in tables)
+
+
+def test_scratch_grows_by_a_few_numbers_for_each_edge():
+    def needed(name, edges):
+        return scratch(compiled(chunked(with_gradients(ALL[name])), *abstract(edges, NODES)))
+
+    for name in ("mlp", "radial filters", "softmax"):
+        assert needed(name, 1_000_003) - needed(name, 100_003) < 900_000 * 10 * 4
+
+
+def test_layers_with_a_state_on_each_edge_take_linear_work():
+    def work(layers):
+        fn = chunked(with_gradients(functools.partial(edge_work.with_edge_state, layers=layers)))
+        return jax.jit(fn).lower(*ARGS).as_text().count("dot_general")
+
+    assert work(16) < 4.5 * work(4)
+
+
+@pytest.mark.parametrize("use", ["grad inside", "grad outside"])
+@pytest.mark.parametrize("name", ["segment_max", "maximum of all"])
+def test_the_terms_of_a_maximum_are_compared_as_they_were_made(name, use):
+    report = jg.explain(USES[use](chunked, ALL[name]), *ARGS)
+    assert f"stores: float32[{EDGES},{WIDTH}]" in report.rpartition(" over chunks")[2]
+
+
+TRANSFORMS = {
+    "jvp": lambda f: lambda p, s, r: jax.jvp(lambda p: f(p, s, r), [p], [p]),
+    "hessian": lambda f: lambda p, s, r: jax.jvp(jax.grad(lambda p: f(p, s, r).sum()), [p], [p]),
+    "grad of grad": lambda f: jax.grad(
+        lambda p, s, r: (jax.grad(lambda p: (f(p, s, r) ** 2).sum())(p)["h"] ** 2).sum()
+    ),
+    "vmap of weights": lambda f: (
+        lambda p, s, r: jax.vmap(lambda w: f(p | {"w": w}, s, r))(jnp.stack([p["w"], p["v"]]))
+    ),
+    "vmap of grad": lambda f: (
+        lambda p, s, r: jax.vmap(with_gradients(f), (None, 0, 0))(
+            p, jnp.stack([s, r]), jnp.stack([r, s])
+        )
+    ),
+    "jacrev": lambda f: lambda p, s, r: jax.jacrev(lambda a: f(p | {"a": a}, s, r)[3, :2])(p["a"]),
+    "grad of remat": lambda f: with_gradients(jax.checkpoint(f)),
+    "grad of jit": lambda f: with_gradients(jax.jit(f)),
+    "grad of scan": lambda f: with_gradients(
+        lambda p, s, r: lax.scan(
+            lambda h, _: (f(p | {"h": h}, s, r) / 99 + p["h"][s[:NODES]], None), p["g"], length=2
+        )[0]
+    ),
+    "accelerate of grad": lambda f: jg.accelerate(with_gradients(f)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_under_other_transformations(name):
+    ours, theirs = (compiled(TRANSFORMS[name](x(ALL["mlp"]))) for x in (chunked, unchanged))
+    assert_close(ours(*ARGS), theirs(*ARGS))
+    assert scratch(ours) < scratch(theirs) / 4
+
+
+def test_an_unmapped_result_stays_unmapped_and_small_members_add_up():
+    def fn(w, p, s, r):
+        return summed(p, jnp.tanh(edge_work.hidden(p, s, r) @ w), r), ALL["gates"](p, s, r)
+
+    def mapped(fn):
+        return jax.vmap(fn, (0, None, None, None), (0, None))
+
+    args = np.stack([ARGS[0]["w"]] * 16), *ARGS
+    ours = jg.accelerate(fn, chunk_bytes=8 * ROWS_BYTES)
+    assert not loops(ours, args[0][0], *ARGS)
+    assert loops(mapped(ours), *args)
+    assert_close(jax.jit(mapped(ours))(*args), jax.jit(mapped(fn))(*args))
+
+
+@pytest.mark.parametrize("around", [unchanged, jax.checkpoint])
+def test_in_the_rule_of_a_custom_derivative(around):
+    p, s, r = ARGS
+
+    def fn(h):
+        return ALL["gates"](p | {"g": h, "h": h}, s, r)
+
+    custom = jax.custom_jvp(fn)
+    custom.defjvp(chunked(lambda primals, tangents: jax.jvp(fn, primals, tangents)))
+    ours, theirs = (
+        jax.value_and_grad(lambda h, f=f: (around(f)(h) ** 2).sum()) for f in (custom, fn)
+    )
+    assert loops(ours, p["h"])
+    assert_close(jax.jit(ours)(p["h"]), jax.jit(theirs)(p["h"]))
+
+
+def test_an_eager_call_runs_in_chunks_and_compiles_once():
+    fn, seen = with_gradients(ALL["gates"]), []
+    token = chunking.observer.set(seen.append)
+    results = [jg.accelerate(fn, chunk_bytes=123_456)(*ARGS) for _ in range(3)]
+    chunking.observer.reset(token)
+    assert len(seen) == 1
+    assert_close(results[-1], plain("gates", "grad inside")(*ARGS))
+    assert_close(with_gradients(chunked(ALL["gates"]))(*ARGS), results[0])
+
+
+def test_effects_happen_once_in_order_and_see_whole_arrays():
+    seen = []
+
+    def fn(p, s, r, steps):
+        steps[...] += 1
+        rows = messages(p, s, r)
+        jax.debug.callback(lambda x: seen.append(x.shape), rows[:, 0], ordered=True)
+        sums = summed(p, rows * steps[...], r)
+        jax.debug.callback(lambda x: seen.append(x.shape), sums, ordered=True)
+        return summed(p, rows * sums[s], r)
+
+    ours = compiled(chunked(fn), *ARGS, jax.new_ref(0.0))
+    result = ours(*ARGS, steps := jax.new_ref(2.0))
+    jax.effects_barrier()
+    assert (seen, steps[...]) == ([(EDGES,), (NODES, WIDTH)], 3)
+    assert scratch(ours) < ROWS_BYTES / 2
+    assert_close(result, jax.jit(fn)(*ARGS, jax.new_ref(2.0)))
+
+
+@pytest.mark.parametrize("use", USES)
+def test_checkify_sees_inside(use):
+    p, s, r = ARGS
+    checks = checkify.index_checks | checkify.nan_checks
+    checked = jax.jit(checkify.checkify(USES[use](chunked, ALL["radial filters"]), checks))
+    assert checked(p, s, r)[0].get() is None
+    assert "out-of-bounds" in checked(p, np.where(s == s[-1], 999, s), r)[0].get()
+
+
+def test_a_gradient_stays_sparse():
+    def loss(h, p, s, r):
+        return ALL["gates"](p | {"h": h}, s, r).sum()
+
+    args = ARGS[0]["h"], *ARGS
+    _, rows = jax.jit(jg.value_and_sparse_grad(chunked(loss)))(*args)
+    assert_close(rows.todense(), jax.grad(loss)(*args))
+
+
+def test_a_gradient_is_added_straight_into_a_large_table():
+    def fn(p, s, r):
+        return segment_sum(jnp.tanh(p["h"][s] * p["g"][r]), r, NODES).sum()
+
+    def total(change, p, s, r):
+        return lax.scan(lambda x, n: (x + change(fn)(p, s + n, r), None), 0.0, jnp.arange(3))[0]
+
+    p, s, r = ARGS
+    args = {"h": np.resize(p["h"], (50_000, WIDTH)), "g": p["g"]}, s, r
+    ours, theirs = (
+        compiled(jax.grad(functools.partial(total, x)), *args) for x in (chunked, unchanged)
+    )
+    assert_close(ours(*args), theirs(*args))
+    assert scratch(ours) < min(scratch(theirs), args[0]["h"].nbytes / 4)
+
+
+def collectives(program):
+    return sorted(re.findall(r" = (\S+) (all-\w+|collective-permute)\(", program.as_text()))
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+def test_on_a_mesh_it_chunks_each_shard_or_steps_aside(kind, use):
+    types = jax.sharding.AxisType
+    mesh = jax.make_mesh((4,), ("x",), (types.Auto,), devices=jax.devices("cpu"))
+    p, s, r = edge_work.arguments(NODES, 4 * 3001, WIDTH)
+    del p["e"]
+
+    def layers(p, s, r, total=unchanged):
+        h = p["h"] + total(summed(p, messages(p, s, r), r)) / 99
+        return total(summed(p, messages(p, s, r, h), r))
+
+    fn = layers
+    if kind == "manual":
+        specs = {"in_specs": (jax.P(), jax.P("x"), jax.P("x")), "out_specs": jax.P()}
+        fn = jax.shard_map(lambda *x: layers(*x, lambda y: lax.psum(y, "x")), mesh=mesh, **specs)
+    elif kind == "explicit":
+        mesh = jax.make_mesh((4,), ("x",), (types.Explicit,), devices=jax.devices("cpu"))
+        fn = jax.sharding.auto_axes(layers, out_sharding=jax.P())
+    args = p, *jax.device_put((s, r), jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        ours, whole = (compiled(USES[use](x, fn), *args) for x in (chunked, jg.accelerate))
+        assert_close(ours(*args), whole(*args))
+    assert collectives(ours) == collectives(whole)
+    assert (scratch(ours) < scratch(whole) / 4) == (kind == "manual" and use != "grad inside")
+
+
+def test_a_gradient_inside_shard_map_is_chunked_across_its_collectives():
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    p, s, r = edge_work.arguments(NODES, 4 * 3001, WIDTH)
+    del p["e"]
+
+    @functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=(jax.P(), *[jax.P("x")] * 2), out_specs=jax.P()
+    )
+    @jax.grad
+    def step(p, s, r):
+        h = p["h"] + lax.psum(edge_work.dropped_out(p, s, r), "x") / 99
+        return (lax.psum(summed(p, messages(p, s, r, h), r), "x") ** 2).sum()
+
+    ours, theirs = (compiled(x(step), p, s, r) for x in (chunked, unchanged))
+    assert_close(ours(p, s, r), theirs(p, s, r))
+    assert scratch(ours) < scratch(theirs) / 4
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_export_has_loops_and_no_kernel(use):
+    fn = jax.jit(USES[use](chunked, ALL["two layers"]))
+    exported = jax.export.export(fn, platforms=["cpu", "cuda", "tpu"])(*ARGS)
+    program = compiled(jax.export.deserialize(exported.serialize()).call)
+    assert not engines.native_calls(program.as_text())
+    assert_close(program(*ARGS), plain("two layers", use)(*ARGS))
+    assert scratch(program) < ROWS_BYTES
+
+
+def abstract(edges, nodes=2000):
+    p, s, _ = edge_work.arguments(nodes, 8, WIDTH)
+    ends = jax.ShapeDtypeStruct((edges,), s.dtype)
+    return {k: x for k, x in p.items() if k != "e"}, ends, ends
+
+
+@pytest.mark.parametrize("use", USES)
+def test_each_platform_has_its_own_default(use):
+    def chunks(edges, platform, **options):
+        fn = USES[use](functools.partial(jg.accelerate, **options), ALL["mlp"])
+        return bool(loops(fn, *abstract(edges), platform=platform))
+
+    medium = 2_000_000 * max(1, budget.budget_for(None, "cpu").chunk_bytes // 2**25)
+    assert [chunks(n, "cpu") for n in (4000, medium)] == [False, True]
+    assert not chunks(medium, "cpu", chunk_bytes=math.inf)
+    assert not chunks(medium, "cpu", chunk_bytes=2**40)
+    assert [chunks(n, "tpu") for n in (2_000_000, 200_000_000)] == [False, True]
+    assert chunks(2_000_000, "tpu", chunk_bytes=2**26)
+
+
+def test_an_export_for_several_platforms_keeps_the_default_of_each():
+    fn, args = jax.jit(jg.accelerate(ALL["mlp"])), abstract(2_000_000)
+    texts = [
+        jax.export.export(fn, platforms=x)(*args).mlir_module()
+        for x in (["cpu"], ["tpu"], ["tpu", "cpu"])
+    ]
+    assert [text.count("stablehlo.while") for text in texts] == [1, 0, 1]
+
+
+def test_a_cpu_does_not_repeat_work_that_takes_longer_than_storing(monkeypatch):
+    monkeypatch.setattr(budget, "memory_of_device", lambda _: 2**40)
+    args = jax.eval_shape(unchanged, edge_work.arguments(500, 200_000, 512))
+    for use in ("grad inside", "grad outside"):
+        assert not loops(USES[use](jg.accelerate, ALL["edge state"]), *args)
+
+
+def test_more_threads_get_larger_chunks(monkeypatch):
+    def steps(threads):
+        monkeypatch.setattr(budget, "_threads", lambda: threads)
+        return loops(jg.accelerate(ALL["gates"]), *abstract(8_000_000))[0]
+
+    assert 25 < steps(2) / steps(64) < 40
+
+
+def test_explain_shows_each_loop():
+    report = jg.explain(chunked(jax.grad(lambda *x: (ALL["mlp"](*x) ** 2).sum())), *ARGS)
+    shown = report[report.index("2 loops over chunks") :].split("\n\n")[0]
+    assert re.match(
+        rf".* axis of {EDGES}: about [\d.]+ KiB of values in place of [\d.]+ MiB", shown
+    )
+    first, second = re.split(r"\n   \d\. \d+ chunks of \d+, with [\d.]+ KiB each", shown)[1:]
+    assert "sums:   scatter_add at spellings.py" in first
+    assert "again" not in first
+    assert re.search(r"again: .*dot_general at edge_work.py", second, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [
+        (0, ValueError),
+        (-5.0, ValueError),
+        (math.nan, ValueError),
+        ("1 MiB", TypeError),
+        (True, TypeError),
+    ],
+)
+def test_chunk_bytes_must_be_positive(value, error):
+    with pytest.raises(error, match=r"chunk_bytes must be a positive number.*math\.inf"):
+        jg.accelerate(messages, chunk_bytes=value)
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("use", ["grad inside", "grad outside"])
+@pytest.mark.parametrize("name", ["mlp", "radial filters", "gates"])
+def test_an_h100_needs_a_tenth_of_the_memory_and_is_left_alone_by_default(name, use):
+    def for_h100(change):
+        fn, args = USES[use](change, ALL[name]), abstract(4_000_037, 16_000)
+        return h100.compile_for(fn, *args, flags={"xla_gpu_autotune_level": 0})
+
+    def given(chunk_bytes):
+        return for_h100(functools.partial(jg.accelerate, chunk_bytes=chunk_bytes))
+
+    assert scratch(given(64 << 20)) < scratch(for_h100(unchanged)) / 10
+    default, whole = given(None), given(math.inf)
+    assert " while(" not in default.as_text() or " while(" in whole.as_text()
+    assert scratch(default) <= 1.05 * scratch(whole)
+    assert default.as_text().count("gemm") <= whole.as_text().count("gemm")

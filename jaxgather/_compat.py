@@ -171,7 +171,9 @@ def is_pure_and_plain(eqn: core.JaxprEqn) -> bool:
     return not is_high and all(type(x).__name__ == "NamedAxisEffect" for x in eqn.effects)
 
 
-def vmap_like(axis: Any, fn: Callable[..., Any], in_axes: Sequence[int | None]) -> Callable[..., Any]:
+def vmap_like(
+    axis: Any, fn: Callable[..., Any], in_axes: Sequence[int | None]
+) -> Callable[..., Any]:
     """The `vmap` that a batching rule was called for."""
     return jax.vmap(
         fn, in_axes, axis_name=axis.name, axis_size=axis.size, spmd_axis_name=axis.spmd_name

@@ -3,12 +3,16 @@
 Each is `fn(p, s, r)`, on the arguments of `spellings.py` and positions `x`.
 """
 
+import functools
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ops import segment_max
 
+import jaxgather as jg
 from tests import spellings
 from tests.spellings import clipped_gradient, summed
 
@@ -158,3 +162,63 @@ ALL = BOUNDED | {
     "reversed": lambda p, s, r: summed(p, jnp.tanh(hidden(p, s, r)[::-1] * messages(p, s, r)), r),
     "edge state": with_edge_state,
 }
+
+
+def drawn(seed):
+    """A random program of the same kind, in which any step may read any value before it."""
+
+    def fn(p, s, r):
+        draw = random.Random(seed)
+        edges, nodes, count = [p["h"][s] * p["e"], p["g"][r]], [p["h"], p["g"]], len(p["h"])
+
+        def pick(pool):
+            return pool[-1] if draw.random() < 0.5 else draw.choice(pool)
+
+        def softmax(x, ends):
+            x = jnp.exp(x - segment_max(x, ends, count)[ends])
+            return x / summed(p, x, ends)[ends]
+
+        on_edges = [
+            lambda x, y, h, ends: jnp.tanh(x @ p["w"] + y),
+            lambda x, y, h, ends: jax.nn.gelu(jnp.concatenate([x, h[ends]], 1) @ p["wide"]),
+            lambda x, y, h, ends: x * jax.nn.sigmoid(jnp.take(h, ends, 0) - y),
+            lambda x, y, h, ends: y * softmax(x @ p["v"][:, :1], ends),
+            lambda x, y, h, ends: jnp.sin(x - y.mean(0)),
+            lambda x, y, h, ends: jax.nn.standardize(x + y, epsilon=1),
+            lambda x, y, h, ends: jnp.maximum(x * y + p["a"], h[ends]),
+            lambda x, y, h, ends: jnp.cos(x) + jnp.roll(y, 1, 0),
+            lambda x, y, h, ends: jax.checkpoint(lambda x: jnp.tanh(x @ p["v"]))(x) * y,
+            lambda x, y, h, ends: x * jax.random.uniform(jax.random.key(seed), y.shape),
+            lambda x, y, h, ends: jnp.tanh(x.reshape(-1, 4) @ p["w"][:4, :4]).reshape(y.shape),
+        ]
+        to_nodes = [
+            lambda x, y, h, ends: jnp.tanh(summed(p, x * y, ends) / 8),
+            lambda x, y, h, ends: jnp.asarray(h).at[ends].add(x / 8).at[s].add(y / 8),
+            lambda x, y, h, ends: jg.segment_sum(x * h[s], ends, count) / 8,
+            lambda x, y, h, ends: jnp.asarray(h).at[ends].max(x + y * p["b"]),
+            lambda x, y, h, ends: h @ jnp.tanh(x.T @ y / len(s)),
+        ]
+        for _ in range(draw.randint(2, 7)):
+            pool, steps = draw.choice([(edges, on_edges), (edges, on_edges), (nodes, to_nodes)])
+            step = draw.choice(steps)
+            step = jax.jit(step) if draw.random() < 0.2 else step
+            pool.append(step(pick(edges), pick(edges), pick(nodes), draw.choice([s, r])))
+        last = summed(p, edges[-1], r) / 8 + nodes[-1]
+        return last if draw.random() < 0.7 else edges[-1] + last[s]
+
+    return fn
+
+
+def check(seed):
+    """Compares it in chunks with plain JAX."""
+    draw = random.Random(seed)
+    args = arguments(draw.randint(8, 20), draw.randint(30, 200), 16, seed)
+    chunked = functools.partial(jg.accelerate, chunk_bytes=draw.choice([300, 1000, 3000]))
+    name = draw.choice(list(spellings.USES))
+    ours, plain = (jax.jit(spellings.USES[name](x, drawn(seed))) for x in (chunked, lambda f: f))
+    try:
+        spellings.assert_close(ours(*args), plain(*args), 1e-3)
+    except AssertionError as error:
+        error.add_note(f"The seed is {seed}, with {name}.")
+        raise
+    return ours, args

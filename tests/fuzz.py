@@ -7,6 +7,7 @@ with and without `accelerate`. LLVM's optimisation is on.
 
 import argparse
 import contextlib
+import functools
 import random
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import jax
 
 import jaxgather as jg
-from tests import cases, engines, programs, sanitized
+from tests import cases, edge_work, engines, programs, sanitized
 
 DRAWS = 30
 
@@ -35,31 +36,39 @@ def run(spec, calls, seed):
 
 
 def run_programs(count, seed):
-    """A quarter each: small ones in three ways, and large ones as users would run them."""
+    """Equally many of each: small ones in several ways, and large ones as users would run them."""
     hoisted = [engines.at_any_cost, engines.hoisting_at_any_size]
     ways = {
-        "small programs on the kernels": (1, [engines.at_any_cost]),
-        "small programs, hoisted": (1, hoisted),
-        "small programs, hoisted and on XLA": (1, [*hoisted, engines.without_kernels]),
-        "large programs under the cost rule": (programs.LARGE, []),
+        "small programs on the kernels": (1, None, [engines.at_any_cost]),
+        "small programs, hoisted": (1, None, hoisted),
+        "small programs, hoisted and on XLA": (1, None, [*hoisted, engines.without_kernels]),
+        "small programs in chunks": (1, programs.TINY_CHUNKS, [engines.at_any_cost]),
+        "small programs in chunks, on XLA": (1, programs.TINY_CHUNKS, []),
+        "large programs under the cost rule": (programs.LARGE, None, []),
     }
     draw = random.Random(seed)
-    for name, (scale, contexts) in ways.items():
+    for name, (scale, chunk_bytes, contexts) in ways.items():
+        accelerate = functools.partial(jg.accelerate, chunk_bytes=chunk_bytes)
         with contextlib.ExitStack() as stack:
             for context in (lambda: engines.using("cpu"), *contexts):
                 stack.enter_context(context())
             for number in range(count // len(ways)):
                 use = draw.choice(list(programs.USES))
-                programs.check(draw.getrandbits(32), use, jg.accelerate, scale)
+                programs.check(draw.getrandbits(32), use, accelerate, scale)
                 if number % 50 == 49:
                     jax.clear_caches()
         print(f"{count // len(ways)} {name} agree", flush=True)
+    for number in range(count // len(ways)):
+        edge_work.check(draw.getrandbits(31))
+        if number % 50 == 49:
+            jax.clear_caches()
+    print(f"{count // len(ways)} programs with work on each edge agree", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)
-    parser.add_argument("--programs", type=int, default=4000)
+    parser.add_argument("--programs", type=int, default=6000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engines", nargs="+", default=["cpu", "cpu", "xla", *engines.NATIVE])
     given = parser.parse_args()

@@ -24,6 +24,7 @@ from jaxgather._program.sites import site_of
 ROUNDED = {jnp.bfloat16: 33, np.float16: 129, jnp.float8_e5m2: 1}
 NARROW = list(ROUNDED)
 LARGE = 400  # a scale at which the cost rule takes the kernels
+TINY_CHUNKS = 100  # bytes; a few slots of a small program
 
 
 class Program:

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
 from jaxgather._program.chunks import budget, chunking
-from tests import edge_work, engines, h100
+from tests import edge_work, engines, h100, programs
 from tests.edge_work import ALL, BOUNDED, messages
 from tests.spellings import USES, assert_close, summed, with_gradients
 
@@ -57,6 +57,20 @@ def test_the_result_is_the_same_and_few_rows_are_stored(name, use):
     theirs = plain(name, use.replace("outside", "inside"))
     assert_close(ours(*ARGS), theirs(*ARGS))
     assert scratch(ours) < (0.75 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
+
+
+@pytest.mark.parametrize("first", range(0, 24, 6))
+def test_random_programs_with_barriers(first):
+    checked = [edge_work.check(seed) for seed in range(first, first + 6)]
+    assert any(len(loops(fn, *args)) > 1 for fn, args in checked)
+
+
+@pytest.mark.parametrize("use", programs.USES)
+def test_the_planners_random_programs(at_any_cost, use):
+    first, tiny = 300 + 8 * list(programs.USES).index(use), programs.TINY_CHUNKS
+    accelerate = functools.partial(jg.accelerate, chunk_bytes=tiny)
+    traced = [programs.check(seed, use, accelerate) for seed in range(first, first + 8)]
+    assert any("jaxgather_chunkable" in str(each.jaxpr) for each in traced)
 
 
 @pytest.mark.parametrize("edges", [2, 3, 64, 97, 1024, 1031])

@@ -62,9 +62,8 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> ra
         # It goes by the total, since a backward pass would need them all at once.
         if region.avoidable(CpuCosts.stores_for).total > least and not _are_on_a_mesh(region.axes):
             large |= region.made
-    for eqn in graph.eqns:
-        stacks = [eqn.invars[n] for n in scans.stacks_read(graph, eqn)[1]]
-        large |= _variables(stacks if sum(map(bytes_of, stacks)) > least else ())
+    for pair in scans.pairs_in(graph):
+        large.update(pair.stacks if sum(map(bytes_of, pair.stacks)) > least else ())
     found = [
         n
         for n, own in enumerate(opened if large else ())

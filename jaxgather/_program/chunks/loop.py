@@ -7,7 +7,7 @@ sum counts the entries that it repeats. Nothing is padded, since a made-up slot 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -31,7 +31,7 @@ def _lower(
         if equation.device_count == 1:
             flat, names = flattened(eqns)
             ends = renamed(names, results)
-            changed = scans.without_stacked_entries(flat, ends, budget, chunk_bytes)
+            changed, ends = scans.without_stacked_entries(flat, ends, budget, chunk_bytes)
             if (changed := chunking.in_chunks(changed, ends, budget)) is not flat:
                 eqns, results = live(changed, ends), ends
         values = dict(zip(jaxpr.invars, arrays, strict=True))

@@ -1,11 +1,11 @@
 """Spares a `scan` over layers the entries that it would stack for its backward pass.
 
 JAX's gradient of a scan is a second scan, which reads what the first has saved of each step. The
-second can compute those entries again from far less.
+second can make those entries again from far less.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax import lax
@@ -16,47 +16,87 @@ from jaxgather._program.chunks import primitive
 from jaxgather._program.chunks.budget import Budget
 from jaxgather._program.chunks.measures import bytes_of
 from jaxgather._program.chunks.residuals import residuals_for
-from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.graph import Graph, live, program_of
+from jaxgather._program.graph import Graph, live, program_of, renamed
 from jaxgather._program.inlining import holds_site, inlined
 from jaxgather._program.sites import Atom
 
 
-def stacks_read(graph: Graph, second: JaxprEqn) -> tuple[JaxprEqn | None, list[int]]:
-    """The scan with a site that stacks the most for `second`, and the positions of those inputs."""
-    found: dict[int, list[int]] = {}
-    if _is_plain_scan(second):
-        start = constructs.first_carry(second) + constructs.carry_count(second)
-        for n, atom in list(enumerate(second.invars))[start:]:
-            first = graph.maker(atom, "scan")
-            if (
-                first is None
-                or not _is_plain_scan(first)
-                or not holds_site(_body(first))
-                or _body(first) is _body(second)
-            ):
-                continue
-            if first.outvars.index(atom) >= constructs.carry_count(first):  # type: ignore[arg-type]
-                found.setdefault(id(first), []).append(n)
-    most = max(found.values(), key=lambda x: sum(bytes_of(second.invars[n]) for n in x), default=[])
-    return graph.maker(second.invars[most[0]]) if most else None, most
+class Pair(NamedTuple):
+    first: JaxprEqn
+    second: JaxprEqn
+    stacks: list[Var]  # that the first makes and the second scans over
+
+
+class _Scan(NamedTuple):
+    """Each dictionary goes from an input of the body to the scan's own."""
+
+    eqn: JaxprEqn
+    consts: dict[Var, Atom]
+    carries: dict[Var, Atom]
+    xs: dict[Var, Atom]
+    eqns: list[JaxprEqn]
+    results: list[Atom]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> Self:
+        body, start = _body(eqn), constructs.first_carry(eqn)
+        pairs = list(zip(body.invars, eqn.invars, strict=True))
+        stop = start + constructs.carry_count(eqn)
+        inputs = dict(pairs[:start]), dict(pairs[start:stop]), dict(pairs[stop:])
+        return cls(eqn, *inputs, *inlined(body))
+
+    def traced(self, graph: Graph, chunk_bytes: float | None) -> tuple[list[JaxprEqn], list[Atom]]:
+        """With a body that may run in chunks."""
+        step, count = program_of(live(self.eqns, self.results), self.results), len(self.carries)
+        xs = {var: atom for var, atom in self.xs.items() if var in step.invars}
+        inputs = self.consts | self.carries | xs
+        options = {name: self.eqn.params[name] for name in ("length", "reverse", "unroll")}
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            consts, rest = arrays[: len(self.consts)], list(arrays[len(self.consts) :])
+
+            def one(carry: Sequence[jax.Array], parts: Sequence[jax.Array]) -> Any:
+                values = dict(zip(inputs, [*consts, *carry, *parts], strict=True))
+                made = primitive.bind(step, [values[var] for var in step.invars], chunk_bytes)
+                return made[:count], made[count:]
+
+            last, ys = lax.scan(one, rest[:count], rest[count:], **options)
+            return [*last, *ys]
+
+        return graph.trace(self.eqn, run, list(inputs.values()))
+
+
+def pairs_in(graph: Graph) -> Iterator[Pair]:
+    for second in filter(_is_plain_scan, graph.eqns):
+        xs = second.invars[constructs.first_carry(second) + constructs.carry_count(second) :]
+        makers = {id(eqn): eqn for eqn in map(graph.maker, xs) if eqn and _is_plain_scan(eqn)}
+        for first in makers.values():
+            body, ys = _body(first), first.outvars[constructs.carry_count(first) :]
+            stacks = [var for var in ys if any(var is atom for atom in xs)]
+            if stacks and holds_site(body) and body is not _body(second):
+                yield Pair(first, second, stacks)
 
 
 def without_stacked_entries(
-    eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget, chunk_bytes: float | None
-) -> list[JaxprEqn]:
-    """`eqns` itself if nothing changed."""
-    for made in [eqn.outvars[0] for eqn in eqns if _is_plain_scan(eqn)]:
-        tried: set[Atom] = set()
-        while second := (graph := Graph(eqns, results)).maker(made):
-            first, positions = stacks_read(graph, second)
-            stacks = [second.invars[n] for n in positions]
-            if first is None or tried.issuperset(stacks):
-                break
-            tried.update(stacks)
-            new = _repeating(graph, first, second, positions, budget, chunk_bytes)
-            eqns = [x for eqn in eqns for x in new.get(id(eqn), [eqn])] if new else eqns
-    return eqns
+    eqns: list[JaxprEqn], results: list[Atom], budget: Budget, chunk_bytes: float | None
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """With `eqns` itself if nothing changed."""
+    tried: set[tuple[Jaxpr, Jaxpr]] = set()
+    while True:
+        graph = Graph(eqns, results)
+        untried = (x for x in pairs_in(graph) if (_body(x.first), _body(x.second)) not in tried)
+        if (pair := next(untried, None)) is None:
+            return eqns, results
+        tried.add((_body(pair.first), _body(pair.second)))
+        if change := _repeating(graph, pair, budget, chunk_bytes):
+            new, names = change
+            eqns = [x for eqn in graph.eqns for x in new.get(id(eqn), [eqn])]
+            eqns = [eqn.replace(invars=renamed(names, eqn.invars)) for eqn in eqns]
+            results = renamed(names, results)
+
+
+def _body(scan: JaxprEqn) -> Jaxpr:
+    return constructs.open_jaxpr(scan.params["jaxpr"])
 
 
 def _is_plain_scan(eqn: JaxprEqn) -> bool:
@@ -65,90 +105,45 @@ def _is_plain_scan(eqn: JaxprEqn) -> bool:
     return not eqn.effects and not _body(eqn).constvars
 
 
-def _body(scan: JaxprEqn) -> Jaxpr:
-    return open_jaxpr(scan.params["jaxpr"])
-
-
 def _repeating(
-    graph: Graph,
-    first: JaxprEqn,
-    second: JaxprEqn,
-    positions: Sequence[int],
-    budget: Budget,
-    chunk_bytes: float | None,
-) -> dict[int, list[JaxprEqn]]:
-    """What replaces the two scans, by their `id`."""
-    forward, results = inlined(_body(first))
-    entry_of: dict[Atom, Atom] = dict(zip(first.outvars, results, strict=True))
-    positions = [n for n in positions if isinstance(entry_of[second.invars[n]], Var)]
-    wanted: list[Any] = [entry_of[second.invars[n]] for n in positions]
-    residuals = residuals_for(forward, results, wanted, budget.least_bytes / first.params["length"])
-    spared = sum(map(bytes_of, set(wanted))) - sum(
-        bytes_of(var) for var in residuals.saved if var not in _body(first).invars
-    )
-    spared *= first.params["length"]
+    graph: Graph, pair: Pair, budget: Budget, chunk_bytes: float | None
+) -> tuple[dict[int, list[JaxprEqn]], dict[Var, Atom]] | None:
+    """What replaces each of the two scans, by its `id`, and what their results become."""
+    first, second, length = _Scan.of(pair.first), _Scan.of(pair.second), pair.first.params["length"]
+    entries = dict(zip(pair.first.outvars, first.results, strict=True))
+    # From an input of the second's body to the value in the first's that it stands for.
+    wanted = {
+        var: entry
+        for var, stack in second.xs.items()
+        if isinstance(stack, Var) and stack in pair.stacks
+        if isinstance(entry := entries[stack], Var)
+    }
+    least = budget.least_bytes / max(length, 1)
+    residuals = residuals_for(first.eqns, first.results, list(wanted.values()), least)
+    # What the first scan was given, the second can be given too. The rest must be stacked.
+    stacked = [var for var in residuals.saved if var not in first.consts | first.xs]
+    spared = length * (sum(map(bytes_of, set(wanted.values()))) - sum(map(bytes_of, stacked)))
     if spared <= budget.least_bytes or not (spared > budget.most_bytes or residuals.gain_time):
-        return {}
+        return None
 
-    # What the first scan was given, the second can be given too. The rest is stacked.
-    start, carries = constructs.first_carry(first), constructs.carry_count(first)
-    given = dict(zip(_body(first).invars, first.invars, strict=True))
-    shared = [var for var in residuals.saved if var in _body(first).invars[:start]]
-    sliced = [var for var in residuals.saved if var in _body(first).invars[start + carries :]]
-    stacked = [var for var in residuals.saved if var not in (*shared, *sliced)]
-    dropped = {second.invars[n] for n in positions}
+    dropped = {id(second.xs[var]) for var in wanted}
     kept = [
-        n < carries or any(x is not second or var not in dropped for x in graph.readers(var))
-        for n, var in enumerate(first.outvars)
+        var
+        for n, var in enumerate(pair.first.outvars)
+        if n < len(first.carries)
+        or any(reader is not pair.second or id(var) not in dropped for reader in graph.readers(var))
     ]
-    ends = [*primitive.chosen(results, kept), *stacked]
-    one, made = _scan_of(graph, first, forward, ends, {}, {}, chunk_bytes)
-    names = dict(zip(made, primitive.chosen(first.outvars, kept), strict=False))
-    one = [eqn.replace(outvars=[names.get(var, var) for var in eqn.outvars]) for eqn in one]
-
-    backward, ends = inlined(_body(second))
-    inputs = _body(second).invars
-    renamed: dict[Atom, Atom] = {inputs[n]: var for n, var in zip(positions, wanted, strict=True)}
-
-    def rename(atoms: Sequence[Atom]) -> list[Atom]:
-        return [renamed.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
-    backward = [*residuals.repeated, *(x.replace(invars=rename(x.invars)) for x in backward)]
-    consts = {var: given[var] for var in shared}
-    xs = {var: given[var] for var in sliced} | dict(zip(stacked, made[sum(kept) :], strict=True))
-    other, made = _scan_of(graph, second, backward, rename(ends), consts, xs, chunk_bytes)
-    names = dict(zip(made, second.outvars, strict=True))
-    other = [eqn.replace(outvars=[names.get(var, var) for var in eqn.outvars]) for eqn in other]
-    return {id(first): one, id(second): other}
-
-
-def _scan_of(
-    graph: Graph,
-    scan: JaxprEqn,
-    eqns: Sequence[JaxprEqn],
-    results: Sequence[Atom],
-    more_consts: dict[Var, Atom],
-    more_xs: dict[Var, Atom],
-    chunk_bytes: float | None,
-) -> tuple[list[JaxprEqn], list[Atom]]:
-    """`scan` with another body, which may run in chunks."""
-    step = program_of(live(eqns, results), results)
-    start, carries = constructs.first_carry(scan), constructs.carry_count(scan)
-    pairs = list(zip(_body(scan).invars, scan.invars, strict=True))
-    consts, state = dict(pairs[:start]) | more_consts, dict(pairs[start : start + carries])
-    xs = {k: x for k, x in (dict(pairs[start + carries :]) | more_xs).items() if k in step.invars}
-    options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
-
-    def run(*arrays: jax.Array) -> list[jax.Array]:
-        def one(carry: Sequence[jax.Array], parts: Sequence[jax.Array]) -> Any:
-            values = dict(
-                zip([*consts, *state, *xs], [*arrays[: len(consts)], *carry, *parts], strict=True)
-            )
-            made = primitive.bind(step, [values[var] for var in step.invars], chunk_bytes)
-            return made[:carries], made[carries:]
-
-        rest = list(arrays[len(consts) :])
-        last, ys = lax.scan(one, rest[:carries], rest[carries:], **options)
-        return [*last, *ys]
-
-    return graph.trace(scan, run, [*consts.values(), *state.values(), *xs.values()])
+    forward = first._replace(results=[*(entries[var] for var in kept), *stacked])
+    forward_eqns, made = forward.traced(graph, chunk_bytes)
+    names = dict(zip(kept, made, strict=False))
+    own = (eqn.replace(invars=renamed(wanted, eqn.invars)) for eqn in second.eqns)
+    backward = second._replace(
+        consts=second.consts
+        | {var: x for var, x in first.consts.items() if var in residuals.saved},
+        xs=second.xs | first.xs | dict(zip(stacked, made[len(kept) :], strict=True)),
+        eqns=[*residuals.repeated, *own],
+        results=renamed(wanted, second.results),
+    )
+    backward_eqns, made = backward.traced(graph, chunk_bytes)
+    names |= dict(zip(pair.second.outvars, renamed(names, made), strict=True))
+    return {id(pair.first): forward_eqns, id(pair.second): backward_eqns}, names

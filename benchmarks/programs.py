@@ -19,7 +19,7 @@ from jax import lax
 from jax.scipy.ndimage import map_coordinates
 
 import jaxgather as jg
-from benchmarks import models, ragged, sparse
+from benchmarks import edges, models, ragged, sparse
 from benchmarks.workloads import (
     BF16,
     F32,
@@ -218,6 +218,7 @@ def groups(s: int) -> dict[str, list[Workload]]:
         "traps": _traps(s),
         "direct": _direct(s),
         "models": models.workloads(s),
+        "chunks": edges.workloads(s),
         "ragged": ragged.workloads(s),
         "sparse": sparse.workloads(s),
         "eager": _eager(),

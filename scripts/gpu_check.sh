@@ -82,7 +82,7 @@ timed() {
   fi
 }
 
-programs() { timed programs "last token" traps direct models; }
+programs() { timed programs "last token" traps direct models chunks; }
 
 # Its log shows which kernel should be the default on this card.
 candidates() { timed candidates "64-byte rows" forward gradient sum --candidates; }

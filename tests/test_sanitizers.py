@@ -3,6 +3,7 @@
 import random
 
 import jax
+import numpy as np
 import pytest
 
 import jaxgather as jg
@@ -17,10 +18,13 @@ def test_random_calls_and_corrupt_plans(sanitizer, tmp_path):
         for seed in range(8):
             for kind in cases.KINDS:
                 cases.check(kind, random.Random(f"{sanitizer} {kind} {seed}"), cpu)
+        # No two terms of a maximum are equal, so the gradients are exact in any order.
+        edges = np.arange(600, dtype=np.int32)
+        ends = edges * 7 % 40, (edges // 40 * 3 + edges * 35) % 40
         with engines.at_any_cost():  # only the planner makes sums that compare rows
             for name, width in (("at max", 3), ("max of a bag", 37)):
                 fn = spellings.with_gradients(jg.accelerate(spellings.FUSED[name]))
-                jax.block_until_ready(jax.jit(fn)(*spellings.arguments(20, 600, width)))
+                jax.block_until_ready(jax.jit(fn)(spellings.arguments(40, 600, width)[0], *ends))
     calls, refused = sanitized.replay(
         tmp_path / "calls", sanitizer, 5 if sanitizer == "thread" else 60
     )

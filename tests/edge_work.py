@@ -94,11 +94,18 @@ def scanned(step):
     return fn
 
 
-def dropped_out(p, s, r):
+def dropped_out(p, s, r, key=None):
     x = hidden(p, s, r)
-    return summed(
-        p, jnp.tanh(x * jax.random.bernoulli(jax.random.key(3), 0.7, x.shape) @ p["w"]), r
-    )
+    kept = jax.random.bernoulli(jax.random.key(3) if key is None else key, 0.7, x.shape)
+    return summed(p, jnp.tanh(x * kept @ p["w"]), r)
+
+
+def nested_scans(p, s, r):
+    return lax.scan(lambda h, _: (ALL["scan"](p | {"h": h}, s, r) / 2, None), p["h"], length=2)[0]
+
+
+def forces_of_scan(p, s, r):
+    return jax.grad(lambda h: (ALL["scan"](p | {"h": h}, s, r) ** 2).mean())(p["h"])
 
 
 def outer_products(p, s, r):
@@ -130,6 +137,8 @@ BOUNDED = {
     "few graphs": batched(2),
     "many graphs": batched(67),
     "scan": scanned(lambda f: f),
+    "nested scans": nested_scans,
+    "forces of a scan": forces_of_scan,
     "scan of remat": scanned(jax.checkpoint),
     "remat of a layer": lambda p, s, r: jax.checkpoint(layer)(p, s, r, layer(p, s, r, p["h"])),
     "remat of the messages": lambda p, s, r: summed(p, jax.checkpoint(messages)(p, s, r), r),

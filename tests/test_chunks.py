@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify
-from jax.ops import segment_sum
+from jax.ops import segment_max, segment_sum
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
@@ -191,6 +191,56 @@ def test_the_terms_of_a_maximum_are_compared_as_they_were_made(name, use):
     assert f"stores: float32[{EDGES},{WIDTH}]" in report.rpartition(" over chunks")[2]
 
 
+@pytest.mark.parametrize("use", USES)
+def test_no_term_exceeds_its_maximum(use):
+    """With LLVM's optimisation, XLA fuses a product that it makes again into the subtraction."""
+
+    def fn(p, s, r):
+        z = messages(p, s, r) * p["h"][s]
+        gaps = jnp.sqrt(lax.stop_gradient(segment_max(z, r, NODES)[r] - z))
+        return summed(p, gaps * z + lax.stop_gradient(jax.nn.softmax(z * 1e10, 0)), r)
+
+    ours, theirs = (
+        jax.jit(USES[use](x, fn)).lower(*ARGS).compile(engines.OPTIMISED)(*ARGS)
+        for x in (chunked, unchanged)
+    )
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(ours))
+    assert_close(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.complex64, np.int8, np.bool_])
+def test_extremes_of_other_types(dtype):
+    def fn(p, s, r):
+        rows = (9 * messages(p, s, r)).round().astype(dtype)
+        return rows.max(0), rows.min(0)
+
+    assert loops(chunked(fn))
+    jax.tree.map(assert_array_equal, jax.jit(chunked(fn))(*ARGS), jax.jit(fn)(*ARGS))
+
+
+def test_a_stack_that_a_second_scan_also_reads_whole_is_kept():
+    def fn(p, s, r):
+        def first(h, w):
+            rows = messages(p | {"w": w}, s, r, h)
+            return summed(p, rows, r) / 99, (rows, rows**2)
+
+        _, (rows, squares) = lax.scan(first, p["h"], jnp.stack([p["w"], p["v"]]))
+        return lax.map(lambda x: summed(p, x[0] * x[1] * rows[0], r), (rows, squares))
+
+    assert_close(jax.jit(chunked(fn))(*ARGS), jax.jit(fn)(*ARGS))
+
+
+def test_to_draw_bits_again_is_no_reuse_of_a_key():
+    def fn(p, s, r, key):
+        return edge_work.dropped_out(p, s, r, key).sum()
+
+    with jax.debug_key_reuse(True):
+        ours, theirs = (
+            jax.jit(jax.grad(x(fn)))(*ARGS, jax.random.key(1)) for x in (chunked, unchanged)
+        )
+    assert_close(ours, theirs)
+
+
 TRANSFORMS = {
     "jvp": lambda f: lambda p, s, r: jax.jvp(lambda p: f(p, s, r), [p], [p]),
     "hessian": lambda f: lambda p, s, r: jax.jvp(jax.grad(lambda p: f(p, s, r).sum()), [p], [p]),
@@ -345,7 +395,8 @@ def test_on_a_mesh_it_chunks_each_shard_or_steps_aside(kind, use):
         ours, whole = (compiled(USES[use](x, fn), *args) for x in (chunked, jg.accelerate))
         assert_close(ours(*args), whole(*args))
     assert collectives(ours) == collectives(whole)
-    assert (scratch(ours) < scratch(whole) / 4) == (kind == "manual" and use != "grad inside")
+    assert (scratch(ours) < scratch(whole) / 4) == (kind == "manual")
+    assert scratch(ours) <= 1.1 * scratch(whole)
 
 
 def test_a_gradient_inside_shard_map_is_chunked_across_its_collectives():
@@ -358,7 +409,8 @@ def test_a_gradient_inside_shard_map_is_chunked_across_its_collectives():
     )
     @jax.grad
     def step(p, s, r):
-        h = p["h"] + lax.psum(edge_work.dropped_out(p, s, r), "x") / 99
+        key = jax.random.fold_in(jax.random.key(0), lax.axis_index("x"))
+        h = p["h"] + lax.psum(edge_work.dropped_out(p, s, r, key), "x") / 99
         return (lax.psum(summed(p, messages(p, s, r, h), r), "x") ** 2).sum()
 
     ours, theirs = (compiled(x(step), p, s, r) for x in (chunked, unchanged))

@@ -43,8 +43,10 @@ class Extreme(Reducer):
     """A maximum or a minimum. A NaN beats any number."""
 
     def identity(self, dtype: np.dtype) -> np.ndarray:
-        if jnp.issubdtype(dtype, jnp.floating):
-            return super().identity(dtype)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            infinity, limits = super().identity(dtype), jnp.finfo(dtype)
+            finite = np.asarray((limits.min, limits.max)[self.neutral > 0], dtype)
+            return finite if np.isnan(infinity) else infinity  # some 8-bit floats have none
         ends = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
         return np.asarray(ends[self.neutral > 0], dtype)
 

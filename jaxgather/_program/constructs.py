@@ -49,6 +49,15 @@ def is_stacked(outer: Var | Literal, inner: Var | Literal) -> bool:
     return len(getattr(outer.aval, "shape", ())) > len(getattr(inner.aval, "shape", ()))
 
 
+def is_plain_scan(eqn: JaxprEqn) -> bool:
+    """It takes a known number of steps, and has results but no effects or constants."""
+    if eqn.primitive.name != "scan" or eqn.effects or not isinstance(eqn.params["length"], int):
+        return False
+    return (
+        bool(eqn.outvars and eqn.params["length"]) and not open_jaxpr(eqn.params["jaxpr"]).constvars
+    )
+
+
 def carry_count(scan: JaxprEqn) -> int:
     body = open_jaxpr(scan.params["jaxpr"])
     return len(body.outvars) - sum(map(is_stacked, scan.outvars, body.outvars))

@@ -103,7 +103,8 @@ def bind_step(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
 
 def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunked | None:
     avoidable = region.avoidable(budget.stores_for)
-    if avoidable.peak <= budget.least_bytes:
+    # XLA uses the memory of results for other values until it makes them, and a loop cannot.
+    if avoidable.peak <= max(budget.least_bytes, sum(map(bytes_of, region.kept)) / 2):
         return None
     stages = Stages(region)
     if late := set(map(id, stages.late)):
@@ -126,9 +127,9 @@ def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunk
         memory_of(x, budget.stores_for, counted.__contains__).peak
         for x in (region.graph.eqns, eqns)
     )
-    if after > before:
-        return None
-    return Chunked(loops, eqns, before, after + max(loop.chunk_bytes for loop in loops))
+    found = Chunked(loops, eqns, before, after + max(loop.chunk_bytes for loop in loops))
+    is_for_speed = is_faster and not budget.is_given and after <= before
+    return found if found.bytes_saved > 0 or is_for_speed else None
 
 
 def _base_added_later(late: Container[int], graph: Graph, eqn: JaxprEqn) -> Rewrite | None:

@@ -8,8 +8,9 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgather import _compat
 from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._compat import ShapedArray
-from jaxgather._program.chunks import budget, primitive, scans
+from jaxgather._program.chunks import budget, pairs, primitive
 from jaxgather._program.chunks.measures import bytes_of
+from jaxgather._program.chunks.passes import body_of
 from jaxgather._program.chunks.slotwise import regions_of
 from jaxgather._program.graph import Graph, renamed
 from jaxgather._program.regions.flatten import flattened, opened_body
@@ -22,7 +23,7 @@ def deferred(
     """`eqns` itself if all is small. A `vmap` around the program will make so many `copies`."""
     least, within = budget.least_of_any_platform(chunk_bytes) / copies, list(_within(eqns))
     is_large = sum(bytes_of(var) for eqn in within for var in eqn.outvars) > least
-    may_index = any(can_be_site(eqn) or eqn.primitive.name == "scan" for eqn in within)
+    may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in within)
     if not (is_large and may_index and (span := _span(eqns, results, least))):
         return eqns
     ordered = eqns[span.stop :]
@@ -62,8 +63,8 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> ra
         # It goes by the total, since a backward pass would need them all at once.
         if region.avoidable(CpuCosts.stores_for).total > least and not _are_on_a_mesh(region.axes):
             large |= region.made
-    for pair in scans.pairs_in(graph):
-        large.update(pair.stacks if sum(map(bytes_of, pair.stacks)) > least else ())
+    for pair in pairs.pairs_in(graph):
+        large.update(pair.passed if sum(map(bytes_of, pair.passed)) > least else ())
     found = [
         n
         for n, own in enumerate(opened if large else ())

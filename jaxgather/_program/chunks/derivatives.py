@@ -17,6 +17,7 @@ from jaxgather._program.chunks.primitive import chosen, merged, traced
 from jaxgather._program.chunks.residuals import residuals_for
 from jaxgather._program.graph import Graph, applied, live, program_of, run_program
 from jaxgather._program.rules import gradients
+from jaxgather._program.sites import type_of
 
 
 def _jvp(
@@ -57,6 +58,12 @@ def _jvp(
         saved = [var for var in residuals.saved if var not in values]
         made = run(forward, [*both.outvars[:count], *saved])
         values.update(zip(saved, made[count:], strict=True))
+        keys = (
+            var
+            for var in residuals.saved
+            if jax.dtypes.issubdtype(type_of(var).dtype, jax.dtypes.prng_key)
+        )
+        values |= {var: jax.random.clone(values[var]) for var in keys}  # the reuse is meant
         changes = run([*residuals.repeated, *backward], moved) if moved else []
     else:
         made = run_program(both, [*consts, *given])

@@ -129,7 +129,7 @@ def run_loop(
 
 
 def _varying_like(var: Var, array: jax.Array) -> jax.Array:
-    """Inside `shard_map`, a loop's state must start with the type that it ends with."""
+    """Inside `shard_map`, a type says along which of the mesh's axes its value varies."""
     return primitives.varying_along(type_of(var).manual_axis_type.varying, array)
 
 
@@ -174,7 +174,7 @@ def _entries(
         flat = jnp.zeros(shape, np.uint32)
         for d in range(operands[0].ndim, aval.ndim):
             flat = flat * np.uint32(aval.shape[d]) + positions(d).astype(np.uint32)
-        return [_random_bits(operands[0], flat, aval.dtype)]
+        return [_varying_like(eqn.outvars[0], _random_bits(operands[0], flat, aval.dtype))]
 
 
 def _random_bits(keys: jax.Array, positions: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 
 from jaxgather import _compat
 from jaxgather._compat import Equation
-from jaxgather._program.chunks import chunking, primitive, scans
+from jaxgather._program.chunks import chunking, pairs, primitive
 from jaxgather._program.chunks.budget import Budget, budget_for
 from jaxgather._program.graph import live, renamed, run_equations, value_of
 from jaxgather._program.regions.flatten import flattened
@@ -28,12 +28,14 @@ def _lower(
 
     def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
         eqns, results = live(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars
-        if equation.device_count == 1:
-            flat, names = flattened(eqns)
-            ends = renamed(names, results)
-            changed, ends = scans.without_stacked_entries(flat, ends, budget, chunk_bytes)
-            if (changed := chunking.in_chunks(changed, ends, budget)) is not flat:
-                eqns, results = live(changed, ends), ends
+        flat, names = flattened(eqns)
+        changed, ends = pairs.without_saved_entries(
+            flat, renamed(names, results), budget, chunk_bytes
+        )
+        if equation.device_count == 1:  # or a chunk would lie on only some of the devices
+            changed = chunking.in_chunks(changed, ends, budget)
+        if changed is not flat:
+            eqns, results = live(changed, ends), ends
         values = dict(zip(jaxpr.invars, arrays, strict=True))
         run_equations(eqns, values, chunking.bind_step)
         return [value_of(values, atom) for atom in results]

@@ -12,6 +12,8 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgather._compat import ShapedArray
 from jaxgather._core.notes import Reader
 from jaxgather._program import flow
+from jaxgather._program.constructs import is_plain_scan, open_jaxpr
+from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.work import arithmetic
 
@@ -35,8 +37,11 @@ def is_free(eqn: JaxprEqn) -> bool:
 def time_of(eqn: JaxprEqn) -> float:
     if site := site_of(eqn):
         return LOOKUP_TIME * site.job.access.gathered_size
-    if is_free(eqn):
+    if is_free(eqn) or not eqn.outvars:
         return 0
+    if is_plain_scan(eqn):
+        steps = flattened(open_jaxpr(eqn.params["jaxpr"]).eqns)[0]
+        return eqn.params["length"] * sum(map(time_of, steps))
     return ARITHMETIC_TIME * arithmetic(eqn) + ELEMENT_TIME * type_of(eqn.outvars[0]).size
 
 

@@ -11,6 +11,7 @@ from jaxgather._program.chunks.measures import bytes_of, memory_of, time_of
 from jaxgather._program.chunks.schedule import NARROW_SHARE
 from jaxgather._program.chunks.slotwise import Slotwise, regions_of
 from jaxgather._program.chunks.ties import ties_in
+from jaxgather._program.constructs import carry_count, is_plain_scan, open_jaxpr
 from jaxgather._program.graph import Graph, live, renamed
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom
@@ -35,12 +36,7 @@ def residuals_for(
     """`eqns` are the forward pass. Calls are repeated whole, so that they keep their rules."""
     flat, names = flattened(eqns)
     graph = Graph(flat, renamed(names, [*results, *wanted]))
-    regions = [x for x in regions_of(graph) if sum(map(bytes_of, x.made)) > least_bytes]
-    again = {var for region in regions for var in _worth_repeating(region)}
-    for tie in ties_in(graph, graph.eqns):
-        if not again.isdisjoint(tie.sources):
-            again.update(tie.between)
-
+    again = _to_repeat(graph, least_bytes)
     needed, repeated = dict.fromkeys(wanted), []
     for eqn in reversed(eqns):
         made = renamed(names, [var for var in eqn.outvars if var in needed])
@@ -51,6 +47,24 @@ def residuals_for(
                 needed.pop(var, None)
     stored = memory_of(graph.eqns, CpuCosts.stores_for, again.__contains__).total
     return Residuals(list(needed), live(repeated[::-1], wanted), BOTH_PASSES * stored)
+
+
+def _to_repeat(graph: Graph, least_bytes: float) -> set[Var]:
+    """The entries of large regions, also as a `scan` stacks them."""
+    regions = [x for x in regions_of(graph) if sum(map(bytes_of, x.made)) > least_bytes]
+    again = {var for region in regions for var in _worth_repeating(region)}
+    for eqn in graph.eqns:
+        if is_plain_scan(eqn) and sum(map(bytes_of, eqn.outvars)) > least_bytes:
+            body = open_jaxpr(eqn.params["jaxpr"])
+            flat, names = flattened(body.eqns)
+            results = renamed(names, body.outvars)
+            inner = _to_repeat(Graph(flat, results), least_bytes / eqn.params["length"])
+            stacks = list(zip(eqn.outvars, results, strict=True))[carry_count(eqn) :]
+            again.update(var for var, x in stacks if isinstance(x, Var) and x in inner)
+    for tie in ties_in(graph, graph.eqns):
+        if not again.isdisjoint(tie.sources):
+            again.update(tie.between)
+    return again
 
 
 def _worth_repeating(region: Slotwise) -> set[Var]:

@@ -14,7 +14,13 @@ from jaxgather._core.reducers import MAX, MIN, PRODUCT, SUM
 from jaxgather._program.regions.axes import Link, links_of
 from jaxgather._program.sites import Site, site_of, type_of
 
-SCATTERS = {"scatter-add": SUM, "scatter-max": MAX, "scatter-min": MIN, "scatter-mul": PRODUCT}
+SCATTERS = {
+    "scatter-add": SUM,
+    "scatter-sub": SUM,
+    "scatter-max": MAX,
+    "scatter-min": MIN,
+    "scatter-mul": PRODUCT,
+}
 
 
 def links_with_slots(eqn: JaxprEqn) -> list[Link]:

@@ -26,10 +26,10 @@ _STEPS = "the steps of a scan"
 
 
 def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    if eqn.primitive.name != "scan" or eqn.effects or not isinstance(eqn.params["length"], int):
+    if not constructs.is_plain_scan(eqn):
         return None
     body, length = open_jaxpr(eqn.params["jaxpr"]), eqn.params["length"]
-    if body.constvars or length < 2 or not inlining.holds_site(body):
+    if length < 2 or not inlining.holds_site(body):
         return None
     carries, first_carry = constructs.carry_count(eqn), constructs.first_carry(eqn)
     first_x = first_carry + carries

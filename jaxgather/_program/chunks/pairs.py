@@ -1,0 +1,103 @@
+"""Spares a `scan` or a `shard_map` the entries that it would save for its backward pass.
+
+JAX's gradient of either is a second one, which reads what the first has saved. The second can make
+those entries again from far less.
+"""
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jaxgather._program.chunks.budget import Budget
+from jaxgather._program.chunks.measures import bytes_of
+from jaxgather._program.chunks.passes import Passed, body_of, pass_of
+from jaxgather._program.chunks.residuals import residuals_for
+from jaxgather._program.graph import Graph, renamed
+from jaxgather._program.inlining import holds_site
+from jaxgather._program.sites import Atom
+
+
+class Pair(NamedTuple):
+    first: JaxprEqn
+    second: JaxprEqn
+    passed: list[Var]  # from the one to the other
+
+    @property
+    def bodies(self) -> tuple[Jaxpr | None, Jaxpr | None]:
+        return body_of(self.first), body_of(self.second)
+
+
+def pairs_in(graph: Graph) -> Iterator[Pair]:
+    for second in filter(body_of, graph.eqns):
+        makers = (graph.maker(atom, second.primitive.name) for atom in second.invars)
+        for first in {id(eqn): eqn for eqn in makers if eqn}.values():
+            body, is_alike = body_of(first), first.params.get("mesh") == second.params.get("mesh")
+            if body is not None and body is not body_of(second) and is_alike and holds_site(body):
+                passed = [var for var in first.outvars if any(var is x for x in second.invars)]
+                yield Pair(first, second, passed)
+
+
+def without_saved_entries(
+    eqns: list[JaxprEqn], results: list[Atom], budget: Budget, chunk_bytes: float | None
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """With `eqns` itself if nothing changed."""
+    tried: set[object] = set()
+    while True:
+        graph = Graph(eqns, results)
+        if (pair := next((x for x in pairs_in(graph) if x.bodies not in tried), None)) is None:
+            return eqns, results
+        tried.add(pair.bodies)
+        if change := _repeating(graph, pair, budget, chunk_bytes):
+            new, names = change
+            eqns = [x for eqn in graph.eqns for x in new.get(id(eqn), [eqn])]
+            eqns = [eqn.replace(invars=renamed(names, eqn.invars)) for eqn in eqns]
+            results = renamed(names, results)
+
+
+def _repeating(
+    graph: Graph, pair: Pair, budget: Budget, chunk_bytes: float | None
+) -> tuple[dict[int, list[JaxprEqn]], dict[Var, Atom]] | None:
+    """What replaces each of the two equations, by its `id`, and what their results become."""
+    first, second = pass_of(pair.first), pass_of(pair.second)
+    made_as = dict(zip(pair.first.outvars, first.results, strict=True))
+    # From an input of the second's body to the value in the first's that it stands for.
+    wanted = {
+        var: result.atom
+        for var, (atom, way) in second.inputs.items()
+        if isinstance(atom, Var) and (result := made_as.get(atom)) and result.way == way
+        if isinstance(result.atom, Var) and result.atom.aval == var.aval and not result.is_carried
+    }
+    results = [result.atom for result in first.results]
+    residuals = residuals_for(
+        first.eqns, results, [*wanted.values()], budget.least_bytes / first.runs
+    )
+    # What the first was given, the second can be given too. The rest must be saved.
+    given = {
+        var: x for var, x in first.inputs.items() if var in residuals.saved and not x.is_carried
+    }
+    saved = [Passed(var, first.way_of_saved(var)) for var in residuals.saved if var not in given]
+    spared = sum(map(bytes_of, set(wanted.values()))) - sum(bytes_of(x.atom) for x in saved)
+    is_needed = spared * first.runs > budget.most_bytes
+    if spared * first.runs <= budget.least_bytes or not (is_needed or residuals.gain_time):
+        return None
+
+    spared_reads = collections.Counter(second.inputs[var].atom for var in wanted)
+    kept = [x for x in made_as if made_as[x].is_carried or len(graph.readers(x)) > spared_reads[x]]
+    first.results = [*(made_as[var] for var in kept), *saved]
+    forward, made = first.traced(graph, chunk_bytes)
+    names = dict(zip(kept, made, strict=False))
+
+    handed = (x._replace(atom=atom) for x, atom in zip(saved, made[len(kept) :], strict=True))
+    second.inputs |= given | dict(
+        zip((x for x in residuals.saved if x not in given), handed, strict=True)
+    )
+    second.eqns = [
+        *residuals.repeated,
+        *(x.replace(invars=renamed(wanted, x.invars)) for x in second.eqns),
+    ]
+    second.results = [x._replace(atom=renamed(wanted, [x.atom])[0]) for x in second.results]
+    backward, made = second.traced(graph, chunk_bytes)
+    names |= dict(zip(pair.second.outvars, renamed(names, made), strict=True))
+    return {id(pair.first): forward, id(pair.second): backward}, names

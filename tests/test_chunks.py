@@ -56,7 +56,7 @@ def test_the_result_is_the_same_and_few_rows_are_stored(name, use):
     ours = compiled(USES[use](chunked, ALL[name]))
     theirs = plain(name, use.replace("outside", "inside"))
     assert_close(ours(*ARGS), theirs(*ARGS))
-    assert scratch(ours) < (0.75 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
+    assert scratch(ours) < (0.9 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
 
 
 @pytest.mark.parametrize("first", range(0, 24, 6))

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxgather import _compat
 from jaxgather._program import constructs
 from jaxgather._program.chunks import primitive
-from jaxgather._program.graph import Graph, live, program_of
+from jaxgather._program.graph import Graph, program_of
 from jaxgather._program.inlining import inlined
 from jaxgather._program.sites import Atom, type_of
 
@@ -49,7 +49,10 @@ class Pass(abc.ABC):
     def traced(self, graph: Graph, chunk_bytes: float | None) -> tuple[list[JaxprEqn], list[Atom]]:
         """With a body that may run in chunks."""
         results = [result.atom for result in self.results]
-        program = program_of(live(self.eqns, results), results)
+        # An inner scan, too, may now make results that nothing reads.
+        program, _ = _compat.with_only_results(
+            program_of(self.eqns, results), [True] * len(results)
+        )
         self.inputs = {k: x for k, x in self.inputs.items() if k in program.invars or x.is_carried}
 
         def body(arrays: Sequence[jax.Array]) -> list[jax.Array]:

@@ -116,6 +116,8 @@ def _along_slots(eqn: JaxprEqn) -> list[Link]:
     site, name = site_of(eqn), eqn.primitive.name
     if not (site or name == "gather" or name in SCATTERS) or not _has_plain_arrays(eqn):
         return []
+    if site and site.job.notes.is_fused and not site.job.access.summed:
+        return []  # hoisting made it, with one slot for each row of a table that is stored anyway
     roles = site.inputs.roles if site else ("table", "indices", "dense")[: len(eqn.invars)]
     indices = [n for n, role in enumerate(roles) if role in ("indices", "segment_ids")]
     return [x for x in links_with_slots(eqn) if any(x.operands[n] is not None for n in indices)]

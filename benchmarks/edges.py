@@ -1,4 +1,4 @@
-"""Training with work on each edge that no kernel can take, so that `accelerate` runs it in chunks."""
+"""Training with work on each edge that no kernel can take, which `accelerate` runs in chunks."""
 
 from collections.abc import Callable
 from typing import Any

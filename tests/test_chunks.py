@@ -464,6 +464,15 @@ def test_a_cpu_does_not_repeat_work_that_takes_longer_than_storing(monkeypatch):
         assert not loops(USES[use](jg.accelerate, ALL["edge state"]), *args)
 
 
+def test_a_cpu_does_not_chunk_what_xla_makes_in_its_result():
+    def cross_entropy(logits, labels):
+        picked = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
+        return (jax.nn.logsumexp(logits, 1) - picked).mean()
+
+    args = jax.ShapeDtypeStruct((2**17, 1000), jnp.float32), jnp.zeros(2**17, jnp.int32)
+    assert not loops(jg.accelerate(jax.grad(cross_entropy)), *args)
+
+
 def test_more_threads_get_larger_chunks(monkeypatch):
     def steps(threads):
         monkeypatch.setattr(budget, "_threads", lambda: threads)

@@ -126,7 +126,7 @@ def _check(work: Workload, args: Any, results: list[Any]) -> None:
     """Against plain JAX in float32, which does not round the sums of smaller floats early."""
 
     def widened(a: jax.Array) -> jax.Array:
-        return a.astype(F32) if jnp.issubdtype(a.dtype, jnp.floating) else a
+        return a.astype(F32) if jnp.issubdtype(a.dtype, jnp.floating) and a.itemsize < 4 else a
 
     def is_close(got: jax.Array, want: jax.Array) -> jax.Array:
         if not jnp.issubdtype(got.dtype, jnp.floating):
@@ -189,6 +189,11 @@ def _measure_eagerly(work: Workload, args: Any, seconds: float) -> dict[str, Any
 
 
 def measure(work: Workload, options: Options) -> dict[str, Any]:
+    with jax.enable_x64(work.x64):
+        return _measure(work, options)
+
+
+def _measure(work: Workload, options: Options) -> dict[str, Any]:
     args = inputs = work.inputs()
     if work.is_eager:
         return _measure_eagerly(work, args, options.seconds)

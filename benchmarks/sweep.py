@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 import jaxgather as jg
+from benchmarks import program_sweep
 from benchmarks.workloads import Shape, Workload
 
 FORWARD_CALLS, GRADIENT_CALLS = 130, 70
@@ -214,4 +215,5 @@ def groups(scale: int, seed: int) -> dict[str, list[Workload]]:
     return {
         "sweep": [drawn(n, False) for n in range(FORWARD_CALLS)],
         "sweep-gradient": [drawn(n, True) for n in range(GRADIENT_CALLS)],
+        "sweep-programs": program_sweep.workloads(scale, seed),
     }

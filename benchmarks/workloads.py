@@ -40,6 +40,7 @@ class Workload:
     is_program: bool = False  # it is timed as it is, and its temporary memory is reported
     carries: bool = False  # its first argument is donated, and its result is the next call's
     is_eager: bool = False  # it is called with no `jit` around it
+    x64: bool = False  # its floats and indices have 64 bits
 
 
 def _key() -> jax.Array:

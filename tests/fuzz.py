@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 
 import jaxgather as jg
-from tests import cases, edge_work, engines, programs, sanitized
+from tests import cases, edge_work, engines, point_work, programs, sanitized
 
 DRAWS = 30
 
@@ -44,6 +44,7 @@ def run_programs(count, seed):
         "small programs, hoisted and on XLA": (1, None, [*hoisted, engines.without_kernels]),
         "small programs in chunks": (1, programs.TINY_CHUNKS, [engines.at_any_cost]),
         "small programs in chunks, on XLA": (1, programs.TINY_CHUNKS, []),
+        "small programs, unrolled": (1, None, [point_work.unrolling_at_any_size]),
         "large programs under the cost rule": (programs.LARGE, None, []),
     }
     draw = random.Random(seed)
@@ -63,6 +64,12 @@ def run_programs(count, seed):
         if number % 50 == 49:
             jax.clear_caches()
     print(f"{count // len(ways)} programs with work on each edge agree", flush=True)
+    with point_work.unrolling_at_any_size():
+        for number in range(count // len(ways)):
+            point_work.check(draw.getrandbits(31))
+            if number % 50 == 49:
+                jax.clear_caches()
+    print(f"{count // len(ways)} programs with short axes agree", flush=True)
 
 
 def main():

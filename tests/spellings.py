@@ -135,8 +135,8 @@ ALL = HOISTED | FUSED
 
 
 def with_gradients(fn):
-    def run(p, s, r):
-        result, backward = jax.vjp(lambda p: fn(p, s, r), p)
+    def run(p, *indices):
+        result, backward = jax.vjp(lambda p: fn(p, *indices), p)
         scales = (jnp.arange(result.size).reshape(result.shape) % 3 - 1).astype(result.dtype)
         return result, backward(scales)
 

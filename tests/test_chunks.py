@@ -14,7 +14,8 @@ from jax.ops import segment_max, segment_sum
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._program.chunks import budget, chunking
+from jaxgather._program import events
+from jaxgather._program.chunks import budget
 from tests import edge_work, engines, h100, programs
 from tests.edge_work import ALL, BOUNDED, messages
 from tests.spellings import USES, assert_close, summed, with_gradients
@@ -305,10 +306,9 @@ def test_in_the_rule_of_a_custom_derivative(around):
 
 
 def test_an_eager_call_runs_in_chunks_and_compiles_once():
-    fn, seen = with_gradients(ALL["gates"]), []
-    token = chunking.observer.set(seen.append)
-    results = [jg.accelerate(fn, chunk_bytes=123_456)(*ARGS) for _ in range(3)]
-    chunking.observer.reset(token)
+    fn = with_gradients(ALL["gates"])
+    with events.recorded() as seen:
+        results = [jg.accelerate(fn, chunk_bytes=123_456)(*ARGS) for _ in range(3)]
     assert len(seen) == 1
     assert_close(results[-1], plain("gates", "grad inside")(*ARGS))
     assert_close(with_gradients(chunked(ALL["gates"]))(*ARGS), results[0])
@@ -440,7 +440,7 @@ def test_each_platform_has_its_own_default(use):
         fn = USES[use](functools.partial(jg.accelerate, **options), ALL["mlp"])
         return bool(loops(fn, *abstract(edges), platform=platform))
 
-    medium = 2_000_000 * max(1, budget.budget_for(None, "cpu").chunk_bytes // 2**25)
+    medium = 2_000_000 * max(1, budget.budget_for(budget.Options(), "cpu").chunk_bytes // 2**25)
     assert [chunks(n, "cpu") for n in (4000, medium)] == [False, True]
     assert not chunks(medium, "cpu", chunk_bytes=math.inf)
     assert not chunks(medium, "cpu", chunk_bytes=2**40)

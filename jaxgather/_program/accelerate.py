@@ -57,7 +57,9 @@ def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Calla
 
 
 def default_plan(jaxpr: ClosedJaxpr, chunk_bytes: float | None = None) -> ClosedJaxpr:
-    planner = _planner(_compat.is_being_mapped(), _compat.mapped_size(), chunk_bytes)
+    planner = _planner(
+        _compat.is_being_mapped(), _compat.mapped_size(), budget.Options(chunk_bytes)
+    )
     return planned_here(planner, jaxpr)
 
 
@@ -66,7 +68,7 @@ _planner = functools.lru_cache(KEPT_PLANNERS)(Planner)
 
 def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """For a program that is about to run, or to be traced into an enclosing one."""
-    if not _compat.is_being_compiled() and planner.chunk_bytes in (None, math.inf):
+    if not _compat.is_being_compiled() and planner.options.chunk_bytes in (None, math.inf):
         return planner.planned(jaxpr, None)
     sources = [
         Source(UNSEEN) if isinstance(value, _compat.Tracer) else Source(STORED, is_constant=True)

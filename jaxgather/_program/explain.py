@@ -19,7 +19,7 @@ from jaxgather._core.notes import STORED, Reader
 from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import running
 from jaxgather._dispatch.choice import Choice
-from jaxgather._program import inlining, wording
+from jaxgather._program import events, inlining, wording
 from jaxgather._program.chunks import chunking, report
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.flow import Boundary
@@ -30,6 +30,7 @@ from jaxgather._program.obstacles import obstacle
 from jaxgather._program.planner import Planner
 from jaxgather._program.sites import is_jax_indexing, site_of, why_unsupported
 from jaxgather._program.sparse.verdicts import verdict_of
+from jaxgather._program.unrolling.groups import Group
 from jaxgather._program.wording import counted, typed
 
 MOST_IN_FULL = 10  # different calls; any more are only listed, under their kernel or reason
@@ -79,12 +80,10 @@ def explain(
     calls: list[_Call] = []
     traced = _traced_anew(fn, args, kwargs)
     token = running.observer.set(lambda *seen: calls.append(_describe(*seen)))
-    regions: list[str] = []
-    chunk_token = chunking.observer.set(lambda region: regions.append(report.describe(region)))
     try:
-        lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
+        with events.recorded() as heard:
+            lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
     finally:
-        chunking.observer.reset(chunk_token)
         running.observer.reset(token)
     if any(call.is_provisional for call in calls) and platform is None:
         _settle(calls, lowered)
@@ -100,7 +99,8 @@ def explain(
         parts.append("\n   ".join(lines))
     if smaller := [call for call in calls if call not in largest]:
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
-    parts += regions
+    parts += [x.describe() for x in heard if isinstance(x, Group)]
+    parts += [report.describe(x) for x in heard if isinstance(x, chunking.Chunked)]
     findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
     for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
         findings[heading].append(finding)

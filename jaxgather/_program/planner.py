@@ -18,6 +18,7 @@ from jaxgather._dispatch import choice
 from jaxgather._program import inlining
 from jaxgather._program.checks import with_originals
 from jaxgather._program.chunks import deferral
+from jaxgather._program.chunks.budget import Options
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.draft import Draft, Rule
 from jaxgather._program.flow import Boundary, Flow
@@ -67,7 +68,7 @@ class Judge(Protocol):
 class Planner:
     at_any_size: bool = False  # a `vmap` around the program will make every site larger
     copies: int = 1  # so many times
-    chunk_bytes: float | None = None
+    options: Options = Options()  # noqa: RUF009 (immutable)
     judge: Judge | None = None
     only_for_rounding: bool = False  # leave alone every level that JAX rounds as we promise
 
@@ -120,8 +121,8 @@ class Planner:
     def _deferred(
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: Sequence[Atom]
     ) -> list[JaxprEqn]:
-        chunk_bytes = deferral.least_given(self.chunk_bytes, jaxpr.eqns)
-        return deferral.deferred(eqns, results, chunk_bytes, self.copies)
+        options = deferral.with_least_chunks(self.options, jaxpr.eqns)
+        return deferral.deferred(eqns, results, options, self.copies)
 
     def drafted(
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: list[Atom], boundary: Boundary

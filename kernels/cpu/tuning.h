@@ -325,6 +325,16 @@ inline int64_t bag_rows_per_task(const Plan& plan, const Config& config) {
 // A bag this long is split among tasks and summed in blocks, like a segment.
 constexpr int kLongBag = 1024;
 
+// These have loops of their own, in segments/short_rows.h.
+inline bool has_short_rows(const Plan& plan) {
+  const auto is_like_sums = [&](Type type) {
+    return size_of(type) == size_of(plan.sum_type) && is_integer(type) == is_integer(plan.sum_type);
+  };
+  return plan.run <= kTinyRowLength && plan.parts == 1 && plan.reduction == Reduction::kSum &&
+         plan.match == Match::kNone && is_like_sums(plan.table_type) &&
+         is_like_sums(plan.dense_type);
+}
+
 // Short rows are converted many at a time, in a buffer of this many sums in the L1 cache.
 constexpr int kCollectedSums = 2048;
 constexpr int kLongestCollectedRow = 16, kLongestCollectedRareRow = kCollectedSums;  // elements
@@ -358,7 +368,10 @@ inline bool clears_first(const Plan& plan, int64_t result_rows) {
 inline Kernel fastest_kernel(Op op, const Plan& plan, const Config& config) {
   const bool is_long = op != Op::kScatterAdd && plan.bag >= kLongBag && can_number_cells(plan);
   if (plan.segments || is_long) return op == Op::kDot ? Kernel::kSegmentDots : Kernel::kSegmentSums;
-  if (op == Op::kReduce) return Kernel::kBagSums;
+  if (op == Op::kReduce) {
+    const bool is_short = has_short_rows(plan) && can_number_cells(plan);
+    return is_short ? Kernel::kSegmentSums : Kernel::kBagSums;
+  }
   if (op == Op::kDot) return Kernel::kRowDots;
   if (op == Op::kGather) {
     return strips_pay(plan, config, plan.item_bytes) ? Kernel::kStripCopies : Kernel::kRowCopies;

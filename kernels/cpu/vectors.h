@@ -33,6 +33,14 @@ constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T, int kCount = kLanes<T>>
 using Vector = typename VectorOf<T, kCount>::type;
 
+// A position takes the room of one sum, so that it can lie in the same lane of a vector.
+template <class Sum>
+using PositionAs = std::conditional_t<sizeof(Sum) == 4, int32_t, int64_t>;
+
+// GCC would keep a vector of one lane in memory.
+template <class T, int kWidth>
+using Lanes = std::conditional_t<kWidth == 1, T, Vector<T, kWidth>>;
+
 template <class T>
 JG_INLINE T load(const void* from) {
   T value;

@@ -26,12 +26,20 @@ USUAL_MEMORY, USUAL_THREADS = 32 << 30, 8
 LEAST_DEVICE_MEMORY = 4 << 30
 
 
+class Options(NamedTuple):
+    """What the user or `autotune` asked for. None leaves it to each platform."""
+
+    chunk_bytes: float | None = None
+    unrolls: bool | None = None  # short axes; XLA fuses them well on a GPU
+
+
 class Budget(NamedTuple):
     chunk_bytes: float
     least_bytes: float  # a region that needs no more stays whole
     most_bytes: float  # one that needs more is chunked, even if that takes time
     stores_for: Reader = CpuCosts.stores_for
     is_given: bool = False  # by the user, so a chunk may not grow for speed
+    unrolls: bool = False  # short axes
 
 
 def checked(chunk_bytes: object) -> float | None:
@@ -48,8 +56,13 @@ def checked(chunk_bytes: object) -> float | None:
     return float(chunk_bytes)
 
 
-def budget_for(chunk_bytes: float | None, platform: str, *, runs_here: bool = True) -> Budget:
+def budget_for(options: Options, platform: str, *, runs_here: bool = True) -> Budget:
     """An export or a program of several processes must not depend on this machine."""
+    unrolls = platform == "cpu" if options.unrolls is None else options.unrolls
+    return _sizes(options.chunk_bytes, platform, runs_here)._replace(unrolls=unrolls)
+
+
+def _sizes(chunk_bytes: float | None, platform: str, runs_here: bool) -> Budget:
     if chunk_bytes is not None:
         return Budget(chunk_bytes, chunk_bytes, chunk_bytes, is_given=True)
     memory = memory_of_device(platform) if runs_here else USUAL_MEMORY
@@ -61,14 +74,14 @@ def budget_for(chunk_bytes: float | None, platform: str, *, runs_here: bool = Tr
     return Budget(chunk, max(2 * chunk, caches.l3 / 2), large)
 
 
-def least_of_any_platform(chunk_bytes: float | None) -> float:
-    budgets = (budget_for(chunk_bytes, "cpu", runs_here=here) for here in (True, False))
+def least_of_any_platform(options: Options) -> float:
+    budgets = (budget_for(options, "cpu", runs_here=here) for here in (True, False))
     return min(budget.least_bytes for budget in budgets)
 
 
-def needed_on_some_platform(chunk_bytes: float | None) -> float:
+def needed_on_some_platform(options: Options) -> float:
     """From this size, a region may be chunked even if that takes time."""
-    return min(budget_for(chunk_bytes, "cpu").most_bytes, LEAST_DEVICE_MEMORY * LARGE_SHARE)
+    return min(budget_for(options, "cpu").most_bytes, LEAST_DEVICE_MEMORY * LARGE_SHARE)
 
 
 def _threads() -> int:

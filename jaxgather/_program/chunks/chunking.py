@@ -1,10 +1,9 @@
 """Chooses the regions of a program that run in chunks, and the length of each loop's chunks."""
 
-import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jaxgather._backends.cpu_costs import TINY_ROW_BYTES
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
-from jaxgather._program import flow
+from jaxgather._program import events, flow
 from jaxgather._program.chunks import sums
 from jaxgather._program.chunks.budget import LEAST_GAIN, Budget
 from jaxgather._program.chunks.loop import run_loop
@@ -26,10 +25,11 @@ from jaxgather._program.chunks.stages import Stages
 from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, live
 from jaxgather._program.sites import Atom, site_of
 
-STEP_TIME = 4000  # for each equation of a loop's body, in the units of `time_of`
+STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`
 # For each tiny row that is scattered into a table beyond the L2 cache. One call for all the slots
 # could order them by their place in the table, and share them among threads.
-SCATTER_TIME = 32
+import os
+SCATTER_TIME = int(os.environ.get("ST",0))
 LARGEST_PARTIAL_SHARE = 1 / 4  # of a chunk's memory, for results that each chunk makes whole
 FEWEST_ENTRIES = 4  # in a chunk that is to gain time; XLA:CPU can be ten times slower on one
 MOST_STEPS = 1.1  # times the fewest that fit, to find a number that divides the entries
@@ -46,6 +46,7 @@ class SizedLoop:
     length: int  # in entries
     chunk_bytes: int
     partial_bytes: int  # of the results that each chunk makes whole
+    fusions: int
 
     @property
     def steps(self) -> int:
@@ -58,7 +59,7 @@ class SizedLoop:
         # A loop clears its results and then copies each chunk in. XLA would make them in place.
         writing = sum(map(bytes_of, written)) + sum(map(bytes_of, written & region.kept))
         scattering = SCATTER_TIME * sum(map(_uncached_rows, filter(region.reduces, loop.eqns)))
-        each_step = self.partial_bytes / 2 + STEP_TIME * len(loop.eqns)
+        each_step = self.partial_bytes / 2 + STEP_TIME * self.fusions
         repeating = sum(map(time_of, loop.repeated))
         return repeating + writing + scattering + (self.steps - 1) * each_step
 
@@ -76,12 +77,6 @@ class Chunked(NamedTuple):
         return self.bytes_before - self.bytes_after
 
 
-# `explain` listens here.
-observer: contextvars.ContextVar[Callable[[Chunked], None] | None] = contextvars.ContextVar(
-    "observer", default=None
-)
-
-
 def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> list[JaxprEqn]:
     """`eqns` itself if no region is worth it. Only `bind_step` can run a loop's equation."""
     settled: set[int] = set()  # extents
@@ -95,8 +90,7 @@ def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> 
             return eqns
         most = max(option.bytes_saved for option in options)
         best = next(x for x in options if x.bytes_saved >= min(most, OUTER_SHARE * most))
-        if notify := observer.get():
-            notify(best)
+        events.announce(best)
         eqns = best.eqns
         settled.add(best.loops[0].region.extent)
         if len(options) == 1:
@@ -169,15 +163,15 @@ def _base_added_later(late: Container[int], graph: Graph, eqn: JaxprEqn) -> Rewr
 def _sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
     count, made = region.count, {var for eqn in loop.eqns for var in eqn.outvars}
     read = {var for eqn in loop.eqns for var in region.sliced(eqn) if var not in made}
-    need = memory_of(loop.eqns, budget.stores_for, region.made.__contains__).peak
-    need += sum(map(bytes_of, read | region.made.intersection(loop.results)))
+    memory = memory_of(loop.eqns, budget.stores_for, region.made.__contains__)
+    need = memory.peak + sum(map(bytes_of, read | region.made.intersection(loop.results)))
     partial = (x for x in loop.eqns if region.reduces(x) and not sums.adds_in_place(x))
     partial_bytes = sum(bytes_of(eqn.outvars[0]) for eqn in partial)
     room = max(budget.chunk_bytes, 0 if budget.is_given else partial_bytes / LARGEST_PARTIAL_SHARE)
     fewest = math.ceil(count / int(min(max(count * room / max(need, 1), 1), count)))
     even = (n for n in range(fewest, int(MOST_STEPS * fewest) + 1) if count % n == 0)
     length = math.ceil(count / next(even, fewest))
-    return SizedLoop(region, loop, length, need * length // count, partial_bytes)
+    return SizedLoop(region, loop, length, need * length // count, partial_bytes, memory.fusions)
 
 
 def _as_equation(sized: SizedLoop) -> JaxprEqn:

@@ -9,37 +9,42 @@ from jaxgather import _compat
 from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._compat import ShapedArray
 from jaxgather._program.chunks import budget, pairs, primitive
+from jaxgather._program.chunks.budget import Options
 from jaxgather._program.chunks.measures import bytes_of
 from jaxgather._program.chunks.passes import body_of
 from jaxgather._program.chunks.slotwise import regions_of
 from jaxgather._program.graph import Graph, renamed
 from jaxgather._program.regions.flatten import flattened, opened_body
-from jaxgather._program.sites import Atom, can_be_site, type_of
+from jaxgather._program.sites import Atom, can_be_site, site_of, type_of
+from jaxgather._program.unrolling.expansions import has_short_rows
+from jaxgather._program.unrolling.groups import Unrolling
 
 
 def deferred(
-    eqns: list[JaxprEqn], results: Sequence[Atom], chunk_bytes: float | None, copies: int
+    eqns: list[JaxprEqn], results: Sequence[Atom], options: Options, copies: int
 ) -> list[JaxprEqn]:
     """`eqns` itself if all is small. A `vmap` around the program will make so many `copies`."""
-    least, within = budget.least_of_any_platform(chunk_bytes) / copies, list(_within(eqns))
+    least, within = budget.least_of_any_platform(options) / copies, list(_within(eqns))
     is_large = sum(bytes_of(var) for eqn in within for var in eqn.outvars) > least
     may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in within)
-    if not (is_large and may_index and (span := _span(eqns, results, least))):
+    has_points = any(has_short_rows(site) for site in map(site_of, within) if site)
+    if not ((has_points or (is_large and may_index)) and (span := _span(eqns, results, least))):
         return eqns
     ordered = eqns[span.stop :]
     needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
     for outside, inside in reversed(_parts(eqns[span.start : span.stop])):
         ends = [var for eqn in inside for var in eqn.outvars if var in needed]
-        own = [*outside, primitive.equation(inside, ends, chunk_bytes)] if ends else outside
+        own = [*outside, primitive.equation(inside, ends, options)] if ends else outside
         needed |= _variables(atom for eqn in own for atom in eqn.invars)
         ordered[:0] = own
     return [*eqns[: span.start], *ordered]
 
 
-def least_given(chunk_bytes: float | None, eqns: Sequence[JaxprEqn]) -> float | None:
-    """Of `chunk_bytes`, and the numbers that any `accelerate` inside was given."""
-    held = (x.params["chunk_bytes"] for x in _within(eqns) if x.primitive is primitive.PRIMITIVE)
-    return min(filter(None, (chunk_bytes, *held)), default=None)
+def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
+    """With the least `chunk_bytes` that it or any `accelerate` inside was given."""
+    held = (x.params["options"] for x in _within(eqns) if x.primitive is primitive.PRIMITIVE)
+    given = (each.chunk_bytes for each in (options, *held))
+    return options._replace(chunk_bytes=min(filter(None, given), default=None))
 
 
 def _within(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
@@ -58,7 +63,7 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> ra
     names: dict[Var, Atom] = {}
     opened = [flattened([eqn], names)[0] for eqn in eqns]
     graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
-    large: set[Var] = set()
+    large = Unrolling(graph.eqns, renamed(names, results)).values
     for region in regions_of(graph):
         # It goes by the total, since a backward pass would need them all at once.
         if region.avoidable(CpuCosts.stores_for).total > least and not _are_on_a_mesh(region.axes):

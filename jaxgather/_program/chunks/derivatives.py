@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, Var
 from jaxgather import _compat
 from jaxgather._compat import UndefinedPrimal, Zero
 from jaxgather._program.chunks import budget, primitive
+from jaxgather._program.chunks.budget import Options
 from jaxgather._program.chunks.primitive import chosen, merged, traced
 from jaxgather._program.chunks.residuals import residuals_for
 from jaxgather._program.graph import Graph, applied, live, program_of, run_program
@@ -24,7 +25,7 @@ def _jvp(
     primals: Sequence[jax.Array],
     tangents: Sequence[jax.Array | Zero],
     jaxpr: Jaxpr,
-    chunk_bytes: float | None,
+    options: Options,
 ) -> tuple[list[jax.Array], list[jax.Array | Zero]]:
     moves = [not isinstance(tangent, Zero) for tangent in tangents]
     given, count = [*primals, *chosen(tangents, moves)], len(jaxpr.outvars)
@@ -46,14 +47,14 @@ def _jvp(
     backward = live([eqn for eqn in both.eqns if not linear.isdisjoint(eqn.outvars)], moved)
     wanted = [var for var in program_of(backward, moved).invars if var not in linear]
     residuals = residuals_for(
-        forward, both.outvars[:count], wanted, budget.least_of_any_platform(chunk_bytes)
+        forward, both.outvars[:count], wanted, budget.least_of_any_platform(options)
     )
 
     def run(eqns: Any, results: Sequence[Any]) -> list[jax.Array]:
         body = program_of(eqns, results)
-        return primitive.bind(body, [values[var] for var in body.invars], chunk_bytes)
+        return primitive.bind(body, [values[var] for var in body.invars], options)
 
-    is_needed = residuals.bytes_stored > budget.needed_on_some_platform(chunk_bytes)
+    is_needed = residuals.bytes_stored > budget.needed_on_some_platform(options)
     if residuals.repeated and (is_needed or residuals.gain_time):
         saved = [var for var in residuals.saved if var not in values]
         made = run(forward, [*both.outvars[:count], *saved])
@@ -78,7 +79,7 @@ def _transpose(
     args: Sequence[jax.Array | UndefinedPrimal],
     totals: Sequence[_compat.Total | None],
     jaxpr: Jaxpr,
-    chunk_bytes: float | None,
+    options: Options,
 ) -> list[jax.Array | Zero | None]:
     """It adds into the gradients so far, since a table of its own might be far larger."""
     are_given = [not isinstance(cotangent, Zero) for cotangent in cotangents]
@@ -104,7 +105,7 @@ def _transpose(
     program, consts = traced(transposed, given)
     rules = (gradients.drop_zeros, gradients.scatter_into_sum) * bool(sums)
     graph = Graph(applied(rules, program.eqns, program.outvars), program.outvars)
-    made = primitive.bind(program.replace(eqns=graph.eqns), [*consts, *given], chunk_bytes)
+    made = primitive.bind(program.replace(eqns=graph.eqns), [*consts, *given], options)
     for n, atom, value in zip(linear, program.outvars, made, strict=True):
         if n in sums:
             totals[n].replace(value)

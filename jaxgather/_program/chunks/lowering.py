@@ -10,9 +10,10 @@ from jax.extend.mlir import ir
 from jaxgather import _compat
 from jaxgather._compat import Equation
 from jaxgather._program.chunks import chunking, pairs, primitive
-from jaxgather._program.chunks.budget import Budget, budget_for
+from jaxgather._program.chunks.budget import Budget, Options, budget_for
 from jaxgather._program.graph import live, renamed, run_equations, value_of
 from jaxgather._program.regions.flatten import flattened
+from jaxgather._program.unrolling.groups import Unrolling
 
 
 def register() -> None:
@@ -20,19 +21,19 @@ def register() -> None:
 
 
 def _lower(
-    equation: Equation, *args: ir.Value, jaxpr: Jaxpr, chunk_bytes: float | None
+    equation: Equation, *args: ir.Value, jaxpr: Jaxpr, options: Options
 ) -> Sequence[ir.Value]:
     is_shared = equation.device_groups.size > 1 and jax.process_count() > 1
     runs_here = not (equation.is_exported or is_shared)
-    budgets = {x: budget_for(chunk_bytes, x, runs_here=runs_here) for x in equation.platforms}
+    budgets = {x: budget_for(options, x, runs_here=runs_here) for x in equation.platforms}
 
     def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
         eqns, results = live(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars
         flat, names = flattened(eqns)
-        changed, ends = pairs.without_saved_entries(
-            flat, renamed(names, results), budget, chunk_bytes
-        )
+        changed, ends = pairs.without_saved_entries(flat, renamed(names, results), budget, options)
         if equation.device_count == 1:  # or a chunk would lie on only some of the devices
+            if budget.unrolls and (unrolling := Unrolling(live(changed, ends), ends)).groups:
+                changed = unrolling.program()
             changed = chunking.in_chunks(changed, ends, budget)
         if changed is not flat:
             eqns, results = live(changed, ends), ends

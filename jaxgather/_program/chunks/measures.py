@@ -13,6 +13,7 @@ from jaxgather._compat import ShapedArray
 from jaxgather._core.notes import Reader
 from jaxgather._program import flow
 from jaxgather._program.constructs import is_plain_scan, open_jaxpr
+from jaxgather._program.regions.axes import ELEMENTWISE
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.work import arithmetic
@@ -48,6 +49,7 @@ def time_of(eqn: JaxprEqn) -> float:
 class Memory(NamedTuple):
     peak: int
     total: int
+    fusions: int  # the operations that XLA runs, each of which stores one value
 
 
 def memory_of(
@@ -56,10 +58,17 @@ def memory_of(
     """The bytes that XLA stores, of the values that `counts` picks, if it keeps this order."""
     readers: dict[Var, Reader] = collections.defaultdict(lambda: flow.NO_READER)
     last_use: dict[Var, int] = {}
-    changes, total = [0] * (len(eqns) + 1), 0
+    # The fusions that would compute each value, if it were not stored. Two stand for any more.
+    fused_into: dict[Var, list[int]] = collections.defaultdict(list)
+    changes, total, fusions = [0] * (len(eqns) + 1), 0, 0
     for n, eqn in reversed(list(enumerate(eqns))):
         onward, is_view = _union(readers[var] for var in eqn.outvars), flow.is_view(eqn)
-        is_stored = not is_view and (flow.stores_result(eqn) or bool(onward & stores_for))
+        homes = [*dict.fromkeys(home for var in eqn.outvars for home in fused_into[var])]
+        is_shared = len(homes) > 1 and _is_never_repeated(eqn)
+        is_stored = not is_view and (
+            is_shared or flow.stores_result(eqn) or bool(onward & stores_for)
+        )
+        homes, fusions = [n] if is_stored or not homes else homes, fusions + is_stored
         for var in filter(counts, eqn.outvars if is_stored else ()):
             changes[n] += bytes_of(var)
             changes[last_use.get(var, n) + 1] -= bytes_of(var)
@@ -71,7 +80,14 @@ def memory_of(
             if isinstance(atom, Var):
                 readers[atom] |= kind
                 last_use[atom] = max(last_use.get(atom, n), end)
-    return Memory(max(itertools.accumulate(changes)), total)
+                fused_into[atom] = [*dict.fromkeys((*fused_into[atom], *homes))][:2]
+    return Memory(max(itertools.accumulate(changes)), total, fusions)
+
+
+def _is_never_repeated(eqn: JaxprEqn) -> bool:
+    """XLA computes a cheap operation again in each fusion that reads it."""
+    is_lookup = eqn.primitive.name == "gather" or site_of(eqn) is not None
+    return is_lookup or (eqn.primitive.name in ELEMENTWISE and arithmetic(eqn) > 0)
 
 
 def _union(kinds: Iterable[Reader]) -> Reader:

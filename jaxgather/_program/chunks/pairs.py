@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxgather._program.chunks.budget import Budget
+from jaxgather._program.chunks.budget import Budget, Options
 from jaxgather._program.chunks.measures import bytes_of
 from jaxgather._program.chunks.passes import Passed, body_of, pass_of
 from jaxgather._program.chunks.residuals import residuals_for
@@ -40,7 +40,7 @@ def pairs_in(graph: Graph) -> Iterator[Pair]:
 
 
 def without_saved_entries(
-    eqns: list[JaxprEqn], results: list[Atom], budget: Budget, chunk_bytes: float | None
+    eqns: list[JaxprEqn], results: list[Atom], budget: Budget, options: Options
 ) -> tuple[list[JaxprEqn], list[Atom]]:
     """With `eqns` itself if nothing changed."""
     tried: set[object] = set()
@@ -49,7 +49,7 @@ def without_saved_entries(
         if (pair := next((x for x in pairs_in(graph) if x.bodies not in tried), None)) is None:
             return eqns, results
         tried.add(pair.bodies)
-        if change := _repeating(graph, pair, budget, chunk_bytes):
+        if change := _repeating(graph, pair, budget, options):
             new, names = change
             eqns = [x for eqn in graph.eqns for x in new.get(id(eqn), [eqn])]
             eqns = [eqn.replace(invars=renamed(names, eqn.invars)) for eqn in eqns]
@@ -57,7 +57,7 @@ def without_saved_entries(
 
 
 def _repeating(
-    graph: Graph, pair: Pair, budget: Budget, chunk_bytes: float | None
+    graph: Graph, pair: Pair, budget: Budget, options: Options
 ) -> tuple[dict[int, list[JaxprEqn]], dict[Var, Atom]] | None:
     """What replaces each of the two equations, by its `id`, and what their results become."""
     first, second = pass_of(pair.first), pass_of(pair.second)
@@ -86,7 +86,7 @@ def _repeating(
     spared_reads = collections.Counter(second.inputs[var].atom for var in wanted)
     kept = [x for x in made_as if made_as[x].is_carried or len(graph.readers(x)) > spared_reads[x]]
     first.results = [*(made_as[var] for var in kept), *saved]
-    forward, made = first.traced(graph, chunk_bytes)
+    forward, made = first.traced(graph, options)
     names = dict(zip(kept, made, strict=False))
 
     handed = (x._replace(atom=atom) for x, atom in zip(saved, made[len(kept) :], strict=True))
@@ -98,6 +98,6 @@ def _repeating(
         *(x.replace(invars=renamed(wanted, x.invars)) for x in second.eqns),
     ]
     second.results = [x._replace(atom=renamed(wanted, [x.atom])[0]) for x in second.results]
-    backward, made = second.traced(graph, chunk_bytes)
+    backward, made = second.traced(graph, options)
     names |= dict(zip(pair.second.outvars, renamed(names, made), strict=True))
     return {id(pair.first): forward, id(pair.second): backward}, names

@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxgather import _compat
 from jaxgather._program import constructs
 from jaxgather._program.chunks import primitive
+from jaxgather._program.chunks.budget import Options
 from jaxgather._program.graph import Graph, program_of
 from jaxgather._program.inlining import inlined
 from jaxgather._program.sites import Atom, type_of
@@ -46,7 +47,7 @@ class Pass(abc.ABC):
     @abc.abstractmethod
     def _run(self, body: Body, args: Sequence[jax.Array]) -> list[jax.Array]: ...
 
-    def traced(self, graph: Graph, chunk_bytes: float | None) -> tuple[list[JaxprEqn], list[Atom]]:
+    def traced(self, graph: Graph, options: Options) -> tuple[list[JaxprEqn], list[Atom]]:
         """With a body that may run in chunks."""
         results = [result.atom for result in self.results]
         # An inner scan, too, may now make results that nothing reads.
@@ -57,7 +58,7 @@ class Pass(abc.ABC):
 
         def body(arrays: Sequence[jax.Array]) -> list[jax.Array]:
             values = dict(zip(self.inputs, arrays, strict=True))
-            return primitive.bind(program, [values[var] for var in program.invars], chunk_bytes)
+            return primitive.bind(program, [values[var] for var in program.invars], options)
 
         args = [passed.atom for passed in self.inputs.values()]
         return graph.trace(self.eqn, lambda *arrays: self._run(body, arrays), args)

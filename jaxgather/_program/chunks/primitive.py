@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ShapedArray
+from jaxgather._program.chunks.budget import Options
 from jaxgather._program.compiled import run_compiled_if_eager
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.graph import program_of, run_program
@@ -21,18 +22,16 @@ PRIMITIVE = Primitive(CHUNKABLE)
 PRIMITIVE.multiple_results = True
 
 
-def equation(
-    eqns: Sequence[JaxprEqn], results: Sequence[Var], chunk_bytes: float | None
-) -> JaxprEqn:
+def equation(eqns: Sequence[JaxprEqn], results: Sequence[Var], options: Options) -> JaxprEqn:
     """One that stands for `eqns`."""
     body = program_of(eqns, results)
-    params = {"jaxpr": body, "chunk_bytes": chunk_bytes}
+    params = {"jaxpr": body, "options": options}
     inputs: list[Atom] = list(body.invars)
     return new_jaxpr_eqn(inputs, list(results), PRIMITIVE, params, body.effects, ctx=eqns[0].ctx)
 
 
-def bind(body: Jaxpr, args: Sequence[Any], chunk_bytes: float | None) -> list[jax.Array]:
-    return PRIMITIVE.bind(*args, jaxpr=body, chunk_bytes=chunk_bytes)
+def bind(body: Jaxpr, args: Sequence[Any], options: Options) -> list[jax.Array]:
+    return PRIMITIVE.bind(*args, jaxpr=body, options=options)
 
 
 def traced(fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
@@ -50,13 +49,13 @@ def merged(flags: Sequence[bool], if_true: Sequence[Any], if_false: Sequence[Any
     return [next(sources[flag]) for flag in flags]
 
 
-def _run(*args: jax.Array, jaxpr: Jaxpr, chunk_bytes: float | None) -> list[jax.Array]:
+def _run(*args: jax.Array, jaxpr: Jaxpr, options: Options) -> list[jax.Array]:
     with jax.disable_jit(False):
-        return run_compiled_if_eager(_bind_again, ClosedJaxpr(jaxpr, ()), chunk_bytes, *args)
+        return run_compiled_if_eager(_bind_again, ClosedJaxpr(jaxpr, ()), options, *args)
 
 
-def _bind_again(program: ClosedJaxpr, chunk_bytes: Any, *args: jax.Array) -> list[jax.Array]:
-    return bind(open_jaxpr(program), args, chunk_bytes)
+def _bind_again(program: ClosedJaxpr, options: Any, *args: jax.Array) -> list[jax.Array]:
+    return bind(open_jaxpr(program), args, options)
 
 
 def _abstract_eval(*_: ShapedArray, jaxpr: Jaxpr, **__: object) -> tuple[list[Any], object]:
@@ -68,7 +67,7 @@ def _batch(
     args: Sequence[jax.Array],
     dims: Sequence[int | None],
     jaxpr: Jaxpr,
-    chunk_bytes: float | None,
+    options: Options,
 ) -> tuple[list[jax.Array], list[int | None]]:
     are_mapped, shared = list[bool](), list[jax.Array]()
 
@@ -83,7 +82,7 @@ def _batch(
         return merged(are_mapped, results, shared)
 
     body, consts = traced(for_all, args)
-    return bind(body, [*consts, *args], chunk_bytes), [0 if x else None for x in are_mapped]
+    return bind(body, [*consts, *args], options), [0 if x else None for x in are_mapped]
 
 
 def _restricted(eqn: JaxprEqn, kept: Sequence[bool]) -> tuple[list[bool], JaxprEqn | None]:

@@ -1,6 +1,6 @@
 """Spares a backward pass the entries that its forward pass would save, by making them again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -15,6 +15,7 @@ from jaxgather._program.constructs import carry_count, is_plain_scan, open_jaxpr
 from jaxgather._program.graph import Graph, live, renamed
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom
+from jaxgather._program.unrolling.groups import Unrolling
 
 BOTH_PASSES = 2.5  # what a forward and a backward pass store, over what the first does alone
 
@@ -23,11 +24,13 @@ class Residuals(NamedTuple):
     saved: list[Var]
     repeated: list[JaxprEqn]  # from what is saved, they make all that was wanted
     bytes_stored: float  # by both passes, if nothing were repeated
+    have_short_axes: bool  # which can be unrolled only if they are not saved
 
     @property
     def gain_time(self) -> bool:
         """On a CPU."""
-        return self.bytes_stored > LEAST_GAIN * sum(map(time_of, flattened(self.repeated)[0]))
+        added = sum(map(time_of, flattened(self.repeated)[0]))
+        return self.have_short_axes or self.bytes_stored > LEAST_GAIN * added
 
 
 def residuals_for(
@@ -35,8 +38,9 @@ def residuals_for(
 ) -> Residuals:
     """`eqns` are the forward pass. Calls are repeated whole, so that they keep their rules."""
     flat, names = flattened(eqns)
-    graph = Graph(flat, renamed(names, [*results, *wanted]))
-    again = _to_repeat(graph, least_bytes)
+    graph = Graph(flat, ends := renamed(names, [*results, *wanted]))
+    unrolled = Unrolling(graph.eqns, ends, are_needed=False).values_in_cells
+    again = _to_repeat(graph, least_bytes, unrolled)
     needed, repeated = dict.fromkeys(wanted), []
     for eqn in reversed(eqns):
         made = renamed(names, [var for var in eqn.outvars if var in needed])
@@ -46,13 +50,15 @@ def residuals_for(
             for var in eqn.outvars:
                 needed.pop(var, None)
     stored = memory_of(graph.eqns, CpuCosts.stores_for, again.__contains__).total
-    return Residuals(list(needed), live(repeated[::-1], wanted), BOTH_PASSES * stored)
+    return Residuals(
+        list(needed), live(repeated[::-1], wanted), BOTH_PASSES * stored, bool(unrolled)
+    )
 
 
-def _to_repeat(graph: Graph, least_bytes: float) -> set[Var]:
-    """The entries of large regions, also as a `scan` stacks them."""
+def _to_repeat(graph: Graph, least_bytes: float, more: Iterable[Var] = ()) -> set[Var]:
+    """The entries of large regions, also as a `scan` stacks them, and `more`."""
     regions = [x for x in regions_of(graph) if sum(map(bytes_of, x.made)) > least_bytes]
-    again = {var for region in regions for var in _worth_repeating(region)}
+    again = {var for region in regions for var in _worth_repeating(region)}.union(more)
     for eqn in graph.eqns:
         if is_plain_scan(eqn) and sum(map(bytes_of, eqn.outvars)) > least_bytes:
             body = open_jaxpr(eqn.params["jaxpr"])

@@ -20,6 +20,7 @@ from jaxgather._core.access import Axis, Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Role, with_roles
 from jaxgather._core.reducers import SUM
+from jaxgather._program.flow import computed_once
 from jaxgather._program.form import lift
 from jaxgather._program.form.lift import Factor, Form, Values
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged
@@ -83,25 +84,13 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             resizes = {link: lambda _, size=size: size}
             results += bind_resized(each, primitives.varying_alike(operands), resizes)
         if link.results[0] is None:
-            return _computed_once(functools.reduce(lax.add, results)).astype(dtype)
+            return computed_once(functools.reduce(lax.add, results)).astype(dtype)
         return lax.concatenate(results, link.results[0])
 
     dead = {"dot_general": [], "reduce_sum": eqn.invars}.get(name, [made])
     return draft.rewrite(
         eqn, by_blocks, [*(x.atom for x in sources), *join.invars], must_become_dead=dead
     )
-
-
-def _computed_once(total: jax.Array) -> jax.Array:
-    """XLA:CPU would repeat the additions for each reader, and so store every block's rows.
-
-    It never repeats a division, so this divides by ones that it cannot recognise. JAX 0.10 would
-    drop a barrier before it fuses.
-    """
-    if not jnp.issubdtype(total.dtype, jnp.floating) or not total.ndim:
-        return total
-    steps = (lax.broadcasted_iota(total.dtype, total.shape, d) for d in range(total.ndim))
-    return total / jnp.minimum(sum(steps, 1), 1)
 
 
 def _part(

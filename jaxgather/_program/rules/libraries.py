@@ -5,6 +5,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgather import _compat
+from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends.platforms import GPUS
 from jaxgather._core.notes import Checked
 from jaxgather._program.graph import Graph, Rewrite, bind_equation
@@ -22,6 +23,9 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
 
     def expanded(*args: jax.Array) -> jax.Array:
         if platforms is not None or not _compat.uses_cusparse(name):
+            if _is_plain_csr_product(eqn):
+                data, columns, offsets, table = args
+                return gather_reduce(table, columns, data, offsets=offsets)
             return expansion(*args, **eqn.params)
         # The branches are planned in their turn, and each then knows its platforms.
         branches = {key: lambda *x: bind_equation(eqn, x)[0] for key in (*GPUS, "default")}
@@ -39,3 +43,13 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
             rows += new.outvars * (is_worse and site.job.only_copies and site.job.dtype == dtype)
         eqns.append(new)
     return Rewrite(eqns, must_become_dead=rows)
+
+
+def _is_plain_csr_product(eqn: JaxprEqn) -> bool:
+    """Whether it is `matrix @ dense`, whose offsets a kernel can follow as they are."""
+    if eqn.primitive.name != "bcsr_dot_general":
+        return False
+    data, _, _, table = map(type_of, eqn.invars)
+    contracted, batch = (tuple(map(tuple, x)) for x in eqn.params["dimension_numbers"])
+    is_alike = data.dtype == table.dtype == type_of(eqn.outvars[0]).dtype != bool
+    return is_alike and data.ndim == 1 and (contracted, batch) == (((1,), (0,)), ((), ()))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxgather import _compat
 from jaxgather._backends.platforms import native_backend
 from jaxgather._backends.xla import XLA
+from jaxgather._program import events
 from jaxgather._program.accelerate import (
     Plan,
     is_concrete_mask,
@@ -28,12 +29,15 @@ from jaxgather._program.planner import Planner
 from jaxgather._program.sites import Site
 from jaxgather._program.tuning import results
 from jaxgather._program.tuning.search import Choices
+from jaxgather._program.unrolling.groups import Group
 from jaxgather._program.wording import typed
 
 FULLEST = 0.8  # the share of a device's memory that a program may need, and still be tried
 # Beside the groups of sites, there is one for the size of all chunks.
 CHUNKS, NO_CHUNKS = "chunks", "none"
 CHUNK_SIZES = {NO_CHUNKS: math.inf} | {f"{4**n} MiB": 4**n * 2**20 for n in range(7)}
+# And one for whether short axes are unrolled.
+SHORT_AXES, UNROLLS = "short axes", {"unrolled": True, "whole": False}
 
 
 def group_of(site: Site) -> str:
@@ -61,8 +65,13 @@ class _Judge:
 
 
 def plan_with(platform: str, choices: Choices, seen: dict[str, Site]) -> Plan:
+    options = budget.Options(math.inf, unrolls=False)
+    if choices is not None:
+        options = budget.Options(
+            CHUNK_SIZES.get(choices.get(CHUNKS, "")), UNROLLS.get(choices.get(SHORT_AXES, ""))
+        )
     planner = Planner(
-        chunk_bytes=math.inf if choices is None else CHUNK_SIZES.get(choices.get(CHUNKS, "")),
+        options=options,
         judge=_Judge(platform, choices, seen),
         only_for_rounding=choices is None,
     )
@@ -148,26 +157,21 @@ class Subject:
             return with_traced(lambda leaf: _is_on_device(leaf) and not is_concrete_mask(leaf))
 
     @functools.cached_property
-    def _chunk_options(self) -> dict[str, list[str]]:
-        """The sizes that would give some region several chunks."""
-        regions: list[chunking.Chunked] = []
-        token = chunking.observer.set(regions.append)
-        try:
-            self._with(
-                plan_with(
-                    self._platform, {CHUNKS: min(CHUNK_SIZES, key=CHUNK_SIZES.__getitem__)}, {}
-                )
-            )
-        finally:
-            chunking.observer.reset(token)
+    def _program_options(self) -> dict[str, list[str]]:
+        """Both ways for any short axes, and the sizes that give some region several chunks."""
+        least = min(CHUNK_SIZES, key=CHUNK_SIZES.__getitem__)
+        with events.recorded() as heard:
+            self._with(plan_with(self._platform, {CHUNKS: least, SHORT_AXES: "unrolled"}, {}))
+        regions = (x for x in heard if isinstance(x, chunking.Chunked))
         largest = max((region.bytes_before for region in regions), default=0)
         sizes = [name for name, size in CHUNK_SIZES.items() if 2 * size <= largest]
-        return {CHUNKS: [*sizes[::-1], NO_CHUNKS]} if sizes else {}
+        found = {SHORT_AXES: [*UNROLLS]} if any(isinstance(x, Group) for x in heard) else {}
+        return found | ({CHUNKS: [*sizes[::-1], NO_CHUNKS]} if sizes else {})
 
     def options(self) -> dict[str, list[str]]:
         backend = native_backend(self._platform).for_these_devices()
         by_size = sorted(self._seen.items(), key=lambda pair: -pair[1].job.access.gathered_size)
-        return self._chunk_options | {
+        return self._program_options | {
             group: [XLA.kernel, *(c.kernel for c in backend.offer(site.job, site.types).candidates)]
             for group, site in by_size
         }

@@ -6,14 +6,6 @@
 
 namespace jaxgather::cpu::JG_LEVEL {
 
-// A position takes the room of one sum, so that it can lie in the same lane of a vector.
-template <class Sum>
-using PositionAs = std::conditional_t<sizeof(Sum) == 4, int32_t, int64_t>;
-
-// GCC would keep a vector of one lane in memory.
-template <class T, int kWidth>
-using Lanes = std::conditional_t<kWidth == 1, T, Vector<T, kWidth>>;
-
 template <int kWidth, class Source>
 JG_INLINE Lanes<typename Source::Sum, kWidth> load_lanes(Source source, int64_t at) {
   if constexpr (kWidth == 1) {

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/vectors.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
 
@@ -36,7 +37,19 @@ class RowOffsets {
   void read(const void* array, int64_t row, int count, T* values) const {
     const T* typed = static_cast<const T*>(array);
     if (merges_ && step_ == 1) return void(std::memcpy(values, typed + row, count * sizeof(T)));
-    for (int t = 0; t < count; ++t) std::memcpy(values + t, typed + (*this)(row + t), sizeof(T));
+    const int64_t line = plan_.extent[plan_.rank - 1];
+    for (int n; count; row += n, values += n, count -= n) {
+      n = merges_ ? count : lesser<int64_t>(count, line - row % line);
+      const T* first = typed + (*this)(row);
+      for (int t = 0; t < n; ++t) std::memcpy(values + t, first + t * step_, sizeof(T));
+    }
+  }
+
+  // The same in place if they are contiguous, and otherwise in `room`.
+  template <class T>
+  const T* view(const void* array, int64_t row, int count, T* room) const {
+    if (merges_ && step_ == 1) return static_cast<const T*>(array) + row;
+    return read(array, row, count, room), room;
   }
 
  private:
@@ -48,11 +61,40 @@ class RowOffsets {
   bool merges_ = true;
 };
 
-// Either number is negative if that side drops the row.
-struct PairBlock {
+// The runs of equal destinations in a block. Run `s` has its rows [starts[s], starts[s + 1]).
+struct Runs {
+  int count;
+  int starts[kBlockRows + 1];
+  int32_t destinations[kBlockRows];
+
+  void find(const int32_t* of_rows, int rows) {
+    uint8_t differs[kBlockRows + 64];
+    differs[0] = 1;
+    for (int t = 1; t < rows; ++t) differs[t] = of_rows[t] != of_rows[t - 1];
+    std::memset(differs + rows, 0, 64);
+    int found = 0;
+    for (int first = 0; first < rows; first += 64) {
+      uint64_t bits = 0;
+      // The multiplication moves the low bit of each of eight bytes into the top byte.
+      for (int at = 0; at < 64; at += 8)
+        bits |= load<uint64_t>(differs + first + at) * 0x0102040810204080 >> 56 << at;
+      for (; bits; bits &= bits - 1, ++found)
+        destinations[found] = of_rows[starts[found] = first + __builtin_ctzll(bits)];
+    }
+    starts[count = found] = rows;
+  }
+};
+
+// A cell or a dense row is negative if that side drops the row.
+struct CellBlock {
   int64_t first;
   int count;
-  int32_t cells[kBlockRows], dense[kBlockRows];
+  bool clean;  // no cell is negative
+  const int32_t* cells;
+};
+
+struct PairBlock : CellBlock {
+  int32_t dense[kBlockRows];
 };
 
 class Pairs {
@@ -64,32 +106,60 @@ class Pairs {
   template <class F>
   void for_each_block(int64_t first, int64_t last, F f) const {
     PairBlock pairs;
-    rows_.for_each_block(first, last, [&](const RowBlock& block) {
-      pairs.first = block.first, pairs.count = block.count;
-      std::copy_n(block.offsets, block.count, pairs.cells);
+    for_each_cell_block(first, last, [&](const CellBlock& block) {
+      static_cast<CellBlock&>(pairs) = block;
       find_dense(block.first, block.count, pairs.dense);
       f(pairs);
+    });
+  }
+
+  template <class F>
+  void for_each_cell_block(int64_t first, int64_t last, F f) const {
+    int32_t room[kBlockRows];
+    rows_.for_each_block<true>(first, last, [&](const RowBlock& block) {
+      f(CellBlock{block.first, block.count, block.clean, cells_of(block, room)});
     });
   }
 
   // The dense rows alone, which spares reading the indices.
   void find_dense(int64_t row, int count, int32_t* dense) const {
     if (!plan_.segments && plan_.bag == 1) return std::iota(dense, dense + count, int32_t(row));
+    if (!has_ids()) {
+      return for_each_run(
+          row, count, [=](int t, int n, int32_t to) JG_INLINED { std::fill_n(dense + t, n, to); });
+    }
     int64_t bag = row / plan_.bag, place = row % plan_.bag;
     const int64_t line = plan_.extent[plan_.rank - 1];  // ids have one stride for this many rows
     const bool spans_lines = line % plan_.bag;
     for (int n; count; row += n, dense += n, count -= n) {
       n = lesser<int64_t>(count, plan_.bag - place);
-      if (!plan_.segments) {
-        std::fill_n(dense, n, bag);
-      } else if (plan_.has_offsets) {
-        from_offsets(in_cells_.segments + segment_at_(row - place), place, n, bag, dense);
-      } else {
-        if (spans_lines) n = lesser<int64_t>(n, line - row % line);
-        from_ids(in_cells_.segments + segment_at_(row), n, bag, dense);
-      }
+      if (spans_lines) n = lesser<int64_t>(n, line - row % line);
+      from_ids(in_cells_.segments + segment_at_(row), n, bag, dense);
       if ((place += n) == plan_.bag) ++bag, place = 0;
     }
+  }
+
+  // The same, as runs.
+  void find_runs(int64_t row, int count, Runs& runs) const {
+    if (has_ids()) {
+      int32_t dense[kBlockRows];
+      find_dense(row, count, dense);
+      return runs.find(dense, count);
+    }
+    int found = 0;
+    for_each_run(row, count, [&](int t, int, int32_t to) JG_INLINED {
+      runs.starts[found] = t, runs.destinations[found++] = to;
+    });
+    runs.starts[runs.count = found] = count;
+  }
+
+  bool offsets_fall() const {
+    int falls = 0;
+    for (int64_t row = 0; row < plan_.rows; row += plan_.bag) {
+      const int32_t* offsets = in_cells_.segments + segment_at_(row);
+      for (int64_t s = 0; s < plan_.segments; ++s) falls |= offsets[s + 1] < offsets[s];
+    }
+    return falls;
   }
 
  private:
@@ -116,16 +186,36 @@ class Pairs {
     }
   }
 
+  bool has_ids() const { return plan_.segments && !plan_.has_offsets; }
+
+  static const int32_t* cells_of(const RowBlock& block, int32_t* __restrict room) {
+    const int count = block.count;
+    if (block.offsets) return std::copy_n(block.offsets, count, room), room;
+    const int32_t* relative = block.relative;
+    const uint32_t origin = block.origin, scale = block.scale;
+    if (!origin && scale == 1) return relative;
+    for (int t = 0; t < count; ++t) room[t] = relative[t] < 0 ? -1 : origin + relative[t] * scale;
+    return room;
+  }
+
+  // Without ids: calls `f(t, rows, dense row)` for each part of a segment, with `t` from `row` on.
   // It stays within the offsets and makes progress even if they are not in order.
-  void from_offsets(const int32_t* offsets, int64_t place, int count, int64_t bag,
-                    int32_t* dense) const {
-    const int64_t segments = plan_.segments;
-    int64_t next = 0;  // the first offset beyond `place`
-    for (int t = 0, n; t < count; t += n, place += n) {
-      if (t) ++next;
-      if (next <= segments && offsets[next] <= place) next = first_beyond(offsets, next, place);
-      n = next > segments ? count - t : std::clamp<int64_t>(offsets[next] - place, 1, count - t);
-      std::fill_n(dense + t, n, next && next <= segments ? bag * segments + next - 1 : -1);
+  template <class F>
+  JG_INLINE void for_each_run(int64_t row, int count, F f) const {
+    const int64_t segments = plan_.segments, size = plan_.bag;
+    int64_t bag = row / size, place = row % size;
+    for (int t = 0; t < count; ++bag, place = 0) {
+      const int end = t + lesser<int64_t>(count - t, size - place);
+      if (!segments) {
+        f(t, end - t, bag), t = end;
+        continue;
+      }
+      const int32_t* offsets = in_cells_.segments + segment_at_(bag * size);
+      for (int64_t next = 0, n; t < end; t += n, place += n, ++next) {  // the first beyond `place`
+        if (next <= segments && offsets[next] <= place) next = first_beyond(offsets, next, place);
+        n = next > segments ? end - t : std::clamp<int64_t>(offsets[next] - place, 1, end - t);
+        f(t, n, next && next <= segments ? bag * segments + next - 1 : -1);
+      }
     }
   }
 

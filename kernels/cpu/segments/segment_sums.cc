@@ -12,32 +12,13 @@
 #include "kernels/cpu/scatter/tiles.h"
 #include "kernels/cpu/scatter/updates.h"
 #include "kernels/cpu/segments/combine.h"
+#include "kernels/cpu/segments/short_rows.h"
 #include "kernels/cpu/segments/terms.h"
 
 namespace jaxgather::cpu::JG_LEVEL {
 namespace {
 
 constexpr int kShortSegment = 16;  // terms; leaving the loop over them is then mispredicted often
-
-// Where each run of equal destinations starts, and then the block's end. Returns how many there
-// are.
-int find_starts(const TermBlock& block, int* starts) {
-  const int count = block.count;
-  uint8_t differs[kBlockRows + 64];
-  differs[0] = 1;
-  for (int t = 1; t < count; ++t) differs[t] = block.destinations[t] != block.destinations[t - 1];
-  std::memset(differs + count, 0, 64);
-  int found = 0;
-  for (int first = 0; first < count; first += 64) {
-    uint64_t bits = 0;
-    // The multiplication moves the low bit of each of eight bytes into the top byte.
-    for (int at = 0; at < 64; at += 8)
-      bits |= load<uint64_t>(differs + first + at) * 0x0102040810204080 >> 56 << at;
-    for (; bits; bits &= bits - 1) starts[found++] = first + __builtin_ctzll(bits);
-  }
-  starts[found] = count;
-  return found;
-}
 
 template <class Sum>
 class SegmentSums {
@@ -59,7 +40,7 @@ class SegmentSums {
       return add_in_order(terms, task_size);
     }
     if (reduces_ && (!plan_.segments || plan_.has_offsets)) {
-      const bool falls = plan_.has_offsets && !terms.are_in_order(task_size);
+      const bool falls = plan_.has_offsets && terms.in_place()->offsets_fall();
       return falls ? clear_together(0, result_rows_) : add_in_order(terms, task_size);
     }
     if (plan_.match != Match::kNone) {
@@ -111,12 +92,20 @@ class SegmentSums {
     std::vector<Edges> edges(tasks);
     parallel_for(context_.pool, tasks, [&](int64_t task, int) {
       Edges own{{-1, running + 2 * task * size}, {-1, running + (2 * task + 1) * size}};
-      Operands<Sum> operands;
-      terms.for_each_block(task * task_size, lesser((task + 1) * task_size, terms.size()),
-                           [&](const TermBlock& block) {
-                             prepare(block, terms.carry_weights(), operands);
-                             add_block(block, operands, own);
-                           });
+      const int64_t first = task * task_size, last = lesser(first + task_size, terms.size());
+      if (is_short_ && terms.in_place()) {
+        with_short_rows<Sum>(call_, context_.op, *terms.in_place(), [&](const auto& rows) {
+          rows.sum_runs(first, last, [&](const SummedBlock<Sum>& block) {
+            place_sums<std::decay_t<decltype(rows)>::kLength>(block, own);
+          });
+        });
+      } else {
+        Operands<Sum> operands;
+        terms.for_each_block(first, last, [&](const TermBlock& block) {
+          prepare(block, terms.carry_weights(), operands);
+          add_block(block, operands, own);
+        });
+      }
       edges[task] = own;
     });
     merge_edges(edges);
@@ -153,14 +142,12 @@ class SegmentSums {
   }
 
   void add_block(const TermBlock& block, Operands<Sum>& operands, Edges& edges) const {
-    int starts[kBlockRows + 1];
-    const int segments = find_starts(block, starts);
-
-    const auto destination = [&](int s) -> int64_t { return block.destinations[starts[s]]; };
-    // Offsets that fall could give destinations outside the rows that are being collected.
+    Runs runs;
+    runs.find(block.destinations, block.count);
+    const int segments = runs.count, *starts = runs.starts;
+    const auto destination = [&](int s) -> int64_t { return runs.destinations[s]; };
     const bool are_short = may_add_each_ && block.count < kShortSegment * segments &&
-                           destination(segments - 1) - destination(0) < 2 * block.count &&
-                           !(plan_.has_offsets && any_falls(block.destinations, block.count));
+                           destination(segments - 1) - destination(0) < 2 * block.count;
     Running* open = edges.last.destination < 0 ? &edges.first : &edges.last;
     for (int s = 0; s < segments; ++s) {
       const bool continues = destination(s) == open->destination;
@@ -183,6 +170,31 @@ class SegmentSums {
       open->destination = destination(s);
       combine_(operands, {1, starts + s, block.destinations, open->values, 0, continues});
     }
+  }
+
+  template <int kRun>
+  void place_sums(const SummedBlock<Sum>& block, Edges& edges) const {
+    Running* open = edges.last.destination < 0 ? &edges.first : &edges.last;
+    int64_t destination = open->destination;
+    Sum total[kRun] = {}, *const result = reinterpret_cast<Sum*>(result_);
+    if (destination >= 0) std::copy_n(open->values, kRun, total);
+    for (int s = 0, count = block.runs.count; s < count; ++s) {
+      const int64_t next = block.runs.destinations[s];
+      if (next < 0) continue;
+      if (next != destination && destination >= 0) {
+        const bool is_first = open == &edges.first;
+        Sum* row = is_first ? open->values : result + destination * kRun;
+        for (int c = 0; c < kRun; ++c)
+          row[c] = has_base_ && !is_first ? row[c] + total[c] : total[c];
+        if (is_first) open->destination = destination, open = &edges.last;
+        clear_gap(destination, next);
+        std::fill_n(total, kRun, Sum{0});
+      }
+      destination = next;
+      for (int c = 0; c < kRun; ++c) total[c] += block.sums[s * kRun + c];
+    }
+    open->destination = destination;
+    std::copy_n(total, kRun, open->values);
   }
 
   // The whole segments of terms [begin, end), and the gaps after them. It adds each term in memory,
@@ -211,6 +223,11 @@ class SegmentSums {
       return Tile{begin, lesser(tiles.size, size - begin), first, ends[t], shares};
     };
     const auto add = [&](const Tile& tile, Sum* sums) {
+      if (is_short_ && terms.in_place()) {
+        return with_short_rows<Sum>(call_, context_.op, *terms.in_place(), [&](const auto& rows) {
+          rows.add_each(tile.first, tile.last, sums);
+        });
+      }
       const int32_t first_row = tile.begin / plan_.run;
       Operands<Sum> operands;
       terms.for_each_block(tile.first, tile.last, [&](const TermBlock& block) {
@@ -295,6 +312,7 @@ class SegmentSums {
   const bool is_direct_ = is_sum_ && size_of(result_type_) == sizeof(Sum);
   const bool may_add_each_ = add_each_ && is_sum_ && !has_base_ &&
                              plan_.run <= (is_direct_ ? 2 : 8) * kCacheLine / int{sizeof(Sum)};
+  const bool is_short_ = has_short_rows(plan_);
   const Ranking<Sum> ranking_{plan_};
   const RowOffsets weight_at_{plan_, plan_.weight};
 };

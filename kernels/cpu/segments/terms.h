@@ -30,6 +30,9 @@ class OrderedTerms {
   // Of the plan's rows, or after `sort` of the terms.
   int64_t size() const { return size_; }
 
+  // The plan's rows, unless the terms have been sorted.
+  const Pairs* in_place() const { return sorted_ ? nullptr : &pairs_; }
+
   // Whether each term has the bits of its weight in place of its row. Sorted rows would otherwise
   // have to fetch their weights from all over the array.
   bool carry_weights() const { return carry_weights_; }
@@ -224,8 +227,8 @@ class OrderedTerms {
 
   void find_destinations(int64_t row, int count, int32_t* destinations) const {
     if (context_.op == Op::kReduce) return pairs_.find_dense(row, count, destinations);
-    pairs_.for_each_block(row, row + count, [&](const PairBlock& pairs) {
-      std::copy_n(pairs.cells, pairs.count, destinations + (pairs.first - row));
+    pairs_.for_each_cell_block(row, row + count, [&](const CellBlock& block) {
+      std::copy_n(block.cells, block.count, destinations + (block.first - row));
     });
   }
 

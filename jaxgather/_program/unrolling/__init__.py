@@ -1,0 +1,1 @@
+"""Unrolls short axes, such as corners and coordinates, so that XLA vectorises along the points."""

@@ -1,0 +1,190 @@
+"""Writes equations out cell by cell. Cells that are computed alike are computed once."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compat import ClosedJaxpr
+from jaxgather._core.access import Shape
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.primitives import varying_along
+from jaxgather._core.reducers import REDUCERS, SUM
+from jaxgather._program.flow import computed_once
+from jaxgather._program.graph import on_arguments, traced_at
+from jaxgather._program.regions.evaluate import bind_resized
+from jaxgather._program.sites import Atom, type_of
+from jaxgather._program.unrolling.splits import MOVES, Split
+
+# The atoms of a value's cells. It has the value's rank, and size 1 along each axis that is whole.
+# A cell has that rank too, and size 1 along each axis that is unrolled.
+Grid = np.ndarray
+
+MOST_REPEATED_TERMS = 3  # of a sum that XLA may compute again for each of its readers
+
+
+class Cells:
+    def __init__(self) -> None:
+        self.eqns: list[JaxprEqn] = []
+        self._grids: dict[Var, Grid] = {}
+        self._whole: set[Var] = set()  # those of them that their own equation still makes
+        self._programs: dict[Hashable, ClosedJaxpr] = {}
+        self._made: dict[Hashable, Atom] = {}
+
+    def unroll(self, eqn: JaxprEqn, split: Split, stays: bool) -> None:
+        """If the equation `stays`, it still makes its results for whatever reads them whole."""
+        name = eqn.primitive.name
+        grids = list(map(functools.partial(self._grid, eqn), eqn.invars, split.operands))
+        rule = (
+            self._reshaped if name == "reshape"
+            else self._moved if name in MOVES
+            else self._reduced if name in REDUCERS
+            else self._scattered if name == "scatter-add"
+            else self._mapped
+        )  # fmt: skip
+        self._grids.update(zip(eqn.outvars, rule(eqn, split, grids), strict=True))
+        if stays:
+            self.eqns.append(eqn)
+            self._whole.update(eqn.outvars)
+            return
+        for var in eqn.outvars:
+            whole = self._grid(eqn, var, frozenset()).item()
+            self.eqns.append(eqn.replace([whole], [var], lax.copy_p, {}))
+
+    def _emit(self, at: JaxprEqn, key: Hashable, fn: Callable[..., Any], *args: Atom) -> Atom:
+        """`fn(*args)`. Functions with one `key` must do the same."""
+        call = key, *map(id, args)
+        if call not in self._made:
+            if (kind := (key, *map(type_of, args))) not in self._programs:
+                self._programs[kind] = traced_at(at, fn, args)
+            eqns, (self._made[call],) = on_arguments(self._programs[kind], args)
+            self.eqns += (eqn.replace(source_info=at.source_info) for eqn in eqns)
+        return self._made[call]
+
+    def _each(self, at: JaxprEqn, key: Hashable, fn: Callable[..., Any], *grids: Grid) -> Grid:
+        emit = np.frompyfunc(functools.partial(self._emit, at, key, fn), len(grids), 1)
+        return np.asarray(emit(*grids), object)
+
+    def _grid(self, at: JaxprEqn, atom: Atom, axes: frozenset[int]) -> Grid:
+        """Unrolled along just these axes."""
+        shape = type_of(atom).shape
+        grid = self._grids.get(atom) if isinstance(atom, Var) else None
+        if grid is None or (atom in self._whole and not _unrolled(grid) <= axes):
+            grid = np.full([1] * len(shape), atom, object)
+        for d in sorted(_unrolled(grid) - axes, reverse=True):
+            join = functools.partial(_joined, d)
+            grid = self._each(at, ("join", d), join, *np.split(grid, shape[d], d))
+        if more := sorted(axes - _unrolled(grid)):
+            cut = np.empty([n if d in axes else 1 for d, n in enumerate(shape)], object)
+            for position in np.ndindex(cut.shape):
+                where = tuple((d, position[d]) for d in more)
+                source = grid[tuple(0 if d in more else p for d, p in enumerate(position))]
+                cut[position] = self._emit(at, where, functools.partial(_sliced, where), source)
+            grid = cut
+        return grid
+
+    def _mapped(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
+        (var,), (axes,) = eqn.outvars, split.results
+        made = np.empty(_grid_shape(var, axes), object)
+        for position in np.ndindex(made.shape):
+            steps = [position[link.results[0] or 0] for link in split.links]
+            made[position] = self._one(eqn, split, *_at(split, grids, steps))
+        return [made]
+
+    def _scattered(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
+        total = grids[0].item()
+        for steps in np.ndindex(*(grids[2].shape[link.operands[2] or 0] for link in split.links)):
+            total = self._one(eqn, split, total, *_at(split, grids, steps)[1:])
+        return [np.full(grids[0].shape, total, object)]
+
+    def _one(self, eqn: JaxprEqn, split: Split, *cells: Atom) -> Atom:
+        resizes = dict.fromkeys(split.links, lambda _: 1)
+        return self._emit(eqn, id(eqn), lambda *x: bind_resized(eqn, x, resizes)[0], *cells)
+
+    def _reduced(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
+        reducer, axes, (grid,) = REDUCERS[eqn.primitive.name], eqn.params["axes"], grids
+        dtype = type_of(eqn.outvars[0]).dtype
+        wide = sum_dtype(dtype) if reducer == SUM else dtype
+
+        def reduced(*cells: jax.Array) -> jax.Array:
+            total = functools.reduce(reducer.combine, (cell.astype(wide) for cell in cells))
+            long = [d for d in axes if total.shape[d] > 1]
+            total = lax.expand_dims(reducer.reduce(total, long), long) if long else total
+            total = computed_once(total) if len(cells) > MOST_REPEATED_TERMS else total
+            return lax.squeeze(total, axes).astype(dtype)
+
+        terms = np.moveaxis(grid, axes, range(len(axes)))
+        terms = terms.reshape(-1, *terms.shape[len(axes) :])
+        made = np.empty(terms.shape[1:], object)
+        for position in np.ndindex(made.shape):
+            made[position] = self._emit(eqn, id(eqn), reduced, *terms[:, *position])
+        return [made]
+
+    def _reshaped(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
+        (var,), (axes,) = eqn.outvars, split.results
+        return [self._as_cells_of(eqn, var, grids[0].reshape(_grid_shape(var, axes)))]
+
+    def _moved(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
+        name, params, grid = eqn.primitive.name, eqn.params, grids[0]
+        if name in ("concatenate", "stack"):
+            made = [getattr(np, name)(grids, params.get("dimension", params.get("axis")))]
+        elif name == "split":
+            made = np.split(grid, np.cumsum(params["sizes"])[:-1], params["axis"])
+        elif name == "unstack":
+            made = [np.take(grid, n, params["axis"]) for n in range(len(eqn.outvars))]
+        elif name == "rev":
+            made = [np.flip(grid, params["dimensions"])]
+        elif name == "slice":
+            strides = params["strides"] or [1] * grid.ndim
+            made = [grid[*map(slice, params["start_indices"], params["limit_indices"], strides)]]
+        else:
+            like = type_of(grid.flat[0])
+
+            def padding(value: jax.Array) -> jax.Array:
+                return varying_along(
+                    like.manual_axis_type.varying, lax.broadcast(value, like.shape)
+                )
+
+            cell = self._emit(eqn, id(eqn), padding, eqn.invars[1])
+            made = [np.full(_grid_shape(eqn.outvars[0], split.results[0]), cell, object)]
+            sides = zip(params["padding_config"], grid.shape, strict=True)
+            made[0][*(slice(low, low + n * (gap + 1), gap + 1) for (low, _, gap), n in sides)] = (
+                grid
+            )
+        return list(map(functools.partial(self._as_cells_of, eqn), eqn.outvars, made))
+
+    def _as_cells_of(self, at: JaxprEqn, var: Var, grid: Grid) -> Grid:
+        shape = tuple(n // cells for n, cells in zip(type_of(var).shape, grid.shape, strict=True))
+        return self._each(at, ("reshape", shape), lambda cell: lax.reshape(cell, shape), grid)
+
+
+def _unrolled(grid: Grid) -> frozenset[int]:
+    return frozenset(d for d, n in enumerate(grid.shape) if n > 1)
+
+
+def _grid_shape(var: Var, axes: frozenset[int]) -> Shape:
+    return tuple(n if d in axes else 1 for d, n in enumerate(type_of(var).shape))
+
+
+def _at(split: Split, grids: Sequence[Grid], steps: Sequence[int]) -> list[Atom]:
+    """The cell of each operand, at these steps along the links."""
+    cells = []
+    for n, grid in enumerate(grids):
+        along = {link.operands[n]: step for link, step in zip(split.links, steps, strict=True)}
+        cells.append(grid[tuple(along.get(d, 0) for d in range(grid.ndim))])
+    return cells
+
+
+def _joined(axis: int, *cells: jax.Array) -> jax.Array:
+    return lax.concatenate(cells, axis)
+
+
+def _sliced(where: Sequence[tuple[int, int]], array: jax.Array) -> jax.Array:
+    steps, shape = dict(where), jnp.shape(array)
+    ends = [steps[d] + 1 if d in steps else n for d, n in enumerate(shape)]
+    return lax.slice(array, [steps.get(d, 0) for d in range(len(shape))], ends)

@@ -1,0 +1,151 @@
+"""Spells lookups and small matrix products in operations that treat each element by itself."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxgather._backends import gates
+from jaxgather._backends.base import Candidate
+from jaxgather._backends.places import (
+    INT32_ROOM,
+    both,
+    over_windows,
+    places_of,
+    select,
+    steps_along,
+    with_fills,
+)
+from jaxgather._backends.xla import XLA
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.inputs import Inputs, with_roles
+from jaxgather._core.job import Job
+from jaxgather._program.graph import Graph, arranged
+from jaxgather._program.sites import Site, as_site, site_of, type_of
+from jaxgather._program.unrolling.shapes import MOST_CELLS, SHORT, has_points, short_axes
+
+LONGEST_ROW = 4  # elements; XLA and our kernels move longer ones as vectors
+
+
+def has_short_rows(site: Site) -> bool:
+    job, access = site.job, site.job.access
+    if not site.is_open or access.segments or job.must_sum_in_blocks or job.notes.tuned:
+        return False
+    row = [x.extent for x in access.axes if x.batch is None and x.table not in access.indexed]
+    return (
+        math.prod(row) <= LONGEST_ROW
+        and math.prod(access.table_shape) < INT32_ROOM
+        and has_points(tuple(axis.extent for axis in access.axes))
+    )
+
+
+def expansion(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn] | None:
+    """Equations that make the same result. Their gathers and scatters have flat indices."""
+    if eqn.primitive.name == "dot_general" and _is_small_product(eqn):
+        rewrite = graph.rewrite(eqn, functools.partial(_multiplied, eqn), eqn.invars)
+        return rewrite and rewrite.eqns
+    if (site := site_of(eqn)) is None or not has_short_rows(site):
+        return None
+    job, roles = site.job, site.inputs.roles
+    is_plain = job.only_copies or (
+        job.output == "table"
+        and {*roles} <= {"base", "indices", "dense", "mask"}
+        and not (job.access.summed or job.rounds_sums)
+        and site.types["dense"].dtype == job.dtype
+    )
+    run = _in_steps if not is_plain else _read if job.only_copies else _add
+    rewrite = graph.rewrite(eqn, lambda *arrays: run(job, with_roles(roles, arrays)), eqn.invars)
+    if rewrite is None or is_plain:
+        return rewrite and rewrite.eqns
+    return [x for step in rewrite.eqns for x in expansion(graph, as_site(step)) or [step]]
+
+
+def _in_steps(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    """As a plain gather or scatter, and arithmetic."""
+    job, inputs, factor = gates.with_nan_fills(job.with_notes(contraction=None), inputs)
+    result = XLA.run(job, inputs, Candidate(XLA.kernel))
+    return result if factor is None else result * factor
+
+
+def _positions(
+    job: Job, indices: Sequence[jax.Array], rank: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """In the table's first `rank` axes, flattened. Also which of them are inside."""
+    access, axes = job.access, job.access.axes
+    places = places_of(job, indices)
+    steps = [
+        (axis.table, steps_along(np.int32, axes, d))
+        for d, axis in enumerate(axes)
+        if axis.table is not None and axis.table < rank and axis.extent > 1
+        if not (access.padded and axis.table in access.indexed)
+    ]
+    terms = (
+        place * np.int32(math.prod(access.table_shape[a + 1 : rank]))
+        for a, place in (*places.coordinates.items(), *steps)
+    )
+    return functools.reduce(jnp.add, terms, jnp.zeros([1] * len(axes), np.int32)), places.inside
+
+
+def _read(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    positions, inside = _positions(job, inputs.indices, len(job.access.table_shape))
+    indices = jnp.broadcast_to(positions, job.shape)[..., None]
+    numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+    values = lax.gather(jnp.ravel(inputs["table"]), indices, numbers, (1,), mode="clip")
+    return with_fills(job, values, inside, inputs.mask)
+
+
+def _add(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    access, updates = job.access, inputs["dense"]
+    row = access.table_shape[len(access.table_shape) - _row_rank(job) :]
+    rank, slots = len(access.table_shape) - len(row), updates.shape[: updates.ndim - len(row)]
+    count = math.prod(access.table_shape[:rank])
+    positions, inside = _positions(job, inputs.indices, rank)
+    keep = both(inside, None if inputs.mask is None else over_windows(access, inputs.mask))
+    positions = select(
+        keep, jnp.broadcast_to(positions, (*slots, *[1] * len(row))), np.int32(count)
+    )
+    base = jnp.zeros(job.shape, job.dtype) if inputs.base is None else inputs.base
+    numbers = lax.ScatterDimensionNumbers(tuple(range(len(slots), updates.ndim)), (0,), (0,))
+    return lax.scatter_add(
+        base.reshape(count, *row), positions.reshape(*slots, 1), updates, numbers, mode="drop"
+    ).reshape(job.shape)
+
+
+def _row_rank(job: Job) -> int:
+    """How many of the last axes are the table's own last ones, whole."""
+    access, rank = job.access, 0
+    for axis, a in zip(access.axes[::-1], reversed(range(len(access.table_shape))), strict=False):
+        if axis != (access.table_shape[a], a, None) or a in access.indexed:
+            break
+        rank += 1
+    return rank
+
+
+def _is_small_product(dot: JaxprEqn) -> bool:
+    """Whether it is a few multiplications for each point."""
+    (contracted, _), _ = dot.params["dimension_numbers"]
+    result, *operands = (type_of(atom).shape for atom in (*dot.outvars, *dot.invars))
+    if not has_points(result) or not isinstance(dot.params["precision"], tuple | None):
+        return False
+    summed = [operands[0][d] for d in contracted]
+    cells = math.prod([*summed, *(result[d] for d in short_axes(result))])
+    is_outer = math.prod(result) > SHORT * max(map(math.prod, operands))
+    return not is_outer and all(n <= SHORT for n in summed) and cells <= MOST_CELLS
+
+
+def _multiplied(dot: JaxprEqn, *operands: jax.Array) -> jax.Array:
+    contracted, batch = dot.params["dimension_numbers"]
+    result = type_of(dot.outvars[0])
+    rank, wide = result.ndim, sum_dtype(result.dtype)
+    free, factors = iter(range(len(batch[0]), rank)), []
+    for array, summed, paired in zip(operands, contracted, batch, strict=True):
+        known = {a: n for n, a in enumerate(paired)} | {a: rank + n for n, a in enumerate(summed)}
+        labels = tuple(known[a] if a in known else next(free) for a in range(jnp.ndim(array)))
+        factors.append(arranged(jnp.asarray(array, wide), labels, range(rank + len(summed))))
+    product = lax.mul(*factors)
+    return lax.reduce_sum(product, range(rank, product.ndim)).astype(result.dtype)

@@ -1,0 +1,190 @@
+"""Finds the groups of equations that pass short axes to each other, and unrolls those that gain."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._core.notes import STORED, Reader
+from jaxgather._program import events, wording
+from jaxgather._program.chunks.measures import is_free
+from jaxgather._program.graph import Graph, live
+from jaxgather._program.sites import Atom, as_site, site_of, type_of
+from jaxgather._program.unrolling.cells import Cells
+from jaxgather._program.unrolling.expansions import expansion, has_short_rows
+from jaxgather._program.unrolling.splits import LOOKUPS, MOVES, Split, cell_count, split_of
+
+JOIN_COST = 4  # for each element that is put together again from cells, over one operation on it
+MOST_OPERATIONS = 4000  # of one group; they take a few seconds to compile
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """An equation that can be unrolled."""
+
+    eqn: JaxprEqn
+    original: JaxprEqn  # which it is a part of
+    split: Split
+    stays: bool  # nothing is gained by then, so a reader of the whole result takes the original
+
+    @property
+    def cells(self) -> int:
+        atoms, axes = [*self.eqn.invars, *self.eqn.outvars], [*self.split[0], *self.split[1]]
+        return max(map(cell_count, atoms, axes))
+
+
+class Group(NamedTuple):
+    steps: list[Step]
+
+    def describe(self) -> str:
+        """For `explain`."""
+        lookups = dict.fromkeys(
+            f"{wording.operation(step.original)} at {wording.source(step.original.source_info)}"
+            for step in self.steps
+            if step.eqn.primitive.name in LOOKUPS
+        )
+        most = max(step.cells for step in self.steps)
+        heading = f"short axes unrolled into up to {most} numbers for each point, all left to XLA"
+        return "\n   ".join([heading, *lookups])
+
+
+class Unrolling:
+    def __init__(
+        self, eqns: Sequence[JaxprEqn], results: Sequence[Atom], *, are_needed: bool = True
+    ) -> None:
+        """Unless the results `are_needed` whole, their readers will compute them again."""
+        self._eqns, self._results, self._are_needed = eqns, results, are_needed
+        self._expansions: dict[int, list[JaxprEqn]] = {}
+        self._steps: dict[int, Step] = {}
+        self._makers: dict[Var, Step] = {}
+        self._axes: dict[Var, frozenset[int]] = {}
+        self._read_cells: dict[Var, int] = {}  # the most of any stored value that it comes from
+        self.groups: list[Group] = []
+        if any(has_short_rows(site) for site in map(site_of, eqns) if site):
+            self._find()
+
+    @property
+    def values(self) -> set[Var]:
+        """Those of the original program that the groups make."""
+        return {
+            var for group in self.groups for step in group.steps for var in step.original.outvars
+        }
+
+    @property
+    def values_in_cells(self) -> set[Var]:
+        return self.values & self._axes.keys()
+
+    def program(self) -> list[JaxprEqn]:
+        chosen = {id(step.eqn): step for group in self.groups for step in group.steps}
+        changed, cells = {id(step.original) for step in chosen.values()}, Cells()
+        for original in self._eqns:
+            start = len(cells.eqns)
+            for eqn in self._parts(original) if id(original) in changed else [original]:
+                if step := chosen.get(id(eqn)):
+                    cells.unroll(eqn, step.split, step.stays)
+                else:
+                    cells.eqns.append(eqn)
+            if id(original) in changed:
+                cells.eqns[start:] = map(_with_kernel, cells.eqns[start:])
+        for group in self.groups:
+            events.announce(group)
+        return live(cells.eqns, self._results)
+
+    def _parts(self, original: JaxprEqn) -> list[JaxprEqn]:
+        return self._expansions.get(id(original), [original])
+
+    def _find(self) -> None:
+        tracer = Graph([], [])
+        for original in self._eqns:
+            if self._may_expand(original) and (parts := expansion(tracer, original)):
+                self._expansions[id(original)] = parts
+            for eqn in self._parts(original):
+                self._note(eqn, original)
+        graph = Graph([eqn for own in self._eqns for eqn in self._parts(own)], self._results)
+        self.groups = [Group(x) for x in self._connected(graph) if self._gains(graph, x)]
+
+    def _may_expand(self, eqn: JaxprEqn) -> bool:
+        """A scatter for each cell gains only if it spares storing its indices or its updates."""
+        if (site := site_of(eqn)) is None or site.job.output != "table":
+            return True
+        indices = [x for x in site.inputs.indices if isinstance(x, Var) and x in self._axes]
+        are_computed = any(self._read_cells[x] < cell_count(x, self._axes[x]) for x in indices)
+        makers = (self._makers.get(x) for x in site.inputs.flat if isinstance(x, Var))
+        return are_computed or any(maker and not maker.stays for maker in makers)
+
+    def _note(self, eqn: JaxprEqn, original: JaxprEqn) -> None:
+        if (split := split_of(eqn, self._axes, is_flat=eqn is not original)) is None:
+            return
+        unrolled = [(x, own) for x, own in zip(eqn.invars, split.operands, strict=True) if own]
+        makers = [self._makers[x] for x, _ in unrolled if isinstance(x, Var) and x in self._makers]
+        is_gain = eqn.primitive.name in LOOKUPS or any(link.reducer for link in split.links)
+        stays = any(split.results) and not is_gain and all(maker.stays for maker in makers)
+        step = self._steps[id(eqn)] = Step(eqn, original, split, stays)
+        read = max((self._cells_read(x, own) for x, own in unrolled), default=1)
+        for var, axes in zip(eqn.outvars, split.results, strict=True):
+            if axes:
+                self._makers[var], self._axes[var], self._read_cells[var] = step, axes, read
+
+    def _cells_read(self, atom: Atom, axes: frozenset[int]) -> int:
+        if isinstance(atom, Var) and atom in self._read_cells:
+            return self._read_cells[atom]
+        count = cell_count(atom, axes)
+        return count if type_of(atom).size > count else 1
+
+    def _connected(self, graph: Graph) -> list[list[Step]]:
+        leaders: dict[Step, Step] = {}
+
+        def leader(step: Step) -> Step:
+            while leaders[step] is not step:
+                leaders[step] = leaders[leaders[step]]
+                step = leaders[step]
+            return step
+
+        for step in filter(None, map(self._steps.get, map(id, graph.eqns))):
+            leaders[step] = step
+            for atom, axes in zip(step.eqn.invars, step.split.operands, strict=True):
+                if axes and isinstance(atom, Var) and atom in self._makers:
+                    leaders[leader(self._makers[atom])] = step
+        groups = collections.defaultdict(list)
+        for step in leaders:
+            groups[leader(step)].append(step)
+        return list(groups.values())
+
+    def _gains(self, graph: Graph, group: list[Step]) -> bool:
+        if not any(step.eqn.primitive.name in LOOKUPS for step in group):
+            return False
+        if any(map(_may_meet_its_terms, group)) or sum(x.cells for x in group) > MOST_OPERATIONS:
+            return False
+        saved = joined = 0
+        for step in group:
+            for var in filter(self._axes.__contains__, step.eqn.outvars):
+                whole = [x for x in graph.readers(var) if not self._reads_cells(x, var)]
+                is_joined = not step.stays and any(x or self._are_needed for x in whole)
+                joined += type_of(var).size * is_joined
+                is_work = not (is_free(step.eqn) or step.eqn.primitive.name in MOVES)
+                is_own = step.eqn is step.original or var in step.original.outvars
+                saved += type_of(var).size * (is_work and is_own and not whole)
+        return saved > JOIN_COST * joined
+
+    def _reads_cells(self, eqn: JaxprEqn | None, var: Var) -> bool:
+        step = self._steps.get(id(eqn))
+        pairs = zip(step.eqn.invars, step.split.operands, strict=True) if step else ()
+        return step is not None and all(own >= self._axes[var] for x, own in pairs if x is var)
+
+
+def _may_meet_its_terms(step: Step) -> bool:
+    """A term that XLA computes once more might round differently, and not equal its maximum."""
+    is_float = jnp.issubdtype(type_of(step.eqn.outvars[0]).dtype, jnp.floating)
+    return is_float and step.eqn.primitive.name in ("reduce_max", "reduce_min")
+
+
+def _with_kernel(eqn: JaxprEqn) -> JaxprEqn:
+    """The cost rule chooses for each cell's scatter. A gather is left for XLA to fuse."""
+    if eqn.primitive.name != "scatter-add" or (site := site_of(as_site(eqn))) is None:
+        return eqn
+    producers = site.inputs.map(lambda _: STORED)
+    job = site.job.with_notes(is_planned=True, producers=producers, readers=Reader.MEMORY)
+    return site._replace(job=job).in_place_of(eqn)

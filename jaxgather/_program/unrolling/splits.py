@@ -1,0 +1,101 @@
+"""Along which axes an equation is unrolled. Each position along those is a *cell*."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compat import ShapedArray
+from jaxgather._core.access import Shape
+from jaxgather._core.reducers import REDUCERS
+from jaxgather._program.graph import is_laid_out
+from jaxgather._program.regions.axes import ELEMENTWISE, Link
+from jaxgather._program.regions.slots import links_with_slots
+from jaxgather._program.sites import Atom, type_of
+from jaxgather._program.unrolling.shapes import MOST_CELLS, SHORT, has_points, short_axes
+
+# Along the axes that these mix, they only move elements.
+MOVES = {"slice", "concatenate", "rev", "pad", "split", "stack", "unstack"}
+LOOKUPS = {"gather", "scatter-add"}  # with flat indices, as `expansions.py` makes them
+_LINKED = {*ELEMENTWISE, *REDUCERS, *MOVES, "broadcast_in_dim", "transpose", "squeeze"}
+_LINKED -= {"bitcast_convert_type", "reshard", "sharding_constraint"}
+
+
+class Split(NamedTuple):
+    operands: list[frozenset[int]]
+    results: list[frozenset[int]]
+    links: list[Link]  # those of the unrolled axes that it does not mix
+
+
+def cell_count(atom: Atom, axes: frozenset[int]) -> int:
+    return math.prod(type_of(atom).shape[d] for d in axes)
+
+
+def split_of(eqn: JaxprEqn, known: Mapping[Var, frozenset[int]], is_flat: bool) -> Split | None:
+    """`known` has the unrolled axes of earlier values. `is_flat` vouches for a lookup."""
+    name, atoms, count = eqn.primitive.name, [*eqn.invars, *eqn.outvars], len(eqn.invars)
+    if not (name in _LINKED or name == "reshape" or (is_flat and name in LOOKUPS)):
+        return None
+    if any(type(atom.aval) is not ShapedArray for atom in atoms) or is_laid_out(atoms):
+        return None
+    shapes = [type_of(atom).shape for atom in atoms]
+    if not all(isinstance(n, int) and n for shape in shapes for n in shape):
+        return None
+    wanted = [
+        known[atom] if isinstance(atom, Var) and atom in known else _own_axes(shape)
+        for atom, shape in zip(atoms, shapes, strict=True)
+    ]
+    if not any(wanted):
+        return None
+    links: list[Link] = []
+    if name == "reshape":
+        axes = None if eqn.params["dimensions"] else _common_tail(shapes, wanted)
+    else:
+        axes, links = _along_links(eqn, shapes, wanted)
+    if not axes or not any(axes) or max(map(cell_count, atoms, axes)) > MOST_CELLS:
+        return None
+    return Split(axes[:count], axes[count:], links)
+
+
+def _own_axes(shape: Shape) -> frozenset[int]:
+    return short_axes(shape) if has_points(shape) else frozenset()
+
+
+def _along_links(
+    eqn: JaxprEqn, shapes: Sequence[Shape], wanted: Sequence[frozenset[int]]
+) -> tuple[list[frozenset[int]] | None, list[Link]]:
+    name, every = eqn.primitive.name, links_with_slots(eqn)
+    if name in LOOKUPS:
+        every = [link for link in every if link.operands[0] is None]  # the table stays whole
+    links = [x for x in every if any(a in own for a, own in zip(_axes(x), wanted, strict=True))]
+    axes = [
+        frozenset(a for link in links if (a := _axes(link)[n]) is not None)
+        for n in range(len(shapes))
+    ]
+    for n, shape in enumerate(shapes if name in MOVES else ()):
+        mixed = set(range(len(shape))) - {_axes(link)[n] for link in every}
+        if any(shape[d] > SHORT and d not in wanted[n] for d in mixed):
+            return None, []
+        axes[n] |= {d for d in mixed if shape[d] > 1}
+    crops = name == "pad" and min(map(min, eqn.params["padding_config"])) < 0
+    return None if crops else axes, links
+
+
+def _axes(link: Link) -> tuple[int | None, ...]:
+    return (*link.operands, *link.results)
+
+
+def _common_tail(
+    shapes: Sequence[Shape], wanted: Sequence[frozenset[int]]
+) -> list[frozenset[int]] | None:
+    """The most last axes that hold the same elements before and after a reshape."""
+    before, after = (
+        {
+            math.prod(shape[start:]): frozenset(d for d in range(start, len(shape)) if shape[d] > 1)
+            for start in range(len(shape))
+        }
+        for shape in shapes
+    )
+    sizes = [n for n in before if n in after and (before[n] <= wanted[0] or after[n] <= wanted[1])]
+    return [before[max(sizes)], after[max(sizes)]] if sizes else None

@@ -1,0 +1,130 @@
+"""Short axes are unrolled on a CPU, with the same results and nothing stored for each corner."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import checkify
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgather as jg
+from jaxgather._program.tuning.subject import SHORT_AXES, Subject
+from tests import engines, point_work
+from tests.point_work import ALL, SIDE, deposit, read
+from tests.spellings import USES, assert_close, with_gradients
+
+ARGS = point_work.arguments(8209)
+UNROLLED = "short axes unrolled"
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+
+def unchanged(fn):
+    return fn
+
+
+def is_unrolled(fn, *args, **options):
+    return UNROLLED in jg.explain(fn, *(args or ARGS), **options)
+
+
+def scratch(fn, points):
+    p, cells = ARGS
+    longer = {x: jax.ShapeDtypeStruct((points, *p[x].shape[1:]), np.float32) for x in ("x", "mass")}
+    return jax.jit(fn).lower(p | longer, cells).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("use", ["values", "grad outside"])
+@pytest.mark.parametrize("name", ALL)
+def test_the_result_is_the_same(name, use):
+    ours, theirs = (jax.jit(USES[use](x, ALL[name])) for x in (jg.accelerate, unchanged))
+    assert is_unrolled(ours)
+    assert_close(ours(*ARGS), theirs(*ARGS), 1e-3)
+
+
+@pytest.mark.slow
+def test_random_programs():
+    with point_work.unrolling_at_any_size():
+        reports = [point_work.check(seed) for seed in range(8)]
+    assert sum(UNROLLED in report for report in reports) >= 4
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("fn", [read, deposit])
+def test_neither_indices_nor_updates_are_stored(fn, use):
+    points = 4_000_000
+    assert scratch(USES[use](jg.accelerate, fn), points) < points * len(point_work.CORNERS) * 4 / 2
+
+
+@pytest.mark.parametrize("name", ["cloud-in-cell deposit", "windows, edge", "windows, pad"])
+def test_wild_places_and_values_that_are_not_finite(name):
+    p, cells = ARGS
+    wild = jnp.array([np.inf, -np.inf, 2.0**31, -(2.0**31), 1e9, -1e9, -SIDE - 1, np.nan])
+    p = p | {"x": p["x"].at[: len(wild), 0].set(wild), "image": p["image"].at[0, 0, 1].set(np.inf)}
+    got, expected = (jax.jit(x(ALL[name]))(p, cells) for x in (jg.accelerate, unchanged))
+    assert_allclose(got, expected, 1e-4, 1e-4)
+
+
+def test_64_bits(x64):
+    args = jax.tree.map(lambda x: x.astype(float if x.dtype.kind == "f" else int), ARGS)
+    fn = with_gradients(read)
+    assert is_unrolled(jg.accelerate(fn), *args)
+    assert_close(jax.jit(jg.accelerate(fn))(*args), jax.jit(fn)(*args), 1e-10)
+
+
+def test_narrow_floats_are_rounded_once():
+    p, cells = ARGS
+    p = p | {"x": jnp.full_like(p["x"], 0.5), "mass": jnp.full_like(p["mass"], 8)}
+    fn = jg.accelerate(functools.partial(deposit, dtype=jnp.bfloat16))
+    assert is_unrolled(fn)
+    assert_array_equal(jax.jit(fn)(p, cells)[:2, :2, :2], jnp.full((2, 2, 2), 8209, jnp.bfloat16))
+
+
+def test_checkify_still_sees_the_indices():
+    fn = jax.jit(checkify.checkify(jg.accelerate(deposit), checkify.index_checks))
+    assert "out-of-bounds" in fn(*ARGS)[0].get()
+
+
+@pytest.mark.parametrize("use", USES)
+def test_each_shard_is_unrolled(use):
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    p, cells = point_work.arguments(4 * 8192)
+    specs = {name: jax.P("x") if name in ("x", "mass") else jax.P() for name in p}
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(specs, jax.P("x")), out_specs=jax.P())
+    def fn(p, cells):
+        return lax.psum(deposit(p | {"mass": read(p, cells)}, cells), "x")
+
+    ours, theirs = (jax.jit(USES[use](x, fn)) for x in (jg.accelerate, unchanged))
+    assert is_unrolled(ours, p, cells)
+    assert_close(ours(p, cells), theirs(p, cells), 1e-3)
+
+
+def test_an_export_needs_no_kernel():
+    fn = jax.jit(jg.accelerate(deposit))
+    exported = jax.export.export(fn, platforms=["cpu", "cuda"])(*ARGS)
+    assert not engines.native_calls(exported.mlir_module())
+    assert_close(exported.call(*ARGS), jax.jit(deposit)(*ARGS), 1e-3)
+
+
+def test_only_a_cpu_unrolls_by_default_and_autotune_tries_both():
+    assert is_unrolled(jg.accelerate(read), platform="cpu")
+    assert not is_unrolled(jg.accelerate(read), platform="cuda")
+    subject = Subject(read, ARGS, "cpu")
+    built = [subject.build({SHORT_AXES: way}) for way in subject.options()[SHORT_AXES]]
+    assert len({program.fingerprint for program in built}) == 2
+
+
+LEFT_WHOLE = {
+    "rows that are returned": lambda p, cells: p["x"][cells] - p["x"][:, None],
+    "stored indices": lambda p, cells: p["table"].at[cells].add(p["mass"][:, None, None]),
+    "a maximum": lambda p, cells: jax.nn.softmax(jnp.sin(p["mass"][cells] * 2 + 1)).sum(1),
+    "few points": lambda p, cells: read(p | {"x": p["x"][:1000]}, cells),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_WHOLE)
+def test_what_would_not_gain_is_left_whole(name):
+    assert not is_unrolled(jg.accelerate(LEFT_WHOLE[name]))

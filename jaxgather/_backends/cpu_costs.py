@@ -38,6 +38,8 @@ BAG_COST = 144  # of starting and finishing one bag's sum
 # For each slot of a ragged job. Each head takes a pass of its own.
 PASS_COST = 16
 SORT_COST = 40
+# Rows of up to this many numbers have loops of their own, which gain once threads share the slots.
+LEAN_ROW, LEAN_SORTED_SLOTS, LEAN_SLOTS = 4, 2**16, 2**18
 COMPARING_COST = 112  # of an extreme or a match, which has no short cut for short rows
 XLA_SORT_COST = 500
 
@@ -70,7 +72,7 @@ class CpuCosts(Costs):
         if is_narrow_integer and (job.access.segments or job.output == "table" or is_small):
             return Gain(why_none=f"XLA adds {dtype} faster")
         if job.access.segments:
-            return _ragged_gain(job, plan, rows)
+            return _ragged_gain(job, plan, rows, self.caches)
         is_quick = rows.bytes_each > 2 * TINY_ROW_BYTES or job.access.density >= LONG_SEGMENT
         if job.must_sum_in_blocks or (job.may_sum_long and is_quick):
             return Gain(rows.bytes + 8 * rows.count)
@@ -106,13 +108,23 @@ def _comparing_gain(rows: Rows, caches: Caches) -> Gain:
     return Gain(saved) if saved > 0 else Gain(why_none="XLA compares such short rows faster")
 
 
-def _ragged_gain(job: Job, plan: Plan, rows: Rows) -> Gain:
+def _stored(rows: Rows, caches: Caches) -> float:
+    """What it costs XLA to store a row for each slot, which is less while they fit a cache."""
+    return rows.bytes * (0.6 if rows.bytes <= caches.l2 else 1 if rows.bytes <= caches.l3 / 4 else 2)
+
+
+def _ragged_gain(job: Job, plan: Plan, rows: Rows, caches: Caches) -> Gain:
     """XLA stores a row for each slot, and then adds each to a place in memory."""
     access, segments = job.access, job.access.segments
     assert segments is not None
-    sort = 0 if job.is_said_sorted or segments.count == 1 else SORT_COST
+    is_in_order = job.is_said_sorted or segments.count == 1
     passes = 1 if plan.heads == plan.run else plan.heads
-    saved = 2 * rows.bytes - (sort + passes * PASS_COST) * rows.count
+    is_cached = rows.bytes <= caches.l3 / 4  # XLA then adds so fast that a sort is the least of it
+    sort = 0 if is_in_order and not is_cached else SORT_COST
+    saved = _stored(rows, caches) - (sort + passes * PASS_COST) * rows.count
+    is_lean = plan.run <= LEAN_ROW and plan.heads == 1 and sum_dtype(job.dtype) == job.dtype
+    if is_lean and rows.count >= (LEAN_SORTED_SLOTS if is_in_order else LEAN_SLOTS):
+        saved = max(saved, rows.bytes + PASS_COST * rows.count)
     if job.may_sum_long and access.sums_in_blocks:
         saved = max(saved, rows.bytes)
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such short rows")

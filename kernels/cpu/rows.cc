@@ -308,11 +308,15 @@ RowBlock Rows::resolve(int64_t first, int64_t last, bool allow_relative,
   }
   if (plan_.has_mask) {
     const uint8_t* mask = call_.mask + position.offset(plan_.mask);
-    Int* __restrict states = slots.states();
-    mask_.for_each(first_slot, slot_count, [&](int t, int64_t at) {
-      const Int state = states[t];
-      states[t] = mask[at] ? state : kMasked;
-    });
+    uint8_t all = 1;  // as in all but the last of a loop's chunks
+    mask_.for_each(first_slot, slot_count, [&](int, int64_t at) { all &= mask[at] != 0; });
+    if (!all) {
+      Int* __restrict states = slots.states();
+      mask_.for_each(first_slot, slot_count, [&](int t, int64_t at) {
+        const Int state = states[t];
+        states[t] = mask[at] ? state : kMasked;
+      });
+    }
   }
 
   for (int c = plan_.component_count - 1, found = 0; c >= 0 && found < 2; --c) {

@@ -73,9 +73,9 @@ inline constexpr ConfigField<Config> kConfigFields[] = {
     {"task_bytes", &Config::task_bytes, 16, kHuge, kByBlock},
     {"tile_bytes", &Config::tile_bytes, 16, kLargestTileBytes, kTiled},
     {"cached_bytes", &Config::cached_bytes, 0, kHuge,
-     kBySection | set_of(Kernel::kRowCopies, Kernel::kSegmentDots)},
+     kTiled | set_of(Kernel::kRowCopies, Kernel::kSegmentDots)},
     {"l3_cache_bytes", &Config::l3_cache_bytes, 0, kHuge,
-     kBySection | set_of(Kernel::kRowCopies, Kernel::kSegmentDots)},
+     kTiled | set_of(Kernel::kRowCopies, Kernel::kSegmentDots)},
     {"stream_bytes", &Config::stream_bytes, 0, kHuge, kTiled | set_of(Kernel::kRowCopies)},
     {"share_bytes", &Config::share_bytes, 16, kHuge, kTiled},
     {"block_rows", &Config::block_rows, 1, kBlockRows, kByBlock},
@@ -309,6 +309,15 @@ inline bool sections_beat_buckets(const Plan& plan, const Config& config) {
   const int64_t row_bytes = row_bytes_of(plan);
   return row_bytes <= config.short_row_bytes &&
          (section_bytes <= config.l3_cache_bytes || (row_bytes > sum_bytes && !widened));
+}
+
+// Lone values are bucketed only for the sake of the cache. A sample of blocks shows whether they
+// need it.
+constexpr int kLocalitySamples = 16, kMostLocalTiles = 16;
+inline bool may_skip_buckets(const Plan& plan, const Config& config) {
+  return !is_widened(plan) && row_bytes_of(plan) == plan.item_bytes &&
+         plan.rows >= 4 * kLocalitySamples * kBlockRows &&
+         sections_of(plan).size * plan.item_bytes > config.l3_cache_bytes;
 }
 
 // --- Sums and dot products ---

@@ -31,8 +31,11 @@ STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of
 import os
 SCATTER_TIME = int(os.environ.get("ST",0))
 LARGEST_PARTIAL_SHARE = 1 / 4  # of a chunk's memory, for results that each chunk makes whole
-FEWEST_ENTRIES = 4  # in a chunk that is to gain time; XLA:CPU can be ten times slower on one
+FEWEST_ENTRIES = int(os.environ.get("FE",4))  # in a chunk that is to gain time; XLA:CPU can be ten times slower on one
 MOST_STEPS = 1.1  # times the fewest that fit, to find a number that divides the entries
+# XLA:CPU does not vectorise a loop that its threads cannot share equally. So a chunk's length is
+# a multiple of the largest of these that it holds `ROUNDING` times.
+ROUND_LENGTHS, ROUNDING = (1, 2, 4, 12, 48, 240, 960, 6720), 16
 # Chunks along the outermost axis are contiguous, so it wins if it saves this share of the most.
 OUTER_SHARE = 0.8
 
@@ -169,9 +172,17 @@ def _sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
     partial_bytes = sum(bytes_of(eqn.outvars[0]) for eqn in partial)
     room = max(budget.chunk_bytes, 0 if budget.is_given else partial_bytes / LARGEST_PARTIAL_SHARE)
     fewest = math.ceil(count / int(min(max(count * room / max(need, 1), 1), count)))
-    even = (n for n in range(fewest, int(MOST_STEPS * fewest) + 1) if count % n == 0)
-    length = math.ceil(count / next(even, fewest))
+    length = _length(count, fewest)
     return SizedLoop(region, loop, length, need * length // count, partial_bytes, memory.fusions)
+
+
+def _length(count: int, fewest: int) -> int:
+    """Of each of about `fewest` chunks. If it divides `count`, no entry need be masked."""
+    unit = max(n for n in ROUND_LENGTHS if n == 1 or n * ROUNDING <= count / fewest)
+    for steps in range(fewest, int(MOST_STEPS * fewest) + 1):
+        if count % (steps * unit) == 0:
+            return count // steps
+    return min(math.ceil(count / fewest / unit) * unit, count)
 
 
 def _as_equation(sized: SizedLoop) -> JaxprEqn:

@@ -21,11 +21,14 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
     ):
         return None
 
+    is_off_gpu = platforms is not None or not _compat.uses_cusparse(name)
+    follows_offsets = is_off_gpu and _is_plain_csr_product(eqn)
+
     def expanded(*args: jax.Array) -> jax.Array:
-        if platforms is not None or not _compat.uses_cusparse(name):
-            if _is_plain_csr_product(eqn):
-                data, columns, offsets, table = args
-                return gather_reduce(table, columns, data, offsets=offsets)
+        if follows_offsets:
+            data, columns, offsets, table = args
+            return gather_reduce(table, columns, data, offsets=offsets)
+        if is_off_gpu:
             return expansion(*args, **eqn.params)
         # The branches are planned in their turn, and each then knows its platforms.
         branches = {key: lambda *x: bind_equation(eqn, x)[0] for key in (*GPUS, "default")}
@@ -42,7 +45,7 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
             is_worse = name.startswith("bcsr") or type_of(new.outvars[0]).ndim > 1
             rows += new.outvars * (is_worse and site.job.only_copies and site.job.dtype == dtype)
         eqns.append(new)
-    return Rewrite(eqns, must_become_dead=rows)
+    return Rewrite(eqns, must_become_dead=rows, needs_kernel=follows_offsets and any(map(site_of, eqns)))
 
 
 def _is_plain_csr_product(eqn: JaxprEqn) -> bool:

@@ -1,4 +1,6 @@
 // Scatter-add: brings each part of the table the updates that land on it, in row order.
+#include <set>
+
 #include "kernels/cpu/level.h"
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/scatter/buckets.h"
@@ -29,6 +31,22 @@ void add_by_strip(const Call& call, const Context& context, Updates updates) {
   });
 }
 
+// Whether most blocks of rows land in a few tiles, as on a mesh that is numbered in order. Those
+// tiles then stay in the cache with no sort.
+bool rows_are_local(const Rows& rows, const BucketTiles& tiles) {
+  int local = 0;
+  for (int sample = 0; sample < kLocalitySamples; ++sample) {
+    const int64_t first = rows.count / kLocalitySamples * sample;
+    std::set<int64_t> touched;
+    rows.for_each_block(first, lesser(first + kBlockRows, rows.count), [&](const RowBlock& block) {
+      for (int t = 0; t < block.count && touched.size() <= kMostLocalTiles; ++t)
+        touched.insert(greater<int64_t>(block.offsets[t], 0) >> tiles.shift);
+    });
+    local += touched.size() <= kMostLocalTiles;
+  }
+  return 4 * local >= 3 * kLocalitySamples;
+}
+
 // Calls `f` with the updates as Numbers.
 template <class F>
 void with_updates(const Call& call, F f) {
@@ -49,6 +67,10 @@ void sum_between_cuts(const Call& call, const Context& context, const std::vecto
 
 void sum_buckets(const Call& call, const Context& context) {
   const Rows rows(call, context.config);
+  if (may_skip_buckets(call.plan, context.config) &&
+      rows_are_local(rows, BucketTiles(call.plan, context.config))) {
+    return sum_sections(call, context);
+  }
   with_updates(call, [&](auto updates) { BucketScatter(call, context, updates, rows).run(); });
 }
 

@@ -63,7 +63,7 @@ class RowOffsets {
 
 // The runs of equal destinations in a block. Run `s` has its rows [starts[s], starts[s + 1]).
 struct Runs {
-  int count;
+  int count = 0;
   int starts[kBlockRows + 1];
   int32_t destinations[kBlockRows];
 
@@ -125,8 +125,9 @@ class Pairs {
   void find_dense(int64_t row, int count, int32_t* dense) const {
     if (!plan_.segments && plan_.bag == 1) return std::iota(dense, dense + count, int32_t(row));
     if (!has_ids()) {
-      return for_each_run(
-          row, count, [=](int t, int n, int32_t to) JG_INLINED { std::fill_n(dense + t, n, to); });
+      return for_each_run(row, count, -1, [=](int t, int n, int32_t to) JG_INLINED {
+        std::fill_n(dense + t, n, to);
+      });
     }
     int64_t bag = row / plan_.bag, place = row % plan_.bag;
     const int64_t line = plan_.extent[plan_.rank - 1];  // ids have one stride for this many rows
@@ -139,7 +140,7 @@ class Pairs {
     }
   }
 
-  // The same, as runs.
+  // The same, as runs. It is quicker if `runs` holds those of the rows just before.
   void find_runs(int64_t row, int count, Runs& runs) const {
     if (has_ids()) {
       int32_t dense[kBlockRows];
@@ -147,7 +148,8 @@ class Pairs {
       return runs.find(dense, count);
     }
     int found = 0;
-    for_each_run(row, count, [&](int t, int, int32_t to) JG_INLINED {
+    const int32_t before = runs.count ? runs.destinations[runs.count - 1] : -1;
+    for_each_run(row, count, before, [&](int t, int, int32_t to) JG_INLINED {
       runs.starts[found] = t, runs.destinations[found++] = to;
     });
     runs.starts[runs.count = found] = count;
@@ -199,9 +201,10 @@ class Pairs {
   }
 
   // Without ids: calls `f(t, rows, dense row)` for each part of a segment, with `t` from `row` on.
+  // The search starts at the dense row `guess`, if that is in the same bag.
   // It stays within the offsets and makes progress even if they are not in order.
   template <class F>
-  JG_INLINE void for_each_run(int64_t row, int count, F f) const {
+  JG_INLINE void for_each_run(int64_t row, int count, int64_t guess, F f) const {
     const int64_t segments = plan_.segments, size = plan_.bag;
     int64_t bag = row / size, place = row % size;
     for (int t = 0; t < count; ++bag, place = 0) {
@@ -211,7 +214,9 @@ class Pairs {
         continue;
       }
       const int32_t* offsets = in_cells_.segments + segment_at_(bag * size);
-      for (int64_t next = 0, n; t < end; t += n, place += n, ++next) {  // the first beyond `place`
+      int64_t next = guess - bag * segments;  // will be the first offset beyond `place`
+      if (next < 0 || next > segments || offsets[next] > place) next = 0;
+      for (int64_t n; t < end; t += n, place += n, ++next) {
         if (next <= segments && offsets[next] <= place) next = first_beyond(offsets, next, place);
         n = next > segments ? end - t : std::clamp<int64_t>(offsets[next] - place, 1, end - t);
         f(t, n, next && next <= segments ? bag * segments + next - 1 : -1);

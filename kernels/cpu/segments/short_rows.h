@@ -9,6 +9,9 @@
 #include "kernels/cpu/segments/pairs.h"
 #include "kernels/cpu/vectors.h"
 
+// Four doubles are wider than the baseline's vectors, but whatever passes them is inlined.
+#pragma GCC diagnostic ignored "-Wpsabi"
+
 namespace jaxgather::cpu::JG_LEVEL {
 
 // The sums of a block's segments, in order. A dropped one has a negative destination.
@@ -95,11 +98,20 @@ class ShortRows {
         plan_.has_weights ? weight_at_.view(call_.weights, block.first, count, room) : nullptr;
     const auto each = [&](auto place) JG_INLINED {
       const auto row = [&](int t) JG_INLINED { return get(source + int64_t{place(t)} * kRun); };
-      if (weights) {
-        for (int t = 0; t < count; ++t) store(products + t * kPitch, row(t) * weights[t]);
-      } else {
-        for (int t = 0; t < count; ++t) store(products + t * kPitch, row(t));
-      }
+      const auto fetching_next = [&](auto product) JG_INLINED {
+        constexpr int kStep = kCacheLine / sizeof(Sum);
+        int t = 0;
+        for (; t + kStep <= count; t += kStep) {
+          // The hardware does not follow these streams while it waits for so many random rows.
+          prefetch_beyond(block.cells + t, count * sizeof(int32_t));
+          if (weights) prefetch_beyond(weights + t, count * sizeof(Sum));
+#pragma GCC unroll 4
+          for (int k = t; k < t + kStep; ++k) store(products + k * kPitch, product(k));
+        }
+        for (; t < count; ++t) store(products + t * kPitch, product(t));
+      };
+      if (!weights) return fetching_next(row);
+      fetching_next([&](int t) JG_INLINED { return row(t) * weights[t]; });
     };
     if (!reduces_ && !plan_.segments && plan_.bag == 1)
       return each([first = block.first](int t) { return first + t; });

@@ -110,7 +110,8 @@ def _comparing_gain(rows: Rows, caches: Caches) -> Gain:
 
 def _stored(rows: Rows, caches: Caches) -> float:
     """What it costs XLA to store a row for each slot, which is less while they fit a cache."""
-    return rows.bytes * (0.6 if rows.bytes <= caches.l2 else 1 if rows.bytes <= caches.l3 / 4 else 2)
+    passes = 0.6 if rows.bytes <= caches.l2 else 1 if rows.bytes <= caches.l3 / 4 else 2
+    return passes * rows.bytes
 
 
 def _ragged_gain(job: Job, plan: Plan, rows: Rows, caches: Caches) -> Gain:

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jaxgather._backends.caches import Caches
-from jaxgather._backends.cpu_costs import TINY_ROW_BYTES
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
@@ -26,12 +24,7 @@ from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, liv
 from jaxgather._program.sites import Atom, site_of
 
 STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`
-# For each tiny row that is scattered into a table beyond the L2 cache. One call for all the slots
-# could order them by their place in the table, and share them among threads.
-import os
-SCATTER_TIME = int(os.environ.get("ST",0))
 LARGEST_PARTIAL_SHARE = 1 / 4  # of a chunk's memory, for results that each chunk makes whole
-FEWEST_ENTRIES = int(os.environ.get("FE",4))  # in a chunk that is to gain time; XLA:CPU can be ten times slower on one
 MOST_STEPS = 1.1  # times the fewest that fit, to find a number that divides the entries
 # XLA:CPU does not vectorise a loop that its threads cannot share equally. So a chunk's length is
 # a multiple of the largest of these that it holds `ROUNDING` times.
@@ -61,10 +54,9 @@ class SizedLoop:
         written = set(loop.results) & region.made
         # A loop clears its results and then copies each chunk in. XLA would make them in place.
         writing = sum(map(bytes_of, written)) + sum(map(bytes_of, written & region.kept))
-        scattering = SCATTER_TIME * sum(map(_uncached_rows, filter(region.reduces, loop.eqns)))
         each_step = self.partial_bytes / 2 + STEP_TIME * self.fusions
         repeating = sum(map(time_of, loop.repeated))
-        return repeating + writing + scattering + (self.steps - 1) * each_step
+        return repeating + writing + (self.steps - 1) * each_step
 
 
 class Chunked(NamedTuple):
@@ -123,7 +115,6 @@ def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunk
         steps = [_sized(region, x, budget) if isinstance(x, Loop) else x for x in schedule]
         loops = [step for step in steps if isinstance(step, SizedLoop)]
         is_faster = avoidable.total > LEAST_GAIN * sum(loop.added_time for loop in loops)
-        is_faster &= all(loop.length >= FEWEST_ENTRIES for loop in loops)
         if any(x.steps > 1 for x in loops) and (is_faster or avoidable.peak > budget.most_bytes):
             break
     else:
@@ -138,15 +129,6 @@ def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunk
     found = Chunked(loops, eqns, before, after + max(loop.chunk_bytes for loop in loops))
     is_for_speed = is_faster and not budget.is_given and after <= before
     return found if found.bytes_saved > 0 or is_for_speed else None
-
-
-def _uncached_rows(eqn: JaxprEqn) -> int:
-    """How many tiny rows it adds into a table that does not fit the L2 cache."""
-    if (site := site_of(eqn)) is None or bytes_of(eqn.outvars[0]) <= Caches().l2:
-        return 0
-    access = site.job.access
-    slots = math.prod(access.batch_shape[: access.bag_axes.stop])
-    return slots * (access.gathered_size * site.job.dtype.itemsize <= TINY_ROW_BYTES * slots)
 
 
 def _base_added_later(late: Container[int], graph: Graph, eqn: JaxprEqn) -> Rewrite | None:

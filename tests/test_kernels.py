@@ -219,6 +219,60 @@ def test_short_segments_in_order(variant, dtype, width, dropped):
             np.testing.assert_array_equal(result, expected[:-1].astype(rows.dtype))
 
 
+@pytest.mark.parametrize("level", engines.FULL_LEVELS)
+@pytest.mark.parametrize("dtype", [F32, "float64", "int32"])
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+def test_sums_of_rows_of_up_to_four_numbers(x64, level, dtype, width):
+    """Segments are empty, shorter than a vector, or longer than a block. Some slots drop out."""
+    rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
+    lengths = np.append(rng.integers(0, 20, 9000), [1500, 0, 0, 70_000, 1])
+    lengths = rng.permutation(np.append(lengths, -lengths.sum() % 5))
+    ids, count = np.repeat(np.arange(len(lengths)), lengths), len(lengths)
+    table, weights = (small_numbers(rng, shape, dtype) for shape in [(700, width), ids.shape])
+    picks, order = rng.integers(0, 700, len(ids)), rng.permutation(len(ids))
+    picks[rng.integers(0, len(ids), 100)] = 700
+    terms = np.pad(table, ((0, 1), (0, 0)))[picks] * weights[:, None]
+    expected = np.zeros((count, width), dtype)
+    np.add.at(expected, ids, terms)
+
+    def sums(table, picks, weights, ids, offsets, order, terms):
+        reduce = functools.partial(jg.gather_reduce, table, implementation="ffi")
+        return (
+            reduce(picks, weights, offsets=offsets),
+            reduce(picks, weights, segment_ids=ids, num_segments=count),
+            reduce(picks[order], weights[order], segment_ids=ids[order], num_segments=count),
+            jg.segment_sum(terms, ids, count, indices_are_sorted=True, implementation="ffi"),
+            reduce(picks.reshape(-1, 5), weights.reshape(-1, 5)),
+        )
+
+    args = table, picks, weights, ids, np.append(0, lengths.cumsum()), order, terms
+    with engines.using(f"cpu/default/{level}") as engine:
+        assert re.findall("native: (.*)", jg.explain(sums, *args)) == [SEGMENTS] * 5
+        *ragged, bags = engine.run(sums, *args, indexes=True)
+    for result in ragged:
+        np.testing.assert_array_equal(result, expected)
+    np.testing.assert_array_equal(bags, terms.reshape(-1, 5, width).sum(1))
+
+
+@pytest.mark.parametrize("reach", [1000, 9_000_000])
+def test_scalars_that_land_near_each_other_or_anywhere_in_a_large_table(reach):
+    """The near ones need no buckets."""
+    rng, size, count = np.random.default_rng(0), 9_000_000, 100_000
+    picks = np.int32(np.arange(count) * (size // count) + rng.integers(0, reach, count)) % (
+        size + 9
+    )
+    updates = small_numbers(rng, (count,), jnp.dtype(F32))
+
+    def added(picks, updates):
+        take = functools.partial(jg.take, indices=picks, implementation="ffi")
+        return jax.linear_transpose(take, jnp.zeros(size))(updates)[0]
+
+    with engines.using("cpu", [BUCKETS]) as engine:
+        assert re.findall("native: (.*)", jg.explain(added, picks, updates)) == [BUCKETS]
+        result = engine.run(added, picks, updates)
+    np.testing.assert_array_equal(result, np.bincount(picks, updates, size)[:size])
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16, F8, "int8", "uint16", "float64"])
 def test_dot_products_of_every_short_width(cpu, x64, dtype):
     rng = np.random.default_rng(0)

@@ -39,7 +39,7 @@ def residuals_for(
     """`eqns` are the forward pass. Calls are repeated whole, so that they keep their rules."""
     flat, names = flattened(eqns)
     graph = Graph(flat, ends := renamed(names, [*results, *wanted]))
-    unrolled = Unrolling(graph.eqns, ends, are_needed=False).values_in_cells
+    unrolled = Unrolling(graph.eqns, ends, are_needed=False).values_in_planes
     again = _to_repeat(graph, least_bytes, unrolled)
     needed, repeated = dict.fromkeys(wanted), []
     for eqn in reversed(eqns):

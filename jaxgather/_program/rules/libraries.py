@@ -45,7 +45,9 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
             is_worse = name.startswith("bcsr") or type_of(new.outvars[0]).ndim > 1
             rows += new.outvars * (is_worse and site.job.only_copies and site.job.dtype == dtype)
         eqns.append(new)
-    return Rewrite(eqns, must_become_dead=rows, needs_kernel=follows_offsets and any(map(site_of, eqns)))
+    return Rewrite(
+        eqns, must_become_dead=rows, needs_kernel=follows_offsets and any(map(site_of, eqns))
+    )
 
 
 def _is_plain_csr_product(eqn: JaxprEqn) -> bool:

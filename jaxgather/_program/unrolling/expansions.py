@@ -27,7 +27,7 @@ from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._program.graph import Graph, arranged
 from jaxgather._program.sites import Site, as_site, site_of, type_of
-from jaxgather._program.unrolling.shapes import MOST_CELLS, SHORT, has_points, short_axes
+from jaxgather._program.unrolling.shapes import MOST_PLANES, SHORT, has_points, short_axes
 
 LONGEST_ROW = 4  # elements; XLA and our kernels move longer ones as vectors
 
@@ -133,9 +133,9 @@ def _is_small_product(dot: JaxprEqn) -> bool:
     if not has_points(result) or not isinstance(dot.params["precision"], tuple | None):
         return False
     summed = [operands[0][d] for d in contracted]
-    cells = math.prod([*summed, *(result[d] for d in short_axes(result))])
+    planes = math.prod([*summed, *(result[d] for d in short_axes(result))])
     is_outer = math.prod(result) > SHORT * max(map(math.prod, operands))
-    return not is_outer and all(n <= SHORT for n in summed) and cells <= MOST_CELLS
+    return not is_outer and all(n <= SHORT for n in summed) and planes <= MOST_PLANES
 
 
 def _multiplied(dot: JaxprEqn, *operands: jax.Array) -> jax.Array:

@@ -13,11 +13,11 @@ from jaxgather._program import events, wording
 from jaxgather._program.chunks.measures import is_free
 from jaxgather._program.graph import Graph, live
 from jaxgather._program.sites import Atom, as_site, site_of, type_of
-from jaxgather._program.unrolling.cells import Cells
 from jaxgather._program.unrolling.expansions import expansion, has_short_rows
-from jaxgather._program.unrolling.splits import LOOKUPS, MOVES, Split, cell_count, split_of
+from jaxgather._program.unrolling.planes import Planes
+from jaxgather._program.unrolling.splits import LOOKUPS, MOVES, Split, plane_count, split_of
 
-JOIN_COST = 4  # for each element that is put together again from cells, over one operation on it
+JOIN_COST = 4  # for each element that is put together again from planes, over one operation on it
 MOST_OPERATIONS = 4000  # of one group; they take a few seconds to compile
 
 
@@ -31,9 +31,9 @@ class Step:
     stays: bool  # nothing is gained by then, so a reader of the whole result takes the original
 
     @property
-    def cells(self) -> int:
+    def planes(self) -> int:
         atoms, axes = [*self.eqn.invars, *self.eqn.outvars], [*self.split[0], *self.split[1]]
-        return max(map(cell_count, atoms, axes))
+        return max(map(plane_count, atoms, axes))
 
 
 class Group(NamedTuple):
@@ -46,7 +46,7 @@ class Group(NamedTuple):
             for step in self.steps
             if step.eqn.primitive.name in LOOKUPS
         )
-        most = max(step.cells for step in self.steps)
+        most = max(step.planes for step in self.steps)
         heading = f"short axes unrolled into up to {most} numbers for each point, all left to XLA"
         return "\n   ".join([heading, *lookups])
 
@@ -61,7 +61,7 @@ class Unrolling:
         self._steps: dict[int, Step] = {}
         self._makers: dict[Var, Step] = {}
         self._axes: dict[Var, frozenset[int]] = {}
-        self._read_cells: dict[Var, int] = {}  # the most of any stored value that it comes from
+        self._read_planes: dict[Var, int] = {}  # the most of any stored value that it comes from
         self.groups: list[Group] = []
         if any(has_short_rows(site) for site in map(site_of, eqns) if site):
             self._find()
@@ -74,24 +74,24 @@ class Unrolling:
         }
 
     @property
-    def values_in_cells(self) -> set[Var]:
+    def values_in_planes(self) -> set[Var]:
         return self.values & self._axes.keys()
 
     def program(self) -> list[JaxprEqn]:
         chosen = {id(step.eqn): step for group in self.groups for step in group.steps}
-        changed, cells = {id(step.original) for step in chosen.values()}, Cells()
+        changed, planes = {id(step.original) for step in chosen.values()}, Planes()
         for original in self._eqns:
-            start = len(cells.eqns)
+            start = len(planes.eqns)
             for eqn in self._parts(original) if id(original) in changed else [original]:
                 if step := chosen.get(id(eqn)):
-                    cells.unroll(eqn, step.split, step.stays)
+                    planes.unroll(eqn, step.split, step.stays)
                 else:
-                    cells.eqns.append(eqn)
+                    planes.eqns.append(eqn)
             if id(original) in changed:
-                cells.eqns[start:] = map(_with_kernel, cells.eqns[start:])
+                planes.eqns[start:] = map(_with_kernel, planes.eqns[start:])
         for group in self.groups:
             events.announce(group)
-        return live(cells.eqns, self._results)
+        return live(planes.eqns, self._results)
 
     def _parts(self, original: JaxprEqn) -> list[JaxprEqn]:
         return self._expansions.get(id(original), [original])
@@ -107,11 +107,11 @@ class Unrolling:
         self.groups = [Group(x) for x in self._connected(graph) if self._gains(graph, x)]
 
     def _may_expand(self, eqn: JaxprEqn) -> bool:
-        """A scatter for each cell gains only if it spares storing its indices or its updates."""
+        """A scatter for each plane gains only if it spares storing its indices or its updates."""
         if (site := site_of(eqn)) is None or site.job.output != "table":
             return True
         indices = [x for x in site.inputs.indices if isinstance(x, Var) and x in self._axes]
-        are_computed = any(self._read_cells[x] < cell_count(x, self._axes[x]) for x in indices)
+        are_computed = any(self._read_planes[x] < plane_count(x, self._axes[x]) for x in indices)
         makers = (self._makers.get(x) for x in site.inputs.flat if isinstance(x, Var))
         return are_computed or any(maker and not maker.stays for maker in makers)
 
@@ -123,15 +123,15 @@ class Unrolling:
         is_gain = eqn.primitive.name in LOOKUPS or any(link.reducer for link in split.links)
         stays = any(split.results) and not is_gain and all(maker.stays for maker in makers)
         step = self._steps[id(eqn)] = Step(eqn, original, split, stays)
-        read = max((self._cells_read(x, own) for x, own in unrolled), default=1)
+        read = max((self._planes_read(x, own) for x, own in unrolled), default=1)
         for var, axes in zip(eqn.outvars, split.results, strict=True):
             if axes:
-                self._makers[var], self._axes[var], self._read_cells[var] = step, axes, read
+                self._makers[var], self._axes[var], self._read_planes[var] = step, axes, read
 
-    def _cells_read(self, atom: Atom, axes: frozenset[int]) -> int:
-        if isinstance(atom, Var) and atom in self._read_cells:
-            return self._read_cells[atom]
-        count = cell_count(atom, axes)
+    def _planes_read(self, atom: Atom, axes: frozenset[int]) -> int:
+        if isinstance(atom, Var) and atom in self._read_planes:
+            return self._read_planes[atom]
+        count = plane_count(atom, axes)
         return count if type_of(atom).size > count else 1
 
     def _connected(self, graph: Graph) -> list[list[Step]]:
@@ -156,12 +156,12 @@ class Unrolling:
     def _gains(self, graph: Graph, group: list[Step]) -> bool:
         if not any(step.eqn.primitive.name in LOOKUPS for step in group):
             return False
-        if any(map(_may_meet_its_terms, group)) or sum(x.cells for x in group) > MOST_OPERATIONS:
+        if any(map(_may_meet_its_terms, group)) or sum(x.planes for x in group) > MOST_OPERATIONS:
             return False
         saved = joined = 0
         for step in group:
             for var in filter(self._axes.__contains__, step.eqn.outvars):
-                whole = [x for x in graph.readers(var) if not self._reads_cells(x, var)]
+                whole = [x for x in graph.readers(var) if not self._reads_planes(x, var)]
                 is_joined = not step.stays and any(x or self._are_needed for x in whole)
                 joined += type_of(var).size * is_joined
                 is_work = not (is_free(step.eqn) or step.eqn.primitive.name in MOVES)
@@ -169,7 +169,7 @@ class Unrolling:
                 saved += type_of(var).size * (is_work and is_own and not whole)
         return saved > JOIN_COST * joined
 
-    def _reads_cells(self, eqn: JaxprEqn | None, var: Var) -> bool:
+    def _reads_planes(self, eqn: JaxprEqn | None, var: Var) -> bool:
         step = self._steps.get(id(eqn))
         pairs = zip(step.eqn.invars, step.split.operands, strict=True) if step else ()
         return step is not None and all(own >= self._axes[var] for x, own in pairs if x is var)
@@ -182,7 +182,7 @@ def _may_meet_its_terms(step: Step) -> bool:
 
 
 def _with_kernel(eqn: JaxprEqn) -> JaxprEqn:
-    """The cost rule chooses for each cell's scatter. A gather is left for XLA to fuse."""
+    """The cost rule chooses for each plane's scatter. A gather is left for XLA to fuse."""
     if eqn.primitive.name != "scatter-add" or (site := site_of(as_site(eqn))) is None:
         return eqn
     producers = site.inputs.map(lambda _: STORED)

@@ -1,4 +1,4 @@
-"""Along which axes an equation is unrolled. Each position along those is a *cell*."""
+"""Along which axes an equation is unrolled. Each position along those is a *plane*."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from jaxgather._program.graph import is_laid_out
 from jaxgather._program.regions.axes import ELEMENTWISE, Link
 from jaxgather._program.regions.slots import links_with_slots
 from jaxgather._program.sites import Atom, type_of
-from jaxgather._program.unrolling.shapes import MOST_CELLS, SHORT, has_points, short_axes
+from jaxgather._program.unrolling.shapes import MOST_PLANES, SHORT, has_points, short_axes
 
 # Along the axes that these mix, they only move elements.
 MOVES = {"slice", "concatenate", "rev", "pad", "split", "stack", "unstack"}
@@ -28,7 +28,7 @@ class Split(NamedTuple):
     links: list[Link]  # those of the unrolled axes that it does not mix
 
 
-def cell_count(atom: Atom, axes: frozenset[int]) -> int:
+def plane_count(atom: Atom, axes: frozenset[int]) -> int:
     return math.prod(type_of(atom).shape[d] for d in axes)
 
 
@@ -53,7 +53,7 @@ def split_of(eqn: JaxprEqn, known: Mapping[Var, frozenset[int]], is_flat: bool) 
         axes = None if eqn.params["dimensions"] else _common_tail(shapes, wanted)
     else:
         axes, links = _along_links(eqn, shapes, wanted)
-    if not axes or not any(axes) or max(map(cell_count, atoms, axes)) > MOST_CELLS:
+    if not axes or not any(axes) or max(map(plane_count, atoms, axes)) > MOST_PLANES:
         return None
     return Split(axes[:count], axes[count:], links)
 

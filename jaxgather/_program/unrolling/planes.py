@@ -1,4 +1,4 @@
-"""Writes equations out cell by cell. Cells that are computed alike are computed once."""
+"""Writes equations out plane by plane. Planes that are computed alike are computed once."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -21,14 +21,14 @@ from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.unrolling.splits import MOVES, Split
 
-# The atoms of a value's cells. It has the value's rank, and size 1 along each axis that is whole.
-# A cell has that rank too, and size 1 along each axis that is unrolled.
+# The atoms of a value's planes. It has the value's rank, and size 1 along each axis that is whole.
+# A plane has that rank too, and size 1 along each axis that is unrolled.
 Grid = np.ndarray
 
 MOST_REPEATED_TERMS = 3  # of a sum that XLA may compute again for each of its readers
 
 
-class Cells:
+class Planes:
     def __init__(self) -> None:
         self.eqns: list[JaxprEqn] = []
         self._grids: dict[Var, Grid] = {}
@@ -102,20 +102,20 @@ class Cells:
             total = self._one(eqn, split, total, *_at(split, grids, steps)[1:])
         return [np.full(grids[0].shape, total, object)]
 
-    def _one(self, eqn: JaxprEqn, split: Split, *cells: Atom) -> Atom:
+    def _one(self, eqn: JaxprEqn, split: Split, *planes: Atom) -> Atom:
         resizes = dict.fromkeys(split.links, lambda _: 1)
-        return self._emit(eqn, id(eqn), lambda *x: bind_resized(eqn, x, resizes)[0], *cells)
+        return self._emit(eqn, id(eqn), lambda *x: bind_resized(eqn, x, resizes)[0], *planes)
 
     def _reduced(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
         reducer, axes, (grid,) = REDUCERS[eqn.primitive.name], eqn.params["axes"], grids
         dtype = type_of(eqn.outvars[0]).dtype
         wide = sum_dtype(dtype) if reducer == SUM else dtype
 
-        def reduced(*cells: jax.Array) -> jax.Array:
-            total = functools.reduce(reducer.combine, (cell.astype(wide) for cell in cells))
+        def reduced(*planes: jax.Array) -> jax.Array:
+            total = functools.reduce(reducer.combine, (plane.astype(wide) for plane in planes))
             long = [d for d in axes if total.shape[d] > 1]
             total = lax.expand_dims(reducer.reduce(total, long), long) if long else total
-            total = computed_once(total) if len(cells) > MOST_REPEATED_TERMS else total
+            total = computed_once(total) if len(planes) > MOST_REPEATED_TERMS else total
             return lax.squeeze(total, axes).astype(dtype)
 
         terms = np.moveaxis(grid, axes, range(len(axes)))
@@ -127,7 +127,7 @@ class Cells:
 
     def _reshaped(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
         (var,), (axes,) = eqn.outvars, split.results
-        return [self._as_cells_of(eqn, var, grids[0].reshape(_grid_shape(var, axes)))]
+        return [self._as_planes_of(eqn, var, grids[0].reshape(_grid_shape(var, axes)))]
 
     def _moved(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
         name, params, grid = eqn.primitive.name, eqn.params, grids[0]
@@ -150,17 +150,17 @@ class Cells:
                     like.manual_axis_type.varying, lax.broadcast(value, like.shape)
                 )
 
-            cell = self._emit(eqn, id(eqn), padding, eqn.invars[1])
-            made = [np.full(_grid_shape(eqn.outvars[0], split.results[0]), cell, object)]
+            plane = self._emit(eqn, id(eqn), padding, eqn.invars[1])
+            made = [np.full(_grid_shape(eqn.outvars[0], split.results[0]), plane, object)]
             sides = zip(params["padding_config"], grid.shape, strict=True)
             made[0][*(slice(low, low + n * (gap + 1), gap + 1) for (low, _, gap), n in sides)] = (
                 grid
             )
-        return list(map(functools.partial(self._as_cells_of, eqn), eqn.outvars, made))
+        return list(map(functools.partial(self._as_planes_of, eqn), eqn.outvars, made))
 
-    def _as_cells_of(self, at: JaxprEqn, var: Var, grid: Grid) -> Grid:
-        shape = tuple(n // cells for n, cells in zip(type_of(var).shape, grid.shape, strict=True))
-        return self._each(at, ("reshape", shape), lambda cell: lax.reshape(cell, shape), grid)
+    def _as_planes_of(self, at: JaxprEqn, var: Var, grid: Grid) -> Grid:
+        shape = tuple(n // planes for n, planes in zip(type_of(var).shape, grid.shape, strict=True))
+        return self._each(at, ("reshape", shape), lambda plane: lax.reshape(plane, shape), grid)
 
 
 def _unrolled(grid: Grid) -> frozenset[int]:
@@ -172,16 +172,16 @@ def _grid_shape(var: Var, axes: frozenset[int]) -> Shape:
 
 
 def _at(split: Split, grids: Sequence[Grid], steps: Sequence[int]) -> list[Atom]:
-    """The cell of each operand, at these steps along the links."""
-    cells = []
+    """The plane of each operand, at these steps along the links."""
+    planes = []
     for n, grid in enumerate(grids):
         along = {link.operands[n]: step for link, step in zip(split.links, steps, strict=True)}
-        cells.append(grid[tuple(along.get(d, 0) for d in range(grid.ndim))])
-    return cells
+        planes.append(grid[tuple(along.get(d, 0) for d in range(grid.ndim))])
+    return planes
 
 
-def _joined(axis: int, *cells: jax.Array) -> jax.Array:
-    return lax.concatenate(cells, axis)
+def _joined(axis: int, *planes: jax.Array) -> jax.Array:
+    return lax.concatenate(planes, axis)
 
 
 def _sliced(where: Sequence[tuple[int, int]], array: jax.Array) -> jax.Array:

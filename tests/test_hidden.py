@@ -91,11 +91,15 @@ def test_cusparse_is_kept_where_jax_would_use_it(name):
         jax.clear_caches()
 
 
-def test_a_product_with_a_vector_keeps_jaxs_own_kernel_for_bcsr():
+@pytest.mark.parametrize(("edges", "is_native"), [(EDGES, True), (50, False)])
+def test_a_bcsr_matrix_times_a_vector_follows_its_offsets_unless_it_is_tiny(edges, is_native):
     def fn(p, s, r):
-        return bcsr(p, s, r) @ p["h"][:, 0]
+        return bcsr({"e": p["e"][:edges]}, s[:edges], r[-edges:]) @ p["h"][:, 0]
 
-    assert "cpu_csr_sparse_dense" in lowered(jg.accelerate(fn), "cpu")
+    text = lowered(jg.accelerate(fn), "cpu")
+    assert bool(engines.native_calls(text)) == is_native
+    assert ("cpu_csr_sparse_dense" in text) != is_native
+    assert_allclose(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS), 1e-4, 1e-4)
 
 
 def operator(p, s, r):

@@ -235,20 +235,21 @@ def test_sums_of_rows_of_up_to_four_numbers(x64, level, dtype, width):
     expected = np.zeros((count, width), dtype)
     np.add.at(expected, ids, terms)
 
-    def sums(table, picks, weights, ids, offsets, order, terms):
+    def sums(table, picks, weights, ids, offsets, shuffled, terms):
         reduce = functools.partial(jg.gather_reduce, table, implementation="ffi")
         return (
             reduce(picks, weights, offsets=offsets),
             reduce(picks, weights, segment_ids=ids, num_segments=count),
-            reduce(picks[order], weights[order], segment_ids=ids[order], num_segments=count),
+            reduce(*shuffled[:2], segment_ids=shuffled[2], num_segments=count),
             jg.segment_sum(terms, ids, count, indices_are_sorted=True, implementation="ffi"),
             reduce(picks.reshape(-1, 5), weights.reshape(-1, 5)),
         )
 
-    args = table, picks, weights, ids, np.append(0, lengths.cumsum()), order, terms
+    shuffled = picks[order], weights[order], ids[order]
+    args = table, picks, weights, ids, np.append(0, lengths.cumsum()), shuffled, terms
     with engines.using(f"cpu/default/{level}") as engine:
         assert re.findall("native: (.*)", jg.explain(sums, *args)) == [SEGMENTS] * 5
-        *ragged, bags = engine.run(sums, *args, indexes=True)
+        *ragged, bags = engine.run(sums, *args)
     for result in ragged:
         np.testing.assert_array_equal(result, expected)
     np.testing.assert_array_equal(bags, terms.reshape(-1, 5, width).sum(1))

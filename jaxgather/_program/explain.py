@@ -70,11 +70,11 @@ def explain(
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
     was fused, the merged loops and the bytes moved. For work that runs in chunks, it gives each
-    loop, what that computes again, and the memory saved. It then lists what stood in the way of
-    each fusion, the constructs that were not entered, JAX's own gathers and scatters with the
-    reason that each was left alone, and which gradients are sparse. Nothing is run. The arguments
-    may hold `jax.ShapeDtypeStruct`s. `platform` is that of the arguments by default, and `"cuda"`
-    needs no GPU.
+    loop, what that computes again, and the memory saved. It names the lookups that were unrolled.
+    It then lists what stood in the way of each fusion, the constructs that were not entered, JAX's
+    own gathers and scatters with the reason that each was left alone, and which gradients are
+    sparse. Nothing is run. The arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of
+    the arguments by default, and `"cuda"` needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
     calls: list[_Call] = []
@@ -99,11 +99,14 @@ def explain(
         parts.append("\n   ".join(lines))
     if smaller := [call for call in calls if call not in largest]:
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
-    parts += [x.describe() for x in heard if isinstance(x, Group)]
+    groups = [x for x in heard if isinstance(x, Group)]
+    parts += map(Group.describe, groups)
     parts += [report.describe(x) for x in heard if isinstance(x, chunking.Chunked)]
     findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
     for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
-        findings[heading].append(finding)
+        lookup = finding.verdict.partition(":")[0], finding.source
+        if heading != _NOT_FUSED or not any(lookup in group.lookups for group in groups):
+            findings[heading].append(finding)
     parts += [
         _listed(heading.format(n=len(x), s="s" * (len(x) > 1)), x)
         for heading, x in findings.items()

@@ -153,18 +153,20 @@ def _sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
     partial = (x for x in loop.eqns if region.reduces(x) and not sums.adds_in_place(x))
     partial_bytes = sum(bytes_of(eqn.outvars[0]) for eqn in partial)
     room = max(budget.chunk_bytes, 0 if budget.is_given else partial_bytes / LARGEST_PARTIAL_SHARE)
-    fewest = math.ceil(count / int(min(max(count * room / max(need, 1), 1), count)))
-    length = _length(count, fewest)
+    length = _length(count, int(min(max(count * room / max(need, 1), 1), count)))
     return SizedLoop(region, loop, length, need * length // count, partial_bytes, memory.fusions)
 
 
-def _length(count: int, fewest: int) -> int:
-    """Of each of about `fewest` chunks. If it divides `count`, no entry need be masked."""
-    unit = max(n for n in ROUND_LENGTHS if n == 1 or n * ROUNDING <= count / fewest)
+def _length(count: int, longest: int) -> int:
+    """Of each chunk. If it divides `count`, no entry need be masked."""
+    if longest == count:
+        return count
+    unit = max(n for n in ROUND_LENGTHS if n == 1 or n * ROUNDING <= longest)
+    fewest = math.ceil(count / (longest // unit * unit))
     for steps in range(fewest, int(MOST_STEPS * fewest) + 1):
         if count % (steps * unit) == 0:
             return count // steps
-    return min(math.ceil(count / fewest / unit) * unit, count)
+    return math.ceil(count / fewest / unit) * unit
 
 
 def _as_equation(sized: SizedLoop) -> JaxprEqn:

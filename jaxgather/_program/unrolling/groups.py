@@ -39,16 +39,17 @@ class Step:
 class Group(NamedTuple):
     steps: list[Step]
 
+    @property
+    def lookups(self) -> list[tuple[str, str]]:
+        """The name and the source line of each."""
+        originals = (step.original for step in self.steps if step.eqn.primitive.name in LOOKUPS)
+        return [*{(wording.operation(x), wording.source(x.source_info)): None for x in originals}]
+
     def describe(self) -> str:
         """For `explain`."""
-        lookups = dict.fromkeys(
-            f"{wording.operation(step.original)} at {wording.source(step.original.source_info)}"
-            for step in self.steps
-            if step.eqn.primitive.name in LOOKUPS
-        )
         most = max(step.planes for step in self.steps)
-        heading = f"short axes unrolled into up to {most} numbers for each point, all left to XLA"
-        return "\n   ".join([heading, *lookups])
+        heading = f"short axes unrolled into up to {most} numbers for each point"
+        return "\n   ".join([heading, *(f"{name} at {line}" for name, line in self.lookups)])
 
 
 class Unrolling:

@@ -31,10 +31,10 @@ void add_by_strip(const Call& call, const Context& context, Updates updates) {
   });
 }
 
-// Whether most blocks of rows land in a few tiles, as on a mesh that is numbered in order. Those
-// tiles then stay in the cache with no sort.
+// Whether most blocks of rows land in a few tiles of their own, as on a mesh that is numbered in
+// order. Those tiles then stay in the cache with no sort.
 bool rows_are_local(const Rows& rows, const BucketTiles& tiles) {
-  int local = 0;
+  std::set<int64_t> homes;  // the last tile of each such block
   for (int sample = 0; sample < kLocalitySamples; ++sample) {
     const int64_t first = rows.count / kLocalitySamples * sample;
     std::set<int64_t> touched;
@@ -42,9 +42,9 @@ bool rows_are_local(const Rows& rows, const BucketTiles& tiles) {
       for (int t = 0; t < block.count && touched.size() <= kMostLocalTiles; ++t)
         touched.insert(greater<int64_t>(block.offsets[t], 0) >> tiles.shift);
     });
-    local += touched.size() <= kMostLocalTiles;
+    if (touched.size() <= kMostLocalTiles) homes.insert(*touched.rbegin());
   }
-  return 4 * local >= 3 * kLocalitySamples;
+  return 4 * homes.size() >= 3 * kLocalitySamples;
 }
 
 // Calls `f` with the updates as Numbers.

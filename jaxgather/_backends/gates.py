@@ -20,6 +20,7 @@ from jaxgather._backends.base import Candidate
 from jaxgather._backends.lax_forms import read
 from jaxgather._backends.places import (
     Places,
+    computed_once,
     multiplies_zeros,
     over_windows,
     places_of,
@@ -73,6 +74,7 @@ def run_gated(
     if weights is None or math.prod(job.access.batch_shape[job.access.bag_axes.stop :]) > 1:
         return _mended(job, inputs, skipped, kernel(inputs.without_gates))
     # With one weight for each slot, such a slot reads row 0 after all, and weighs it by NaN.
+    weights = computed_once(weights) if weights.size < skipped.size else weights
     is_nan = skipped & ~jnp.isfinite(weights)
     changes: dict[str, object] = {"weights": jnp.where(is_nan, np.nan, weights)}
     if inputs.mask is not None:

@@ -129,3 +129,15 @@ def with_zero_products(
     """`keep`, of the gathered array's rank, and also the slots that multiply zeros."""
     more = multiplies_zeros(job, inputs)
     return keep if keep is None or more is None else keep | over_windows(job.access, more)
+
+
+def computed_once(array: jax.Array) -> jax.Array:
+    """XLA:CPU would compute it again for each reader, and for each element of a broadcast.
+
+    It never repeats a division, so this divides by ones that it cannot recognise. JAX 0.10 would
+    drop a barrier before it fuses.
+    """
+    if not jnp.issubdtype(array.dtype, jnp.floating) or not array.ndim:
+        return array
+    steps = (lax.broadcasted_iota(array.dtype, array.shape, d) for d in range(array.ndim))
+    return array / jnp.minimum(sum(steps, 1), 1)

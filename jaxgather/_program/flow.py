@@ -10,9 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather._core.notes import STORED, UNSEEN, Reader
@@ -168,18 +166,6 @@ def is_view(eqn: JaxprEqn) -> bool:
     moved = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
     order = [d for d in eqn.params.get("permutation", moved) or () if before.shape[d] != 1]
     return (before.size, before.dtype, order) == (after.size, after.dtype, sorted(order))
-
-
-def computed_once(total: jax.Array) -> jax.Array:
-    """XLA:CPU would repeat the additions for each reader, and so store every term.
-
-    It never repeats a division, so this divides by ones that it cannot recognise. JAX 0.10 would
-    drop a barrier before it fuses.
-    """
-    if not jnp.issubdtype(total.dtype, jnp.floating) or not total.ndim:
-        return total
-    steps = (lax.broadcasted_iota(total.dtype, total.shape, d) for d in range(total.ndim))
-    return total / jnp.minimum(sum(steps, 1), 1)
 
 
 def _is_loop(eqn: JaxprEqn) -> bool:

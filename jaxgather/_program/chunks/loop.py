@@ -68,6 +68,7 @@ def run_loop(
     for var, eqn in reductions.items():
         base = base_of(eqn)
         homes[var] = homes.get(base, var) if isinstance(base, Var) else var
+    made_here = {var for eqn in loop.eqns for var in eqn.outvars}
     largest = max(type_of(var).shape[axis] for var, axis in region.axes.items())
     counter = np.dtype(np.int32 if largest + length < 2**31 else np.int64)
 
@@ -88,6 +89,9 @@ def run_loop(
 
         for eqn in loop.eqns:
             link = region.link(eqn)
+            if _is_plain_slice(eqn) and eqn.invars[0] not in made_here:
+                parts[eqn.outvars[0]] = _part_of_slice(chunk, eqn, link, whole[eqn.invars[0]])
+                continue
             operands = list(map(operand, eqn.invars, link.operands))
             if link.reducer is None:
                 made = _entries(chunk, eqn, link, operands)
@@ -144,12 +148,30 @@ def _from_bits(array: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _slice(chunk: Chunk, array: jax.Array, axis: int) -> jax.Array:
-    size = array.shape[axis]
-    part = lax.dynamic_slice_in_dim(
+    return _block(chunk, array, axis, [0] * array.ndim, array.shape)
+
+
+def _is_plain_slice(eqn: JaxprEqn) -> bool:
+    is_slice = eqn.primitive.name == "slice" and isinstance(eqn.invars[0], Var)
+    return is_slice and set(eqn.params["strides"] or ()) <= {1}
+
+
+def _part_of_slice(chunk: Chunk, eqn: JaxprEqn, link: Link, array: jax.Array) -> jax.Array:
+    """In one step, since XLA:CPU does not vectorise work on several slices of one chunk."""
+    (axis,), shape = link.operands, type_of(eqn.outvars[0]).shape
+    assert axis is not None
+    return _block(chunk, array, axis, eqn.params["start_indices"], shape)
+
+
+def _block(
+    chunk: Chunk, array: jax.Array, axis: int, corner: Sequence[int], shape: Shape
+) -> jax.Array:
+    """The chunk's entries of the block that has this first corner and shape."""
+    size, counter = shape[axis], chunk.start.dtype.type
+    part = lax.dynamic_slice(
         _as_bits(jnp.asarray(array)),
-        chunk.offset(size),
-        chunk.resized(size),
-        axis,
+        [chunk.offset(size) if d == axis else counter(n) for d, n in enumerate(corner)],
+        [chunk.resized(size) if d == axis else n for d, n in enumerate(shape)],
         allow_negative_indices=False,
     )
     return _from_bits(part, array.dtype)

@@ -94,8 +94,13 @@ class Slotwise:
         return memory_of(self.eqns, stores_for, (self.made - kept).__contains__)
 
 
-def regions_of(graph: Graph, skipped: Container[int] = ()) -> list[Slotwise]:
-    """One for each extent that the slots of some gather or scatter have, the outermost first."""
+def regions_of(
+    graph: Graph, skipped: Container[int] = (), whole: Container[int] = ()
+) -> list[Slotwise]:
+    """One for each extent that the slots of some gather or scatter have, the outermost first.
+
+    `skipped` are extents, and `whole` are the `id`s of equations that no region may hold.
+    """
     seeds: dict[int, list[Place]] = {}
     for eqn in graph.eqns:
         own: dict[int, list[Place]] = {}
@@ -106,7 +111,7 @@ def regions_of(graph: Graph, skipped: Container[int] = ()) -> list[Slotwise]:
         for extent, places in own.items():
             if extent > 1 and extent not in skipped:
                 seeds.setdefault(extent, []).extend(places)
-    axes = Axes(graph.eqns if seeds else (), links=_links)
+    axes = Axes((eqn for eqn in graph.eqns if seeds and id(eqn) not in whole), links=_links)
     found = (Slotwise(graph, axes, places, extent) for extent, places in seeds.items())
     return [region for region in found if region.count > 1 and region.eqns]
 

@@ -20,7 +20,6 @@ from jaxgather._core.access import Axis, Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Role, with_roles
 from jaxgather._core.reducers import SUM
-from jaxgather._program.flow import computed_once
 from jaxgather._program.form import lift
 from jaxgather._program.form.lift import Factor, Form, Values
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged
@@ -84,7 +83,7 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             resizes = {link: lambda _, size=size: size}
             results += bind_resized(each, primitives.varying_alike(operands), resizes)
         if link.results[0] is None:
-            return computed_once(functools.reduce(lax.add, results)).astype(dtype)
+            return places.computed_once(functools.reduce(lax.add, results)).astype(dtype)
         return lax.concatenate(results, link.results[0])
 
     dead = {"dot_general": [], "reduce_sum": eqn.invars}.get(name, [made])

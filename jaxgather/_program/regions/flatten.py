@@ -12,9 +12,9 @@ from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.primitives import varying_alike
 from jaxgather._program.constructs import called_body, open_jaxpr
-from jaxgather._program.graph import at_its_place, bind_equation, renamed, value_of
+from jaxgather._program.graph import Graph, at_its_place, bind_equation, renamed, value_of
 from jaxgather._program.inlining import CHUNKABLE, append_body, placed_at, plain_body
-from jaxgather._program.sites import Atom
+from jaxgather._program.sites import Atom, type_of
 
 
 def flattened(
@@ -26,7 +26,7 @@ def flattened(
     for eqn in eqns:
         args, body = renamed(names, eqn.invars), opened_body(eqn)
         if body is None:
-            flat.append(eqn.replace(invars=args))
+            flat += _with_transpose_apart(eqn.replace(invars=args))
             continue
         if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
             args = [_behind_barrier(flat, eqn, atom) for atom in args]
@@ -43,6 +43,19 @@ def opened_body(eqn: JaxprEqn) -> Jaxpr | None:
         return plain_body(eqn)
     body = None if eqn.primitive.name == "shard_map" else called_body(eqn)
     return None if body is None or body.constvars or not _compat.is_pure_and_plain(eqn) else body
+
+
+def _with_transpose_apart(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """A `reshape` may transpose first, as in the derivative of a product."""
+    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    if order is None or list(order) == sorted(order):
+        return [eqn]
+
+    def apart(array: jax.Array, *_sizes: jax.Array) -> jax.Array:
+        return lax.transpose(array, order).reshape(type_of(eqn.outvars[0]).shape)
+
+    rewrite = Graph([], []).rewrite(eqn, apart, eqn.invars)
+    return rewrite.eqns if rewrite else [eqn]
 
 
 def _behind_barrier(eqns: list[JaxprEqn], remat: JaxprEqn, atom: Atom) -> Atom:

@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._backends.places import computed_once
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.primitives import varying_along
+from jaxgather._core.primitives import varying_alike, varying_along
 from jaxgather._core.reducers import REDUCERS, SUM
-from jaxgather._program.flow import computed_once
 from jaxgather._program.graph import on_arguments, traced_at
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
@@ -152,10 +152,11 @@ class Planes:
 
             plane = self._emit(eqn, id(eqn), padding, eqn.invars[1])
             made = [np.full(_grid_shape(eqn.outvars[0], split.results[0]), plane, object)]
-            sides = zip(params["padding_config"], grid.shape, strict=True)
-            made[0][*(slice(low, low + n * (gap + 1), gap + 1) for (low, _, gap), n in sides)] = (
-                grid
-            )
+            sides = params["padding_config"]
+            for source in np.ndindex(grid.shape):
+                at = [low + n * (gap + 1) for n, (low, _, gap) in zip(source, sides, strict=True)]
+                if all(0 <= n < size for n, size in zip(at, made[0].shape, strict=True)):
+                    made[0][*at] = grid[source]
         return list(map(functools.partial(self._as_planes_of, eqn), eqn.outvars, made))
 
     def _as_planes_of(self, at: JaxprEqn, var: Var, grid: Grid) -> Grid:
@@ -181,7 +182,11 @@ def _at(split: Split, grids: Sequence[Grid], steps: Sequence[int]) -> list[Atom]
 
 
 def _joined(axis: int, *planes: jax.Array) -> jax.Array:
-    return lax.concatenate(planes, axis)
+    """XLA stores a plane that is broadcast. It would compute one in a `concatenate` unvectorised."""
+    shape = [len(planes) if d == axis else n for d, n in enumerate(planes[0].shape)]
+    spread = varying_alike([jnp.broadcast_to(computed_once(plane), shape) for plane in planes])
+    steps = varying_alike([lax.broadcasted_iota(np.int32, shape, axis), *spread])
+    return lax.select_n(*steps)
 
 
 def _sliced(where: Sequence[tuple[int, int]], array: jax.Array) -> jax.Array:

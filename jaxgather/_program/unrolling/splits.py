@@ -78,8 +78,7 @@ def _along_links(
         if any(shape[d] > SHORT and d not in wanted[n] for d in mixed):
             return None, []
         axes[n] |= {d for d in mixed if shape[d] > 1}
-    crops = name == "pad" and min(map(min, eqn.params["padding_config"])) < 0
-    return None if crops else axes, links
+    return axes, links
 
 
 def _axes(link: Link) -> tuple[int | None, ...]:

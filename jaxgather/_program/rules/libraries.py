@@ -1,6 +1,7 @@
 """Opens the primitives of JAX's own libraries that hide gathers and scatters."""
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -8,7 +9,15 @@ from jaxgather import _compat
 from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends.platforms import GPUS
 from jaxgather._core.notes import Checked
-from jaxgather._program.graph import Graph, Rewrite, bind_equation
+from jaxgather._program.graph import (
+    Graph,
+    Rewrite,
+    applied,
+    bind_equation,
+    live,
+    program_of,
+    run_program,
+)
 from jaxgather._program.sites import as_site, site_of, type_of
 
 
@@ -37,7 +46,7 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
     if (rewrite := graph.rewrite(eqn, expanded, eqn.invars)) is None:
         return None
     eqns, rows, dtype = [], [], type_of(eqn.outvars[0]).dtype
-    for new in map(as_site, rewrite.eqns):
+    for new in map(as_site, applied([_columns_as_slices], rewrite.eqns, eqn.outvars)):
         if site := site_of(new):
             # These matrices are padded with indices out of range, which JAX does not report.
             new = site._replace(job=site.job.with_notes(checked=Checked(0))).in_place_of(new)
@@ -58,3 +67,23 @@ def _is_plain_csr_product(eqn: JaxprEqn) -> bool:
     contracted, batch = (tuple(map(tuple, x)) for x in eqn.params["dimension_numbers"])
     is_alike = data.dtype == table.dtype == type_of(eqn.outvars[0]).dtype != bool
     return is_alike and data.ndim == 1 and (contracted, batch) == (((1,), (0,)), ((), ()))
+
+
+def _columns_as_slices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """BCOO reorders the columns of its indices with a gather, and XLA would store them all."""
+    if eqn.primitive.name != "gather":
+        return None
+    (table, indices), (result,) = map(type_of, eqn.invars), map(type_of, eqn.outvars)
+    last, numbers = table.ndim - 1, eqn.params["dimension_numbers"]
+    if numbers != lax.GatherDimensionNumbers(tuple(range(last)), (last,), (last,)):
+        return None
+    order = program_of(live(graph.eqns, eqn.invars[1:]), eqn.invars[1:])
+    if order.invars or result.shape != table.shape or indices.ndim != 2:
+        return None
+    with jax.ensure_compile_time_eval():
+        columns = np.ravel(run_program(order, [])[0]).tolist()
+
+    def reordered(array: jax.Array) -> jax.Array:
+        return lax.concatenate([lax.index_in_dim(array, n, last) for n in columns], last)
+
+    return graph.rewrite(eqn, reordered, eqn.invars[:1])

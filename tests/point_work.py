@@ -104,10 +104,11 @@ def neighbour_energy(p, cells):
 
 
 def elements(p, cells):
-    corners = p["table"][cells]
-    jacobians = jnp.einsum("eai,aj->eij", corners, np.float32([[-1, -1], [1, -1], [1, 1], [-1, 1]]))
-    areas = jacobians[:, 0, 0] * jacobians[:, 1, 1] - jacobians[:, 0, 1] * jacobians[:, 1, 0]
-    return jnp.zeros_like(p["table"]).at[cells].add(corners * (areas * p["mass"])[:, None, None])
+    slopes = np.float32([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+    strains = jnp.einsum("eai,aj->eij", p["table"][cells], slopes)
+    areas = strains[:, 0, 0] * strains[:, 1, 1] - strains[:, 0, 1] * strains[:, 1, 0]
+    forces = jnp.einsum("eij,aj,e->eai", strains, slopes, areas * p["mass"])
+    return jnp.zeros_like(p["table"]).at[cells].add(forces)
 
 
 def time_steps(p, cells):
@@ -179,7 +180,7 @@ def drawn(seed):
             lambda x: jnp.stack([x, jnp.sin(x)], axis(x)),
             lambda x: jnp.concatenate(jnp.split(x, [1], -1)[::-1], -1),
             lambda x: sum(jnp.unstack(x, axis=axis(x)))[..., None],
-            lambda x: lax.pad(x, 0.5, [(0, 0, 0)] * (x.ndim - 1) + [(1, 0, draw.randrange(2))]),
+            lambda x: lax.pad(x, 0.5, [(0, 0, 0)] * (x.ndim - 1) + [(1, -draw.randrange(2), draw.randrange(2))]),
             lambda x: x @ jnp.cos(jnp.arange(x.shape[-1] * 2.0)).reshape(-1, 2),
             lambda x: jnp.einsum("n...i,n...j->nij", x, jnp.sin(x)) / x[0].size,
             lambda x: x.cumsum(-1) + x[::-1],

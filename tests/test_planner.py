@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxgather as jg
+from benchmarks import program_sweep
 from benchmarks import programs as benchmark
 from tests import engines, h100, programs
 
@@ -163,6 +164,23 @@ def operations(fn, *args):
 )
 def test_where_nothing_gains_xla_compiles_the_same_program(cpu, fn):
     assert operations(jg.accelerate(fn), TABLE, BAGS) == operations(fn, TABLE, BAGS)
+
+
+SMALL = (
+    "weighted 1248 to 78",
+    "messages 912x3",
+    "interpolation 704x8",
+    "springs 112x32",
+    "bags 672x8",
+)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_so_it_does_for_small_programs_with_loops_and_gradients(cpu, name):
+    (work,) = (x for x in program_sweep.workloads(1, 0) if x.name.startswith(name))
+    with jax.enable_x64(work.x64):
+        args = work.inputs()
+        assert operations(work.ours, *args) == operations(work.plain[0], *args)
 
 
 def programs_of(scale):

@@ -35,6 +35,7 @@ LONG_SEGMENT = 128  # slots; from here, adding in registers beats XLA even on sc
 # We add integers of 8 and 16 bits in memory, and XLA does a small bag of them in registers.
 SHORT_INTEGER_ROW, SMALL_INTEGER_BAG = 24, 2000  # elements
 BAG_COST = 144  # of starting and finishing one bag's sum
+SPREADING_COST = 40  # for each slot; XLA spreads and weighs tiny rows faster in the cache
 # For each slot of a ragged job. Each head takes a pass of its own.
 PASS_COST = 16
 SORT_COST = 40
@@ -67,7 +68,7 @@ class CpuCosts(Costs):
         is_quantised = is_integer and dtype.itemsize == 1 and sum_dtype(job.dtype) == jnp.float32
         is_narrow_integer = is_integer and dtype.itemsize < 4 and not is_quantised
         if job.output == "weights" and job.access.segments:
-            return _ragged_dots_gain(plan, rows, is_integer)
+            return _ragged_dots_gain(plan, rows, dtype)
         is_small = plan.run < SHORT_INTEGER_ROW or plan.run * plan.bag < SMALL_INTEGER_BAG
         if is_narrow_integer and (job.access.segments or job.output == "table" or is_small):
             return Gain(why_none=f"XLA adds {dtype} faster")
@@ -94,9 +95,10 @@ def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
     return Gain(saved) if saved > 0 else Gain(why_none="XLA is faster on such small bags")
 
 
-def _ragged_dots_gain(plan: Plan, rows: Rows, is_integer: bool) -> Gain:
-    """XLA multiplies a few integers, or one float, in the loop that gathers them."""
-    if plan.run < (SHORT_DOT if is_integer else 2):
+def _ragged_dots_gain(plan: Plan, rows: Rows, dtype: np.dtype) -> Gain:
+    """XLA multiplies a few integers or float16s, or one other float, in the loop that gathers."""
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    if plan.run < (SHORT_DOT if is_integer else 2 * SHORT_DOT if dtype == jnp.float16 else 2):
         return Gain(why_none="XLA is faster on such short rows")
     return Gain(max(2 * rows.bytes - PASS_COST * rows.count, rows.bytes + 8 * rows.count))
 
@@ -166,7 +168,8 @@ def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, cache
     is_fresh = inputs.base is None and rows.table_bytes >= FRESH_TABLE_BYTES
     clearing = rows.table_bytes / 4 if is_fresh else 0
     if plan.run > 1 and (plan.bag > 1 or inputs.weights is not None):
-        return _bags_gain(plan, rows, clearing)
+        is_cheap = rows.bytes_each <= 2 * TINY_ROW_BYTES and rows.bytes <= caches.l3
+        return _bags_gain(plan, rows, clearing - is_cheap * SPREADING_COST * rows.count)
     is_list_of_rows = len(inputs.indices) == 1 and not any(loop.table for loop in plan.loops)
     if not is_list_of_rows or access.padded:
         return Gain(8 * rows.count + rows.bytes / 8 + clearing)  # XLA stores every coordinate

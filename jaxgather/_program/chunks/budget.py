@@ -15,6 +15,7 @@ from jaxgather._core.notes import Reader
 
 # Each operation of a step wakes every thread, and this much work for each repays that.
 THREAD_BYTES = 3 << 20
+LEAST_CPU_BYTES = 24 << 20  # a loop gains nothing on less, which the allocator keeps at hand
 # The time that a CPU must save, over the time that loops add. Both are rough, and memory that
 # the allocator kept is quicker to write than we assume.
 LEAST_GAIN = 1.35
@@ -71,7 +72,7 @@ def _sizes(chunk_bytes: float | None, platform: str, runs_here: bool) -> Budget:
         return Budget(memory * CHUNK_SHARE, large, large, CudaCosts.stores_for)
     caches, threads = (CACHES, _threads()) if runs_here else (Caches(), USUAL_THREADS)
     chunk = threads * max(THREAD_BYTES, 2 * caches.l2)
-    return Budget(chunk, max(2 * chunk, caches.l3 / 2), large)
+    return Budget(chunk, max(2 * chunk, caches.l3 / 2, LEAST_CPU_BYTES), large)
 
 
 def least_of_any_platform(options: Options) -> float:

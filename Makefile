@@ -16,10 +16,10 @@ demo: $(READY)
 build: $(READY)
 
 quick: $(READY) $(VENV)/with-test
-	$(RUN) -m pytest -q -n auto -m 'not slow and not toolchain' $(ARGS)
+	$(RUN) -m pytest -q -n auto --dist worksteal -m 'not slow and not toolchain' $(ARGS)
 
 test: $(READY) $(VENV)/with-test
-	$(RUN) -m pytest -q -n auto $(ARGS)
+	$(RUN) -m pytest -q -n auto --dist worksteal $(ARGS)
 
 fuzz: $(READY) $(VENV)/with-test
 	$(RUN) -m tests.fuzz $(ARGS)

@@ -14,6 +14,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 
 from jaxgather._backends import platforms
 from jaxgather._backends.cpu import CpuBackend
@@ -248,3 +249,9 @@ def threads(count):
         yield
     finally:
         CPU.set_threads(0)
+
+
+def slow_except(names, *quick):
+    """For `parametrize`. The others are left out of `make quick`, and run on one version of JAX."""
+    assert set(quick) <= set(names)
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]

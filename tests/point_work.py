@@ -20,6 +20,7 @@ from tests import spellings
 
 SIDE, ROWS = 12, 50
 CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
+PADDINGS = (1, 0, 0), (1, 0, 1), (2, -1, 0), (-1, 1, 1)
 
 
 def arguments(points, seed=0):
@@ -180,7 +181,7 @@ def drawn(seed):
             lambda x: jnp.stack([x, jnp.sin(x)], axis(x)),
             lambda x: jnp.concatenate(jnp.split(x, [1], -1)[::-1], -1),
             lambda x: sum(jnp.unstack(x, axis=axis(x)))[..., None],
-            lambda x: lax.pad(x, 0.5, [(0, 0, 0)] * (x.ndim - 1) + [(1, -draw.randrange(2), draw.randrange(2))]),
+            lambda x: lax.pad(x, 0.5, [(0, 0, 0)] * (x.ndim - 1) + [draw.choice(PADDINGS)]),
             lambda x: x @ jnp.cos(jnp.arange(x.shape[-1] * 2.0)).reshape(-1, 2),
             lambda x: jnp.einsum("n...i,n...j->nij", x, jnp.sin(x)) / x[0].size,
             lambda x: x.cumsum(-1) + x[::-1],

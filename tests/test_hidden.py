@@ -105,7 +105,7 @@ def test_a_bcsr_matrix_times_a_vector_follows_its_offsets_unless_it_is_tiny(edge
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_columns_of_bcoos_indices_are_not_gathered(transposed):
     def fn(p, s, r):
-        return p["h"].T @ bcoo(p, s, r) if transposed else bcoo(p, s, r) @ p["h"]
+        return jnp.transpose(p["h"]) @ bcoo(p, s, r) if transposed else bcoo(p, s, r) @ p["h"]
 
     assert "gather int32" not in jg.explain(jg.accelerate(fn), *ARGS)
     assert_allclose(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS), 1e-4, 1e-4)

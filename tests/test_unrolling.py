@@ -36,7 +36,7 @@ def scratch(fn, points):
     return jax.jit(fn).lower(p | longer, cells).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("use", ["values", "grad outside"])
+@pytest.mark.parametrize("use", engines.slow_except(["values", "grad outside"], "values"))
 @pytest.mark.parametrize("name", ALL)
 def test_the_result_is_the_same(name, use):
     ours, theirs = (jax.jit(USES[use](x, ALL[name])) for x in (jg.accelerate, unchanged))
@@ -54,8 +54,9 @@ def test_random_programs():
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("fn", [read, deposit])
 def test_neither_indices_nor_updates_are_stored(fn, use):
-    points = 4_000_000
-    assert scratch(USES[use](jg.accelerate, fn), points) < points * len(point_work.CORNERS) * 4 / 2
+    """Plain JAX stores two to four numbers for each corner, and twelve with gradients."""
+    points, numbers = 4_000_000, len(point_work.CORNERS) * (0.5 if use == "values" else 2)
+    assert scratch(USES[use](jg.accelerate, fn), points) < points * numbers * 4
 
 
 @pytest.mark.parametrize("name", ["cloud-in-cell deposit", "windows, edge", "windows, pad"])
@@ -65,6 +66,19 @@ def test_wild_places_and_values_that_are_not_finite(name):
     p = p | {"x": p["x"].at[: len(wild), 0].set(wild), "image": p["image"].at[0, 0, 1].set(np.inf)}
     got, expected = (jax.jit(x(ALL[name]))(p, cells) for x in (jg.accelerate, unchanged))
     assert_allclose(got, expected, 1e-4, 1e-4)
+
+
+def test_rows_that_are_also_returned_keep_their_bits():
+    def fn(p, cells):
+        rows = p["table"][cells]
+        return rows, jnp.sin(rows * p["mass"][:, None, None]).sum(1)
+
+    p, cells = ARGS
+    p = p | {"table": np.arange(p["table"].size, dtype=np.int32).view(np.float32).reshape(-1, 2)}
+    with point_work.unrolling_at_any_size():
+        assert is_unrolled(jg.accelerate(fn))
+        rows, _ = jax.jit(jg.accelerate(fn))(p, cells)
+    assert_array_equal(np.asarray(rows).view(np.int32), p["table"][cells].view(np.int32))
 
 
 def test_64_bits(x64):

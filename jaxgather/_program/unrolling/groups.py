@@ -17,7 +17,9 @@ from jaxgather._program.unrolling.expansions import expansion, has_short_rows
 from jaxgather._program.unrolling.planes import Planes
 from jaxgather._program.unrolling.splits import LOOKUPS, MOVES, Split, plane_count, split_of
 
-JOIN_COST = 4  # for each element that is put together again from planes, over one operation on it
+# For each element that is put together again from planes, over one operation on it.
+JOIN_COST = 8
+ROW_JOIN_SHARE = 1 / 4  # of that cost, if only the row of an unrolled scatter is joined
 MOST_OPERATIONS = 4000  # of one group; they take a few seconds to compile
 
 
@@ -159,12 +161,15 @@ class Unrolling:
             return False
         if any(map(_may_meet_its_terms, group)) or sum(x.planes for x in group) > MOST_OPERATIONS:
             return False
-        saved = joined = 0
+        saved = joined = 0.0
         for step in group:
             for var in filter(self._axes.__contains__, step.eqn.outvars):
                 whole = [x for x in graph.readers(var) if not self._reads_planes(x, var)]
                 is_joined = not step.stays and any(x or self._are_needed for x in whole)
-                joined += type_of(var).size * is_joined
+                is_row = all(
+                    x and x.primitive.name in LOOKUPS and id(x) in self._steps for x in whole
+                )
+                joined += type_of(var).size * is_joined * (ROW_JOIN_SHARE if is_row else 1)
                 is_work = not (is_free(step.eqn) or step.eqn.primitive.name in MOVES)
                 is_own = step.eqn is step.original or var in step.original.outvars
                 saved += type_of(var).size * (is_work and is_own and not whole)

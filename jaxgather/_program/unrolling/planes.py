@@ -16,6 +16,7 @@ from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike, varying_along
 from jaxgather._core.reducers import REDUCERS, SUM
+from jaxgather._program.chunks.measures import is_free
 from jaxgather._program.graph import on_arguments, traced_at
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
@@ -33,6 +34,7 @@ class Planes:
         self.eqns: list[JaxprEqn] = []
         self._grids: dict[Var, Grid] = {}
         self._whole: set[Var] = set()  # those of them that their own equation still makes
+        self._computed: set[Var] = set()  # the planes that hold results of arithmetic
         self._programs: dict[Hashable, ClosedJaxpr] = {}
         self._made: dict[Hashable, Atom] = {}
 
@@ -64,7 +66,20 @@ class Planes:
                 self._programs[kind] = traced_at(at, fn, args)
             eqns, (self._made[call],) = on_arguments(self._programs[kind], args)
             self.eqns += (eqn.replace(source_info=at.source_info) for eqn in eqns)
+            self._computed.update(var for x in eqns if self._computes(x) for var in x.outvars)
         return self._made[call]
+
+    def _computes(self, eqn: JaxprEqn) -> bool:
+        name = eqn.primitive.name
+        if name == "select_n" or is_free(eqn):
+            sources = eqn.invars[name == "select_n" :]
+            return all(not isinstance(x, Var) or x in self._computed for x in sources)
+        return name in ("add", "add_any", "sub", "mul", "div")
+
+    def _stored(self, at: JaxprEqn, plane: Atom) -> Atom:
+        """A plane that was only looked up is left alone, or a subnormal in it would become zero."""
+        is_computed = isinstance(plane, Var) and plane in self._computed
+        return self._emit(at, "stored", computed_once, plane) if is_computed else plane
 
     def _each(self, at: JaxprEqn, key: Hashable, fn: Callable[..., Any], *grids: Grid) -> Grid:
         emit = np.frompyfunc(functools.partial(self._emit, at, key, fn), len(grids), 1)
@@ -77,6 +92,9 @@ class Planes:
         if grid is None or (atom in self._whole and not _unrolled(grid) <= axes):
             grid = np.full([1] * len(shape), atom, object)
         for d in sorted(_unrolled(grid) - axes, reverse=True):
+            grid = np.asarray(
+                np.frompyfunc(functools.partial(self._stored, at), 1, 1)(grid), object
+            )
             join = functools.partial(_joined, d)
             grid = self._each(at, ("join", d), join, *np.split(grid, shape[d], d))
         if more := sorted(axes - _unrolled(grid)):
@@ -182,9 +200,9 @@ def _at(split: Split, grids: Sequence[Grid], steps: Sequence[int]) -> list[Atom]
 
 
 def _joined(axis: int, *planes: jax.Array) -> jax.Array:
-    """XLA stores a plane that is broadcast. It would compute one in a `concatenate` unvectorised."""
+    """By selection, since XLA would compute the planes inside a `concatenate`, unvectorised."""
     shape = [len(planes) if d == axis else n for d, n in enumerate(planes[0].shape)]
-    spread = varying_alike([jnp.broadcast_to(computed_once(plane), shape) for plane in planes])
+    spread = varying_alike([jnp.broadcast_to(plane, shape) for plane in planes])
     steps = varying_alike([lax.broadcasted_iota(np.int32, shape, axis), *spread])
     return lax.select_n(*steps)
 

@@ -90,7 +90,9 @@ def run_loop(
         for eqn in loop.eqns:
             link = region.link(eqn)
             if _is_plain_slice(eqn) and eqn.invars[0] not in made_here:
-                parts[eqn.outvars[0]] = _part_of_slice(chunk, eqn, link, whole[eqn.invars[0]])
+                parts[eqn.outvars[0]] = _part_of_slice(
+                    chunk, eqn, link, value_of(whole, eqn.invars[0])
+                )
                 continue
             operands = list(map(operand, eqn.invars, link.operands))
             if link.reducer is None:

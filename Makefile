@@ -22,6 +22,7 @@ test: $(READY) $(VENV)/with-test
 	$(RUN) -m pytest -q -n auto --dist worksteal $(ARGS)
 
 fuzz: $(READY) $(VENV)/with-test
+	$(RUN) -m pytest -q -n auto --dist worksteal --all
 	$(RUN) -m tests.fuzz $(ARGS)
 
 benchmark: $(READY) $(VENV)/with-benchmark

@@ -1,6 +1,8 @@
 import contextlib
 import gc
+import itertools
 import os
+import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Which kernel is chosen depends on these, and the tests name the kernels.
@@ -33,6 +35,8 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-by-default", action="store_true", help=engines.gpu_by_default.__doc__)
+    parser.addoption("--all", action="store_true", help="also run the cases marked fuzz")
+    parser.addoption("--sample", action="store_true", help="run a third of each test's cases")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -42,12 +46,24 @@ def default_platform(request):
         yield
 
 
-def pytest_collection_modifyitems(items):
-    """The emulator takes a minute to compile, and needs no second version of JAX."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        # The emulator takes a minute to compile, and needs no second version of JAX.
         if "emulator" in item.name:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.kernels)
+    yield  # to the selection by `-m` and `-k`
+    if not config.getoption("--all"):
+        items[:] = [item for item in items if not item.get_closest_marker("fuzz")]
+    if config.getoption("--sample"):
+        tests = itertools.groupby(items, lambda item: item.nodeid.partition("[")[0])
+        items[:] = [item for name, cases in tests for item in _sample(name, list(cases))]
+
+
+def _sample(seed, cases):
+    count = max(len(cases) // 3, min(len(cases), 2))
+    return [cases[n] for n in sorted(random.Random(seed).sample(range(len(cases)), count))]
 
 
 @pytest.fixture(params=engines.MAIN)

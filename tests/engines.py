@@ -251,7 +251,7 @@ def threads(count):
         CPU.set_threads(0)
 
 
-def slow_except(names, *quick):
-    """For `parametrize`. The others are left out of `make quick`, and run on one version of JAX."""
-    assert set(quick) <= set(names)
-    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
+def usually(names, *chosen):
+    """For `parametrize`. Only `make fuzz` runs the others."""
+    assert set(chosen) <= set(names)
+    return [x if x in chosen else pytest.param(x, marks=pytest.mark.fuzz) for x in names]

@@ -51,7 +51,7 @@ def plain(name, use):
     return compiled(USES[use](unchanged, ALL[name]))
 
 
-@pytest.mark.parametrize("use", engines.slow_except(USES, "grad outside"))
+@pytest.mark.parametrize("use", engines.usually(USES, "grad outside"))
 @pytest.mark.parametrize("name", ALL)
 def test_the_result_is_the_same_and_few_rows_are_stored(name, use):
     ours = compiled(USES[use](chunked, ALL[name]))
@@ -60,18 +60,17 @@ def test_the_result_is_the_same_and_few_rows_are_stored(name, use):
     assert scratch(ours) < (0.9 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
 
 
-@pytest.mark.parametrize("first", engines.slow_except([0, 6], 0))
+@pytest.mark.parametrize("first", engines.usually(range(0, 24, 6), 0))
 def test_random_programs_with_barriers(first):
     checked = [edge_work.check(seed) for seed in range(first, first + 6)]
     assert any(len(loops(fn, *args)) > 1 for fn, args in checked)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("use", programs.USES)
+@pytest.mark.parametrize("use", engines.usually(programs.USES, "grad inside", "vmap outside"))
 def test_the_planners_random_programs(at_any_cost, use):
     first, tiny = 300 + 8 * list(programs.USES).index(use), programs.TINY_CHUNKS
     accelerate = functools.partial(jg.accelerate, chunk_bytes=tiny)
-    traced = [programs.check(seed, use, accelerate) for seed in range(first, first + 5)]
+    traced = [programs.check(seed, use, accelerate) for seed in range(first, first + 8)]
     assert any("jaxgather_chunkable" in str(each.jaxpr) for each in traced)
 
 

@@ -46,7 +46,7 @@ def awkward(is_wild):
         yield p, np.concatenate([wild, s[4:]]), np.concatenate([r[:-4], wild])
 
 
-@pytest.mark.parametrize("use", engines.slow_except(spellings.USES, "grad inside", "grad outside"))
+@pytest.mark.parametrize("use", engines.usually(spellings.USES, "grad inside", "grad outside"))
 @pytest.mark.parametrize("name", spellings.ALL)
 def test_no_row_is_stored(name, use):
     fn, around = spellings.ALL[name], spellings.USES[use]

@@ -36,7 +36,7 @@ def scratch(fn, points):
     return jax.jit(fn).lower(p | longer, cells).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("use", engines.slow_except(["values", "grad outside"], "values"))
+@pytest.mark.parametrize("use", engines.usually(USES, "grad outside"))
 @pytest.mark.parametrize("name", ALL)
 def test_the_result_is_the_same(name, use):
     ours, theirs = (jax.jit(USES[use](x, ALL[name])) for x in (jg.accelerate, unchanged))

@@ -53,7 +53,8 @@ class SizedLoop:
         region, loop = self.region, self.loop
         written = set(loop.results) & region.made
         # A loop clears its results and then copies each chunk in. XLA would make them in place.
-        writing = sum(map(bytes_of, written)) + sum(map(bytes_of, written & region.kept))
+        # One that only a later loop reads costs as much again, since it is stored after all.
+        writing = 2 * sum(map(bytes_of, written)) + 2 * sum(map(bytes_of, written - region.kept))
         each_step = self.partial_bytes / 2 + STEP_TIME * self.fusions
         repeating = sum(map(time_of, loop.repeated))
         return repeating + writing + (self.steps - 1) * each_step

@@ -107,8 +107,11 @@ def test_the_columns_of_bcoos_indices_are_not_gathered(transposed):
     def fn(p, s, r):
         return jnp.transpose(p["h"]) @ bcoo(p, s, r) if transposed else bcoo(p, s, r) @ p["h"]
 
+    args = jax.device_put(ARGS)
+    with jax.transfer_guard("disallow"):  # so the planner runs nothing
+        result = jax.jit(jg.accelerate(fn))(*args)
     assert "gather int32" not in jg.explain(jg.accelerate(fn), *ARGS)
-    assert_allclose(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS), 1e-4, 1e-4)
+    assert_allclose(result, fn(*ARGS), 1e-4, 1e-4)
 
 
 def operator(p, s, r):

@@ -1,7 +1,7 @@
 """Opens the primitives of JAX's own libraries that hide gathers and scatters."""
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -9,15 +9,7 @@ from jaxgather import _compat
 from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends.platforms import GPUS
 from jaxgather._core.notes import Checked
-from jaxgather._program.graph import (
-    Graph,
-    Rewrite,
-    applied,
-    bind_equation,
-    live,
-    program_of,
-    run_program,
-)
+from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, live, program_of
 from jaxgather._program.sites import as_site, site_of, type_of
 
 
@@ -77,13 +69,13 @@ def _columns_as_slices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     last, numbers = table.ndim - 1, eqn.params["dimension_numbers"]
     if numbers != lax.GatherDimensionNumbers(tuple(range(last)), (last,), (last,)):
         return None
-    order = program_of(live(graph.eqns, eqn.invars[1:]), eqn.invars[1:])
-    if order.invars or result.shape != table.shape or indices.ndim != 2:
+    is_constant = not program_of(live(graph.eqns, eqn.invars[1:]), eqn.invars[1:]).invars
+    if not is_constant or result.shape != table.shape or indices.ndim != 2:
         return None
-    with jax.ensure_compile_time_eval():
-        columns = np.ravel(run_program(order, [])[0]).tolist()
 
-    def reordered(array: jax.Array) -> jax.Array:
-        return lax.concatenate([lax.index_in_dim(array, n, last) for n in columns], last)
+    def reordered(array: jax.Array, order: jax.Array) -> jax.Array:
+        starts = jnp.unstack(jnp.ravel(order))  # XLA folds them, and then the slices are static
+        columns = [lax.dynamic_index_in_dim(array, start, last) for start in starts]
+        return lax.concatenate(columns, last)
 
-    return graph.rewrite(eqn, reordered, eqn.invars[:1])
+    return graph.rewrite(eqn, reordered, eqn.invars)

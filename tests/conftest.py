@@ -19,7 +19,7 @@ if not engines.ON_GPU:
     quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 4)
-# A tenth of the time would go to pytest's deep stack in each location, and to collections.
+# A tenth of the time would go to recording pytest's deep stack in MLIR, and to garbage collection.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 20, 50)
 

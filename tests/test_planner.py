@@ -181,7 +181,7 @@ SMALL = (
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_so_it_does_for_small_programs_with_loops_and_gradients(cpu, name):
+def test_small_programs_with_loops_and_gradients_compile_as_in_plain_jax(cpu, name):
     (work,) = (x for x in program_sweep.workloads(1, 0) if x.name.startswith(name))
     with jax.enable_x64(work.x64):
         args = work.inputs()

@@ -66,10 +66,10 @@ def test_the_value_of_a_segment_in_which_no_slot_counts(engine, reduce, segments
         mask = options["indices"] != 5
         return jg.gather_reduce(table, reduce=reduce, mask=mask, **options)
 
-    expected = np.where(np.bool_(is_empty)[:, None, None], -np.inf, fn(TABLE))
+    expected = np.where(np.bool_(is_empty)[:, None, None], -np.inf, jax.jit(fn)(TABLE))
     filled = functools.partial(fn, empty_value=-np.inf)
     assert bool(engines.lowered_calls(filled, TABLE)) == (engine.name != "xla")
-    assert_allclose(jax.jit(filled)(TABLE), expected, 2e-7)  # a mean may use a reciprocal
+    assert_array_equal(jax.jit(filled)(TABLE), expected)
     assert_array_equal(*(jax.grad(lambda t, f=f: f(t).sum())(TABLE) for f in (filled, fn)))
 
 

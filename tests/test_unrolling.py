@@ -54,8 +54,8 @@ def test_random_programs():
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("fn", [read, deposit])
 def test_neither_indices_nor_updates_are_stored(fn, use):
-    """Plain JAX stores two to four numbers for each corner, and twelve with gradients."""
-    points, numbers = 4_000_000, len(point_work.CORNERS) * (0.5 if use == "values" else 2)
+    """With `grad` outside, the deposit's backward pass stores what it looks up for each corner."""
+    points, numbers = 4_000_000, len(point_work.CORNERS) * (2 if use == "grad outside" else 0.5)
     assert scratch(USES[use](jg.accelerate, fn), points) < points * numbers * 4
 
 

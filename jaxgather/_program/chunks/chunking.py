@@ -109,6 +109,7 @@ def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunk
     stages = Stages(region)
     if late := set(map(id, stages.late)):
         eqns = applied([functools.partial(_base_added_later, late)], region.graph.eqns, results)
+        # These add each base to its total. In the region, they would need a loop of their own.
         additions = {id(x) for x in eqns if not site_of(x)} - set(map(id, region.graph.eqns))
         again = regions_of(Graph(eqns, results), whole=additions)
         stages = Stages(region := next((x for x in again if x.extent == region.extent), region))

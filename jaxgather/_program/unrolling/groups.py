@@ -166,14 +166,15 @@ class Unrolling:
             for var in filter(self._axes.__contains__, step.eqn.outvars):
                 whole = [x for x in graph.readers(var) if not self._reads_planes(x, var)]
                 is_joined = not step.stays and any(x or self._are_needed for x in whole)
-                is_row = all(
-                    x and x.primitive.name in LOOKUPS and id(x) in self._steps for x in whole
-                )
-                joined += type_of(var).size * is_joined * (ROW_JOIN_SHARE if is_row else 1)
+                share = ROW_JOIN_SHARE if all(map(self._is_unrolled_lookup, whole)) else 1
+                joined += type_of(var).size * is_joined * share
                 is_work = not (is_free(step.eqn) or step.eqn.primitive.name in MOVES)
                 is_own = step.eqn is step.original or var in step.original.outvars
                 saved += type_of(var).size * (is_work and is_own and not whole)
         return saved > JOIN_COST * joined
+
+    def _is_unrolled_lookup(self, eqn: JaxprEqn | None) -> bool:
+        return eqn is not None and eqn.primitive.name in LOOKUPS and id(eqn) in self._steps
 
     def _reads_planes(self, eqn: JaxprEqn | None, var: Var) -> bool:
         step = self._steps.get(id(eqn))

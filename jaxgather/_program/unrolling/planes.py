@@ -70,14 +70,17 @@ class Planes:
         return self._made[call]
 
     def _computes(self, eqn: JaxprEqn) -> bool:
+        """Whether it does arithmetic, or only passes on constants and results of arithmetic."""
         name = eqn.primitive.name
         if name == "select_n" or is_free(eqn):
-            sources = eqn.invars[name == "select_n" :]
+            sources = eqn.invars[1:] if name == "select_n" else eqn.invars
             return all(not isinstance(x, Var) or x in self._computed for x in sources)
         return name in ("add", "add_any", "sub", "mul", "div")
 
     def _stored(self, at: JaxprEqn, plane: Atom) -> Atom:
-        """A plane that was only looked up is left alone, or a subnormal in it would become zero."""
+        """Makes XLA store a computed plane. That takes a division, which flushes subnormals, so a
+        plane that was only looked up is left alone.
+        """
         is_computed = isinstance(plane, Var) and plane in self._computed
         return self._emit(at, "stored", computed_once, plane) if is_computed else plane
 

@@ -102,6 +102,13 @@ def at_any_cost():
 
 
 @pytest.fixture
+def plan_for():
+    """Call it with a number of cores."""
+    with contextlib.ExitStack() as stack:
+        yield lambda cores: stack.enter_context(engines.planning_for(cores))
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgather._backends import platforms
+from jaxgather._backends import machine, platforms
 from jaxgather._backends.cpu import CpuBackend
 from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
@@ -249,6 +249,11 @@ def without_kernels():
     missing = CpuBackend(problem="a test has taken the kernels away")
     with mock.patch.dict(platforms.NATIVE, cpu=missing), _fresh_caches():
         yield
+
+
+def planning_for(cores):
+    """Plans as on a machine with this many cores, and a thread for each."""
+    return mock.patch.multiple(machine, cores=lambda: cores, threads=lambda: cores)
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 
 import jaxgather as jg
-from jaxgather._program.chunks import budget, peeling
+from jaxgather._program.chunks import peeling
 from jaxgather._program.unrolling import groups, shapes
-from tests import spellings
+from tests import engines, spellings
 
 SIDE, ROWS = 12, 50
 CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
@@ -38,7 +38,7 @@ def unrolling_at_any_size():
         mock.patch.object(shapes, "FEWEST_POINTS", 10),
         mock.patch.object(groups, "JOIN_COST", 0),
         mock.patch.object(peeling, "LARGEST_TAIL_FRACTION", 1 / 2),
-        mock.patch.object(budget, "_threads", lambda: 4),
+        engines.planning_for(4),
     ):
         yield
     jax.clear_caches()

@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgather._core.access import Access, Axis
+from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
@@ -144,7 +145,8 @@ def computed_once(array: jax.Array) -> jax.Array:
     repeats a division, so this divides by ones that it cannot recognise. A barrier would not do:
     JAX 0.10 drops it before fusion.
     """
-    if not jnp.issubdtype(array.dtype, jnp.floating) or not array.ndim:
-        return array
-    steps = (lax.broadcasted_iota(array.dtype, array.shape, d) for d in range(array.ndim))
-    return array / jnp.minimum(sum(steps, 1), 1)
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2 or not array.ndim:
+        return array  # few of the narrower floats could hold the count
+    wide = sum_dtype(array.dtype)
+    steps = (lax.broadcasted_iota(wide, array.shape, d) for d in range(array.ndim))
+    return array / jnp.minimum(sum(steps, 1), 1).astype(array.dtype)

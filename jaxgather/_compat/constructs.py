@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import jax
 from jax.extend import core
 
+from jaxgather._compat import ops
 from jaxgather._compat.optional import optional
 
 # The parameters of an equation. Each primitive has its own.
@@ -34,43 +35,46 @@ class Holder(enum.Enum):
     HIJAX = enum.auto()
 
 
-# The constructs in which our primitives can run, by the name of their primitive, and the parameters
-# that hold their programs.
-CONSTRUCTS: dict[str, dict[str, Holder]] = {
-    "jit": {"jaxpr": Holder.JAXPR},
-    "call": {"call_jaxpr": Holder.JAXPR},
-    "closed_call": {"call_jaxpr": Holder.JAXPR},
-    "eval_jaxpr": {"call_jaxpr": Holder.JAXPR, "jaxpr": Holder.JAXPR},
-    "scan": {"jaxpr": Holder.JAXPR},
-    "while": {"cond_jaxpr": Holder.JAXPR, "body_jaxpr": Holder.JAXPR},
-    "cond": {"branches": Holder.JAXPRS},
-    "remat2": {"jaxpr": Holder.JAXPR},
-    "shard_map": {"jaxpr": Holder.JAXPR},
-    "custom_jvp_call": {"call_jaxpr": Holder.JAXPR, "jvp_jaxpr_fun": Holder.JAXPR_THUNK},
-    "custom_vjp_call": {
+# The constructs in which our primitives can run, and the parameters that hold their programs.
+CONSTRUCTS: dict[core.Primitive, dict[str, Holder]] = {
+    ops.jit: {"jaxpr": Holder.JAXPR},
+    ops.call: {"call_jaxpr": Holder.JAXPR},
+    ops.closed_call: {"call_jaxpr": Holder.JAXPR},
+    ops.eval_jaxpr: {"call_jaxpr": Holder.JAXPR, "jaxpr": Holder.JAXPR},
+    ops.scan: {"jaxpr": Holder.JAXPR},
+    ops.while_: {"cond_jaxpr": Holder.JAXPR, "body_jaxpr": Holder.JAXPR},
+    ops.cond: {"branches": Holder.JAXPRS},
+    ops.remat2: {"jaxpr": Holder.JAXPR},
+    ops.shard_map: {"jaxpr": Holder.JAXPR},
+    ops.custom_jvp_call: {"call_jaxpr": Holder.JAXPR, "jvp_jaxpr_fun": Holder.JAXPR_THUNK},
+    ops.custom_vjp_call: {
         "call_jaxpr": Holder.JAXPR,
         "fwd_jaxpr_thunk": Holder.JAXPR_THUNK,
         "bwd": Holder.BACKWARD_RULE,
     },
-    "remat_opt": {"fwd_jaxpr": Holder.JAXPR},
-    "custom_vmap_call": {"call": Holder.JAXPR},
-    "linear_call": {"callee": Holder.JAXPR},
-    "call_hi_primitive": {"_prim": Holder.HIJAX},
-    "custom_linear_solve": {"jaxprs": Holder.JAXPRS},
-    "linear_solve": {"static": Holder.JAXPRS},  # Lineax's, whose operators hold their programs
+    ops.remat_opt: {"fwd_jaxpr": Holder.JAXPR},
+    ops.custom_vmap_call: {"call": Holder.JAXPR},
+    ops.linear_call: {"callee": Holder.JAXPR},
+    ops.call_hi_primitive: {"_prim": Holder.HIJAX},
+    ops.custom_linear_solve: {"jaxprs": Holder.JAXPRS},
 }
 
 
 def programs_held(eqn: core.JaxprEqn) -> dict[str, Holder]:
     """The parameters of `eqn` that hold inner programs in which our primitives can run.
 
-    Under `vmap`, Equinox wraps its own primitives in a `vprim`, which this looks through.
+    Lineax's solve holds them in its operator. Under `vmap`, Equinox wraps it in a `vprim`.
     """
-    name, params = eqn.primitive.name, eqn.params
-    while name == "vprim" and "prim" in params:
-        name, params = params["prim"].name, dict(params["params"])
-    is_mapped_solve = name == "linear_solve" and params is not eqn.params
-    return {"params": Holder.JAXPRS} if is_mapped_solve else CONSTRUCTS.get(eqn.primitive.name, {})
+    op, params = eqn.primitive, eqn.params
+    while ops.is_defined_in("equinox.internal._primitive", op) and "prim" in params:
+        op, params = params["prim"], dict(params["params"])
+    if ops.is_defined_in("lineax._solve", op):
+        return {"static" if op is eqn.primitive else "params": Holder.JAXPRS}
+    return CONSTRUCTS.get(eqn.primitive, {})
+
+
+def is_pallas_call(op: core.Primitive) -> bool:
+    return ops.is_defined_in("jax._src.pallas.pallas_call", op)
 
 
 # The primitives of `jax.experimental.sparse` that JAX lowers to gathers and scatters.
@@ -80,16 +84,32 @@ EXPANSIONS = {
 }
 
 
-def expansion_of(name: str) -> Callable[..., jax.Array] | None:
+def _sparse_module(op: core.Primitive) -> str:
+    return f"jax.experimental.sparse.{op.name.partition('_')[0]}"
+
+
+def is_sparse_operation(op: core.Primitive) -> bool:
+    return ops.is_defined_in(_sparse_module(op), op)
+
+
+def can_expand(op: core.Primitive) -> bool:
+    return op.name in EXPANSIONS and is_sparse_operation(op)
+
+
+def is_bcsr_product(op: core.Primitive) -> bool:
+    return op.name == "bcsr_dot_general" and is_sparse_operation(op)
+
+
+def expansion_of(op: core.Primitive) -> Callable[..., jax.Array] | None:
     """JAX's own function for one of `EXPANSIONS`. It takes the equation's parameters."""
-    return optional(f"jax.experimental.sparse.{name.partition('_')[0]}", f"_{name}_impl")
+    return optional(_sparse_module(op), f"_{op.name}_impl") if can_expand(op) else None
 
 
-def uses_cusparse(name: str) -> bool:
+def uses_cusparse(op: core.Primitive) -> bool:
     """Whether JAX may give one of `EXPANSIONS` to a library on GPUs."""
-    if name.endswith("dot_general"):
+    if op.name.endswith("dot_general"):
         return bool(getattr(jax.config, "jax_bcoo_cusparse_lowering", True))
-    return not name.startswith("bc")
+    return not op.name.startswith("bc")
 
 
 # What the same constructs become under jax_scan3, jax_remat3, jax_custom_jvp3 and jax_custom_vjp3.
@@ -111,7 +131,7 @@ HIJAX_CONSTRUCTS: dict[str, dict[str, Holder]] = {
 class Wrapped(Protocol):
     """A Python function, as an equation holds it."""
 
-    debug_info: object
+    debug_info: core.DebugInfo
 
     def call_wrapped(self, *args: object) -> Any: ...
 

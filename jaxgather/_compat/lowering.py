@@ -121,12 +121,6 @@ def set_lowering_rule(primitive: Primitive, rule: Callable[..., Sequence[ir.Valu
     register(primitive, lower, **({"cacheable": False} if is_offered else {}))
 
 
-def is_offloaded() -> bool:
-    """Whether the equation being lowered is inside `compute_on("device_host")` or the like."""
-    setting = optional("jax._src.config", "compute_on_context_manager")
-    return setting is not None and setting.value in ("device_host", "tpu_sparsecore")
-
-
 def jax_partitions() -> bool:
     """Whether JAX itself splits programs over Explicit axes, in place of XLA's partitioner."""
     return bool(getattr(jax.config, "jax_partitioning", False))

@@ -143,11 +143,16 @@ def results_depending_on(body: Jaxpr, flags: Sequence[bool]) -> list[bool]:
 
 
 def vmap_like(
-    axis: Any, fn: Callable[..., Any], in_axes: Sequence[int | None]
+    axis: Any, fn: Callable[..., Any], in_axes: Sequence[int | None], out_axes: object
 ) -> Callable[..., Any]:
     """Maps `fn` with the same axis as the `vmap` that a batching rule was called for."""
     return jax.vmap(
-        fn, in_axes, axis_name=axis.name, axis_size=axis.size, spmd_axis_name=axis.spmd_name
+        fn,
+        in_axes,
+        out_axes,
+        axis_name=axis.name,
+        axis_size=axis.size,
+        spmd_axis_name=axis.spmd_name,
     )
 
 

@@ -1,9 +1,27 @@
 """Number types, and casts between them."""
 
+import contextlib
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+_WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
+
+
+def needs_x64(arrays: Iterable[object]) -> bool:
+    """Whether x64 is off, and yet one of these arrays or types has 64 bits."""
+    return not jax.enable_x64.value and any(getattr(x, "dtype", None) in _WIDE for x in arrays)
+
+
+def allowing(arrays: Iterable[object]) -> contextlib.AbstractContextManager[object]:
+    """A context in which these arrays keep their types.
+
+    An equation does not record that it was traced under `jax.enable_x64`. Only its types show that.
+    """
+    return jax.enable_x64(True) if needs_x64(arrays) else contextlib.nullcontext()
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:

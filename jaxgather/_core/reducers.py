@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgather._compat import ops
 from jaxgather._core.dtypes import bit_width
 
 Map = Callable[[jax.Array], jax.Array]
@@ -104,11 +105,12 @@ MAX = Extreme("max", jnp.maximum, -np.inf)
 MIN = Extreme("min", jnp.minimum, np.inf)
 PRODUCT = Reducer("prod", jnp.multiply, 1)
 
-# By the name of JAX's primitive. Only sums and extremes can be jobs.
+# Only sums and extremes can be jobs.
 REDUCERS = {
-    f"reduce_{reducer.name}": reducer
-    for reducer in (
-        *(SUM, MAX, MIN, PRODUCT),
-        *(Reducer("and", jnp.bitwise_and, -1), Reducer("or", jnp.bitwise_or, 0)),
-    )
+    ops.reduce_sum: SUM,
+    ops.reduce_max: MAX,
+    ops.reduce_min: MIN,
+    ops.reduce_prod: PRODUCT,
+    ops.reduce_and: Reducer("and", jnp.bitwise_and, -1),
+    ops.reduce_or: Reducer("or", jnp.bitwise_or, 0),
 }

@@ -1,6 +1,5 @@
 """The lowering rules of our primitives: each completes the notes, chooses a kernel and emits it."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -16,6 +15,7 @@ from jaxgather._backends.platforms import native_backend
 from jaxgather._compat import Equation, ShapedArray
 from jaxgather._core import compact, primitives, specs
 from jaxgather._core.access import Output
+from jaxgather._core.dtypes import allowing
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
@@ -82,8 +82,7 @@ def _lower(
                 result = running.run_on_mesh(on_platform, plain, inputs, sharding)
         return result if factor is None else result * factor
 
-    with jax.enable_x64() if places.needs_int64(job.access) else contextlib.nullcontext():
-        results = _emit(equation, job, target, run_on, values, avals)
+    results = _emit(equation, job, target, run_on, values, avals)
     return reuse.with_repeats_merged(results, values.flat) if target.is_auto_sharded else results
 
 
@@ -123,12 +122,14 @@ def _emit(
             *flat, **{p: functools.partial(run_on, p) for p in platforms}
         )
 
+    lowered = run
     if running.observer.get() is None:  # equal layers of a model are traced once
         key = "jaxgather", job, values.roles, target, equation.result, tuple(platforms)
         if key not in equation.memo:
             equation.memo[key] = jax.jit(run, inline=_compat.INLINE_WHILE_TRACING)
-        return equation.emit(equation.memo[key], values.flat, avals.flat)
-    return equation.emit(run, values.flat, avals.flat)
+        lowered = equation.memo[key]
+    with jax.enable_x64() if places.needs_int64(job.access) else allowing([job, *avals.flat]):
+        return equation.emit(lowered, values.flat, avals.flat)
 
 
 def _partition(

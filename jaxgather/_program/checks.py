@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxgather import _compat
 from jaxgather._compat import ShapedArray
-from jaxgather._program.graph import run_equations
+from jaxgather._program.binding import run_equations
 
 _ORIGINAL = Primitive("jaxgather_original")
 _ORIGINAL.multiple_results = True  # it has no results, so JAX drops it before lowering

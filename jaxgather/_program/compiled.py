@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ClosedJaxpr
+from jaxgather._compat import ClosedJaxpr, ops
 from jaxgather._program.checks import is_original
 from jaxgather._program.constructs import open_jaxpr
 
@@ -72,7 +72,7 @@ def _key_of(jaxpr: Jaxpr) -> Hashable:
 
 def _key_of_params(eqn: JaxprEqn) -> Hashable:
     """Leaves out custom derivative rules, which are new at each trace and never run eagerly."""
-    is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+    is_custom = eqn.primitive in (ops.custom_jvp_call, ops.custom_vjp_call)
     names = ["call_jaxpr"] if is_custom else sorted(eqn.params)
     return tuple((name, _key_of_value(eqn.params[name])) for name in names)
 

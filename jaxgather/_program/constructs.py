@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ClosedJaxpr, Holder, Params, Wrapped
+from jaxgather._compat import ClosedJaxpr, Holder, Params, Wrapped, ops
 from jaxgather._program.tracing import TracedCall
 
 AnyJaxpr = TypeVar("AnyJaxpr", bound=Jaxpr | ClosedJaxpr)
@@ -34,9 +34,9 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
 
 def called_body(eqn: JaxprEqn) -> Jaxpr | None:
     """The program that `eqn` runs once on its operands, if it is a call that XLA will inline."""
-    if eqn.primitive.name in ("scan", "while", "cond"):
+    if eqn.primitive in (ops.scan, ops.while_, ops.cond):
         return None
-    for name, holder in _compat.CONSTRUCTS.get(eqn.primitive.name, {}).items():
+    for name, holder in _compat.CONSTRUCTS.get(eqn.primitive, {}).items():
         if holder is Holder.JAXPR and eqn.params.get(name) is not None:
             body = open_jaxpr(eqn.params[name])
             fits = (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))
@@ -51,7 +51,7 @@ def is_stacked(outer: Var | Literal, inner: Var | Literal) -> bool:
 
 def is_plain_scan(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a `scan` of known, nonzero length with results and no effects or consts."""
-    if eqn.primitive.name != "scan" or eqn.effects or not isinstance(eqn.params["length"], int):
+    if eqn.primitive is not ops.scan or eqn.effects or not isinstance(eqn.params["length"], int):
         return False
     return (
         bool(eqn.outvars and eqn.params["length"]) and not open_jaxpr(eqn.params["jaxpr"]).constvars

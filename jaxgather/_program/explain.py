@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxgather import _compat
 from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
+from jaxgather._compat import ops
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
@@ -20,6 +21,7 @@ from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import running
 from jaxgather._dispatch.choice import Choice
 from jaxgather._program import events, inlining, wording
+from jaxgather._program.borders import with_borders
 from jaxgather._program.chunks import chunking, report
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.flow import Boundary
@@ -35,6 +37,7 @@ from jaxgather._program.wording import counted, typed
 
 MOST_IN_FULL = 10  # distinct calls shown in detail; the rest are listed by kernel or reason
 
+_WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
 _HEADINGS = _NOT_FUSED, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
     "{n} not fused, with a row for each slot",
     "{n} construct{s} not entered",
@@ -180,7 +183,7 @@ def _findings(
     if is_planned := any(site and site.job.notes.is_planned for site in map(site_of, eqns)):
         # Planning the program again reproduces the reasons why rules refused it.
         boundary = Boundary.around(jaxpr, STORED, Reader.MEMORY)
-        refusals = Planner().drafted(jaxpr, eqns, results, boundary).refusals
+        refusals = Planner().drafted(jaxpr, with_borders(eqns), results, boundary).refusals
     for own in eqns:
         eqn, name = own if call is None else placed_at(call, jaxpr, own), own.primitive.name
         source = functools.partial(_Call, "", source=wording.source(eqn.source_info))
@@ -192,10 +195,10 @@ def _findings(
             closed = within and f"accelerate does not enter {within}"
             reason = why_unsupported(eqn) or closed or "it is outside accelerate"
             yield _LEFT_ALONE, source(f"{name}: {reason}")
-        elif name in _compat.EXPANSIONS:
+        elif _compat.can_expand(eqn.primitive):
             reason = "it is outside accelerate, or JAX's own way of running it is kept"
             yield _NOT_ENTERED, source(f"{name}: {reason}")
-        elif (programs and not is_entered) or name.startswith(("bcoo_", "bcsr_", "coo_", "csr_")):
+        elif (programs and not is_entered) or _compat.is_sparse_operation(eqn.primitive):
             yield _NOT_ENTERED, source(f"{name}: it is not known to be safe, or to gain")
         if found := verdict_of(eqn):
             yield _GRADIENTS, _Call("", found[0], found[1])
@@ -210,8 +213,7 @@ def _programs_in(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:
     if branches := eqn.params.get("branches_platforms"):  # the default comes last, as None
         pairs = zip(programs, branches, strict=True)
         return [program for program, own in pairs if own is None or platform in own][:1]
-    is_combiner = eqn.primitive.name.startswith(("scatter", "reduce", "select_and_scatter"))
-    return [] if is_combiner else programs
+    return [] if is_jax_indexing(eqn) or eqn.primitive in _WITH_COMBINERS else programs
 
 
 def _listed(heading: str, calls: Iterable[_Call]) -> str:

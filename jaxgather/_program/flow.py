@@ -11,34 +11,35 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
+from jaxgather import _compat
+from jaxgather._compat import ops
 from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._program.borders import BORDER
 from jaxgather._program.constructs import called_body, is_stacked, open_jaxpr
 from jaxgather._program.graph import live
 from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
 
 NO_READER = Reader(0)
-CHUNK_LOOP = "jaxgather_loop"  # the name of a loop in `chunks/`, before it is traced
+CHUNK_LOOP = Primitive("jaxgather_loop")  # stands for a loop in `chunks/`, until it is traced
 _ANY_FUSION = Reader.ELEMENTWISE | Reader.ADDITION
 
 # These move no data, so the result shares its operand's buffer.
-_VIEWS = {
-    *("reshape", "squeeze", "copy", "stop_gradient", "name", "pvary", "sharding_constraint"),
-    *("broadcast_in_dim", "transpose", "convert_element_type", "reduce_sum"),  # if `is_view` agrees
-}
+_VIEWS = ops.named(
+    "reshape squeeze copy stop_gradient name pvary sharding_constraint",
+    "broadcast_in_dim transpose convert_element_type reduce_sum",  # if `is_view` agrees
+)
 # These take their operands from memory, and leave their results there.
-_UNFUSED = {
-    *("while", "cond", "scan", "sort", "top_k", "fft", "conv_general_dilated", "ffi_call"),
-    *("pallas_call", "pure_callback", "io_callback", "optimization_barrier", "cholesky", "lu"),
-    *("triangular_solve", "eigh", "svd", "geqrf", "custom_linear_solve", "all_gather"),
-    *("all_gather_invariant", "all_to_all", "ppermute", "psum", "psum_invariant", "reduce_scatter"),
-    CHUNK_LOOP,
-}
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "cumsum", "cummax", "cummin", "cumprod"}
+_UNFUSED = {CHUNK_LOOP} | ops.named(
+    "while cond scan sort top_k fft conv_general_dilated ffi_call pure_callback io_callback",
+    "optimization_barrier cholesky lu triangular_solve eigh svd geqrf custom_linear_solve",
+    "all_gather all_gather_invariant all_to_all ppermute psum psum_invariant reduce_scatter",
+)
+_REDUCTIONS = ops.named("reduce_sum reduce_max reduce_min cumsum cummax cummin cumprod")
 # These may fuse with their operands, but their results are stored.
-_STORING = {*_REDUCTIONS, "dot_general", "argmax", "argmin", "dynamic_update_slice"}
-_SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+_STORING = _REDUCTIONS | ops.named("dot_general argmax argmin dynamic_update_slice")
+_SLICES = ops.named("slice dynamic_slice split unstack")
 
 
 class Source(NamedTuple):
@@ -106,13 +107,13 @@ class Flow:
 
     def inside(self, eqn: JaxprEqn, body: Jaxpr) -> Boundary:
         """The boundary of one of the programs that `eqn` holds."""
-        name = eqn.primitive.name
+        op = eqn.primitive
         if platforms := eqn.params.get("branches_platforms"):
             own = platforms[[open_jaxpr(each) for each in eqn.params["branches"]].index(body)]
             return Boundary.around(body, STORED, Reader.MEMORY)._replace(platforms=own or ())
-        if name == "scan":
+        if op is ops.scan:
             sources, readers = self._inside_scan(eqn, body)
-        elif name == "while" or (name == "cond" and not self.is_constant(eqn.invars[0])):
+        elif op is ops.while_ or (op is ops.cond and not self.is_constant(eqn.invars[0])):
             return Boundary.around(body, STORED, Reader.MEMORY)
         elif body is called_body(eqn):
             sources = list(map(self._passed, eqn.invars))
@@ -160,10 +161,10 @@ class Flow:
 
 
 def is_view(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name not in _VIEWS:
-        return False
+    if eqn.primitive not in _VIEWS:
+        return eqn.primitive is BORDER
     before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
-    moved = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
+    moved = eqn.params.get("dimensions") if eqn.primitive is ops.reshape else None
     order = [d for d in eqn.params.get("permutation", moved) or () if before.shape[d] != 1]
     return (before.size, before.dtype, order) == (after.size, after.dtype, sorted(order))
 
@@ -175,7 +176,9 @@ def _is_loop(eqn: JaxprEqn) -> bool:
 
 
 def _is_unfused(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _UNFUSED and (eqn.primitive.name != "scan" or _is_loop(eqn))
+    if eqn.primitive is ops.scan:
+        return _is_loop(eqn)
+    return eqn.primitive in _UNFUSED or _compat.is_pallas_call(eqn.primitive)
 
 
 def stores_result(eqn: JaxprEqn) -> bool:
@@ -191,18 +194,17 @@ def readers_of(eqn: JaxprEqn) -> list[Reader]:
 def _producers(eqn: JaxprEqn) -> list[str]:
     if (body := called_body(eqn)) is not None:
         return _summary(body).producers
-    name = eqn.primitive.name
+    op = eqn.primitive
     if site := site_of(eqn):
         return ["a gather" if site.job.only_copies else STORED]
-    is_scatter = is_jax_indexing(eqn) and name != "gather"
-    return [STORED if _is_unfused(eqn) or name in _STORING or is_scatter else name] * len(
-        eqn.outvars
-    )
+    is_scatter = is_jax_indexing(eqn) and op is not ops.gather
+    is_stored = _is_unfused(eqn) or op in _STORING or is_scatter
+    return [STORED if is_stored else op.name] * len(eqn.outvars)
 
 
 def _readers(eqn: JaxprEqn, site: Site | None, in_part: bool) -> list[Reader]:
     """How `eqn` reads each operand. `in_part` says that only a part of its result is read."""
-    name, count = eqn.primitive.name, len(eqn.invars)
+    op, count = eqn.primitive, len(eqn.invars)
     fused = Reader.PART if in_part else Reader.ELEMENTWISE
     if site is not None:
         access = site.job.access
@@ -216,13 +218,13 @@ def _readers(eqn: JaxprEqn, site: Site | None, in_part: bool) -> list[Reader]:
         return [Reader.MEMORY] * count
     if is_jax_indexing(eqn):
         return (
-            [Reader.PART, fused] if name == "gather" else [Reader.MEMORY, *[Reader.REDUCTION] * 2]
+            [Reader.PART, fused] if op is ops.gather else [Reader.MEMORY, *[Reader.REDUCTION] * 2]
         )
-    if name in _SLICES:
+    if op in _SLICES:
         return [Reader.PART] * count
-    if name in _STORING:
+    if op in _STORING:
         return [_reduction_kind(eqn)] * count
-    if name in ("add", "add_any") and len({type_of(atom).shape for atom in eqn.invars}) == 1:
+    if op in (ops.add, ops.add_any) and len({type_of(atom).shape for atom in eqn.invars}) == 1:
         return [Reader.ADDITION | fused] * count if not in_part else [fused] * count
     return [fused] * count
 
@@ -230,8 +232,8 @@ def _readers(eqn: JaxprEqn, site: Site | None, in_part: bool) -> list[Reader]:
 def _reduction_kind(eqn: JaxprEqn) -> Reader:
     if not jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating):
         return Reader.ELEMENTWISE
-    if eqn.primitive.name != "dot_general":
-        return Reader.REDUCTION if eqn.primitive.name in _REDUCTIONS else Reader.ELEMENTWISE
+    if eqn.primitive is not ops.dot_general:
+        return Reader.REDUCTION if eqn.primitive in _REDUCTIONS else Reader.ELEMENTWISE
     # If one dimension of a matrix product is 1, XLA emits a multiplication and a sum instead.
     contracted, batch = eqn.params["dimension_numbers"]
     shapes = [type_of(atom).shape for atom in eqn.invars]

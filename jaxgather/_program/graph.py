@@ -1,8 +1,7 @@
 """One level of a program as the rules see it: who makes each value, and who reads it."""
 
 import collections
-import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ClosedJaxpr
+from jaxgather._compat import ClosedJaxpr, ops
+from jaxgather._core.dtypes import allowing
+from jaxgather._program.binding import types_in
 from jaxgather._program.inlining import append_body
 from jaxgather._program.sites import Atom, type_of
 
@@ -21,7 +22,7 @@ from jaxgather._program.sites import Atom, type_of
 # An axis of size 1 has None.
 Labels = tuple[int | None, ...]
 
-_SELECTIONS = ("slice", "squeeze", "reshape", "unstack", "broadcast_in_dim", "convert_element_type")
+_SELECTIONS = ops.named("slice squeeze reshape unstack broadcast_in_dim convert_element_type")
 
 
 class Labelled(NamedTuple):
@@ -67,45 +68,8 @@ def program_of(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> Jaxpr:
     return Jaxpr([], list(inputs), list(results), list(eqns), effects, about)
 
 
-def run_program(program: Jaxpr, args: Sequence[Any]) -> list[jax.Array]:
-    return jaxpr_as_fun(ClosedJaxpr(program, ()))(*args)
-
-
 def renamed(names: Mapping[Var, Atom], atoms: Iterable[Atom]) -> list[Atom]:
     return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
-
-
-def value_of(values: Mapping[Var, Any], atom: Atom) -> Any:
-    return values[atom] if isinstance(atom, Var) else atom.val
-
-
-def bind_equation(eqn: JaxprEqn, operands: Sequence[object]) -> Sequence[jax.Array]:
-    with in_context_of(eqn):
-        made = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return made if eqn.primitive.multiple_results else [made]
-
-
-def run_equations(
-    eqns: Iterable[JaxprEqn],
-    values: dict[Var, Any],
-    bind: Callable[[JaxprEqn, list[Any]], Sequence[Any]] = bind_equation,
-) -> dict[Var, Any]:
-    """Adds the results of `eqns` to `values`."""
-    for eqn in eqns:
-        results = bind(eqn, [value_of(values, atom) for atom in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
-    return values
-
-
-@contextlib.contextmanager
-def in_context_of(eqn: JaxprEqn) -> Iterator[None]:
-    """A context that gives traced equations the source line, name stack and mesh of `eqn`."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-    ):
-        yield
 
 
 class Graph:
@@ -119,10 +83,10 @@ class Graph:
                 if isinstance(atom, Var):
                     self._readers[atom].append(reader)
 
-    def maker(self, atom: Atom, *names: str) -> JaxprEqn | None:
-        """The equation that makes `atom`, if its primitive has one of any `names` given."""
+    def maker(self, atom: Atom, *among: Primitive) -> JaxprEqn | None:
+        """The equation that makes `atom`, if its primitive is `among` any that are given."""
         eqn = self._makers.get(atom) if isinstance(atom, Var) else None
-        return eqn if eqn is not None and (not names or eqn.primitive.name in names) else None
+        return eqn if eqn is not None and (not among or eqn.primitive in among) else None
 
     def is_read_once(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and len(self._readers[atom]) == 1
@@ -161,7 +125,7 @@ class Graph:
         source = self.origin(Labelled.of(atom)).atom
         if isinstance(source, Literal):
             return None if np.ndim(source.val) else np.asarray(source.val, type_of(source).dtype)
-        if cast := self.maker(source, "convert_element_type"):
+        if cast := self.maker(source, ops.convert_element_type):
             inner = self.constant(cast.invars[0])
             dtype = type_of(source).dtype
             # NumPy and XLA may cast other numbers differently.
@@ -208,16 +172,16 @@ class Graph:
 
 def _operand_labels(eqn: JaxprEqn, labels: Labels) -> Sequence[int | None] | None:
     """The labels of `eqn`'s operand, given its result's, if it only moves, adds or drops axes."""
-    name, params = eqn.primitive.name, eqn.params
-    if name == "broadcast_in_dim":
+    op, params = eqn.primitive, eqn.params
+    if op is ops.broadcast_in_dim:
         return [labels[d] for d in params["broadcast_dimensions"]]
-    if name == "transpose":
+    if op is ops.transpose:
         return [labels[d] for d in np.argsort(params["permutation"])]
-    if name not in ("reshape", "squeeze", "copy", "pvary", "convert_element_type"):
+    if op not in (ops.reshape, ops.squeeze, ops.copy, ops.pvary, ops.convert_element_type):
         return None
     before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
     long_axes = [[n for n in aval.shape if n != 1] for aval in (before, after)]
-    transposes = name == "reshape" and params["dimensions"] is not None
+    transposes = op is ops.reshape and params["dimensions"] is not None
     if long_axes[0] != long_axes[1] or before.dtype != after.dtype or transposes:
         return None
     kept = (label for label, n in zip(labels, after.shape, strict=True) if n != 1)
@@ -252,7 +216,11 @@ def applied(
 
 def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> ClosedJaxpr:
     given = list(map(type_of, args))
-    with at.ctx.manager, source_info_util.user_context(at.source_info.traceback):
+    with (
+        at.ctx.manager,
+        source_info_util.user_context(at.source_info.traceback),
+        allowing([*given, *types_in([at])]),
+    ):
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
         with _compat.tracking_varying_axes(any(a.manual_axis_type.varying for a in given)):
@@ -263,7 +231,8 @@ def on_arguments(program: ClosedJaxpr, args: Sequence[Atom]) -> tuple[list[Jaxpr
     """A fresh copy of `program`'s equations, applied to `args`, and their results."""
     eqns, constants = list[JaxprEqn](), list[Atom]()
     for value in program.consts:  # wrap each in a `jit`: the enclosing jaxpr cannot gain consts
-        holder = jax.make_jaxpr(jax.jit(lambda value=value: value))()
+        with allowing([value]):
+            holder = jax.make_jaxpr(jax.jit(lambda value=value: value))()
         constants += append_body(eqns, holder.jaxpr, [])
     results = append_body(eqns, program.jaxpr, [*constants, *args], is_copy=True)
     return live(eqns, results), results

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 
+from jaxgather import _compat
+from jaxgather._compat import ops
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.sites import Atom, can_be_site
 
 # `jnp.where`, `jnp.einsum` and the like are calls of up to about this many equations. A larger call
 # with no site is not inlined if it is used more than once, since JAX then lowers it only once.
 SMALL_CALL = 24
-CHUNKABLE = "jaxgather_chunkable"  # the call that `chunks/primitive.py` defines
+CHUNKABLE = Primitive("jaxgather_chunkable")  # the call whose rules are in `chunks/`
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _HOLDS_SITE: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
@@ -29,7 +31,7 @@ def holds_site(jaxpr: Jaxpr) -> bool:
 
 
 def _is_or_holds_site(eqn: JaxprEqn) -> bool:
-    body = open_jaxpr(eqn.params["jaxpr"]) if eqn.primitive.name == "scan" else plain_body(eqn)
+    body = open_jaxpr(eqn.params["jaxpr"]) if eqn.primitive is ops.scan else plain_body(eqn)
     return can_be_site(eqn) or (body is not None and holds_site(body))
 
 
@@ -61,7 +63,7 @@ def append_body(
     uses = collections.Counter(inners)
     for eqn, inner in zip(body.eqns, inners, strict=True):
         placed = eqn if call is None else placed_at(call, body, eqn)
-        is_once = (runs_once and uses[inner] == 1) or eqn.primitive.name == CHUNKABLE
+        is_once = (runs_once and uses[inner] == 1) or eqn.primitive is CHUNKABLE
         if inner is not None and (is_once or len(inner.eqns) <= SMALL_CALL or holds_site(inner)):
             results = append_body(eqns, inner, renamed(eqn.invars), placed, True, is_once)
         else:
@@ -72,8 +74,8 @@ def append_body(
     return renamed(body.outvars)
 
 
-def is_jaxs_own(body: Jaxpr) -> bool:
-    return _JAX_FOLDER + os.sep in (body.debug_info.func_src_info or "")
+def is_jaxs_own(function: Jaxpr | _compat.Wrapped) -> bool:
+    return _JAX_FOLDER + os.sep in (function.debug_info.func_src_info or "")
 
 
 def placed_at(call: JaxprEqn, body: Jaxpr, eqn: JaxprEqn) -> JaxprEqn:
@@ -86,13 +88,14 @@ def placed_at(call: JaxprEqn, body: Jaxpr, eqn: JaxprEqn) -> JaxprEqn:
 
 def plain_body(eqn: JaxprEqn) -> Jaxpr | None:
     """The body of a call that can be inlined: no effects, consts, shardings, layouts or options."""
-    if eqn.primitive.name == CHUNKABLE:
+    if eqn.primitive is CHUNKABLE:
         return eqn.params["jaxpr"]
-    if eqn.primitive.name != "jit" or eqn.effects or eqn.params["jaxpr"].consts:
+    if eqn.primitive is not ops.jit or eqn.effects or eqn.params["jaxpr"].consts:
         return None
     params = eqn.params
     shardings = (*params["in_shardings"], *params["out_shardings"])
     options = (*params["in_layouts"], *params["out_layouts"], *params["compiler_options_kvs"])
     if any(isinstance(s, jax.sharding.Sharding) for s in shardings) or any(options):
         return None
-    return params["jaxpr"].jaxpr
+    body = params["jaxpr"].jaxpr
+    return None if _compat.must_stay_a_call(eqn, body) else body

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._program import wording
 from jaxgather._program.flow import is_view
 from jaxgather._program.graph import Graph
@@ -15,7 +16,7 @@ from jaxgather._program.sites import (
     type_of,
 )
 
-_IN_A_PRODUCT = ("mul", "neg", "select_n", "broadcast_in_dim", "transpose")
+_IN_A_PRODUCT = ops.named("mul neg select_n broadcast_in_dim transpose")
 _SEARCH_LIMIT = 32  # equations
 
 
@@ -41,6 +42,8 @@ def obstacle(graph: Graph, refusals: Mapping[Var, str], eqn: JaxprEqn) -> str | 
         reduction = eqn if site_of(found) else None
     text += f" {wording.operation(found)} at {wording.source(found.source_info)}" if found else ""
     reason = reduction and reduction.outvars and refusals.get(reduction.outvars[0])
+    if found and found.ctx != eqn.ctx:
+        reason = "the XLA metadata or other settings differ"
     return f"{text}, where {reason}" if reason else text
 
 
@@ -55,7 +58,7 @@ def _nearest(
     for eqn in filter(None, waiting):
         if site_of(eqn) or is_jax_indexing(eqn):
             sites.append(eqn)
-        elif eqn.primitive.name not in _IN_A_PRODUCT and not is_view(eqn):
+        elif eqn.primitive not in _IN_A_PRODUCT and not is_view(eqn):
             return eqn
         elif len(waiting) < _SEARCH_LIMIT:
             waiting += neighbours(eqn)

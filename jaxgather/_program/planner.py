@@ -12,10 +12,13 @@ from typing import Protocol, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxgather._compat import ClosedJaxpr
+from jaxgather._compat import ClosedJaxpr, ops
+from jaxgather._core.dtypes import allowing
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._dispatch import choice
 from jaxgather._program import inlining
+from jaxgather._program.binding import types_in
+from jaxgather._program.borders import with_borders, without_borders
 from jaxgather._program.checks import with_originals
 from jaxgather._program.chunks import deferral
 from jaxgather._program.chunks.budget import Options
@@ -96,7 +99,7 @@ class Planner:
         flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, Boundary.around(jaxpr, STORED, Reader.MEMORY))
         eqns = [
             with_inner_rewritten(eqn, whole)
-            if eqn.primitive.name == "jit"
+            if eqn.primitive is ops.jit
             else self._entered(as_site(eqn), flow)
             for eqn in jaxpr.eqns
         ]
@@ -112,8 +115,10 @@ class Planner:
 
         original, results = inlining.inlined(jaxpr)
         arguments = {*jaxpr.constvars, *jaxpr.invars}
-        eqns = applied(_BEFORE, [as_site(eqn, arguments) for eqn in original], results)
-        eqns = applied(_AFTER, self.drafted(jaxpr, eqns, results, boundary).program(), results)
+        with allowing(types_in(original)):
+            eqns = with_borders([as_site(eqn, arguments) for eqn in original])
+            draft = self.drafted(jaxpr, applied(_BEFORE, eqns, results), results, boundary)
+            eqns = without_borders(applied(_AFTER, draft.program(), results))
         flow = Flow(jaxpr, eqns, results, boundary)
         eqns = with_originals([self._entered(self._noted(e, flow), flow) for e in eqns], original)
         eqns = self._deferred(jaxpr, eqns, results)

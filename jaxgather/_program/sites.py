@@ -1,8 +1,8 @@
 """A *site* is an equation of one of our primitives. JAX's gathers and scatter-adds become sites."""
 
+import contextlib
 import dataclasses
-from collections.abc import Container
-from contextlib import AbstractContextManager
+from collections.abc import Container, Iterator
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jaxgather import _compat
 from jaxgather._api.arguments import as_fill, as_mode
 from jaxgather._api.lax import gather_geometry, scatter_geometry
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Access, Fill
 from jaxgather._core.dtypes import bit_width, sum_dtype
@@ -26,6 +26,9 @@ Atom = Var | Literal
 SPARSE_UPDATES = 1 / 8  # updates are sparse if they touch less than this share of the table
 
 _OUTPUTS = {primitive: output for output, primitive in primitives.PRIMITIVES.items()}
+_JAX_INDEXING = ops.named(
+    "gather scatter scatter_add scatter_sub scatter_mul scatter_max scatter_min"
+)
 _EXTREMES = {lax.scatter_max_p: MAX, lax.scatter_min_p: MIN}
 
 
@@ -36,11 +39,17 @@ def type_of(atom: Atom) -> ShapedArray:
 class Site(NamedTuple):
     job: Job
     inputs: Inputs[Atom]
-    source: source_info_util.SourceInfo
+    eqn: JaxprEqn  # the equation that it describes, or stands in for
 
-    def at_source_line(self) -> AbstractContextManager[None]:
-        """A context that gives traced equations this site's source line."""
-        return source_info_util.user_context(self.source.traceback)
+    @property
+    def source(self) -> source_info_util.SourceInfo:
+        return self.eqn.source_info
+
+    @contextlib.contextmanager
+    def in_own_context(self) -> Iterator[None]:
+        """A context that gives traced equations this site's source line and settings."""
+        with source_info_util.user_context(self.source.traceback), self.eqn.ctx.manager:
+            yield
 
     @property
     def types(self) -> Inputs[ShapedArray]:
@@ -64,14 +73,12 @@ class Site(NamedTuple):
 def site_of(eqn: JaxprEqn | None) -> Site | None:
     if eqn is None or eqn.primitive not in _OUTPUTS:
         return None
-    return Site(
-        *primitives.unpack(_OUTPUTS[eqn.primitive], eqn.invars, eqn.params), eqn.source_info
-    )
+    return Site(*primitives.unpack(_OUTPUTS[eqn.primitive], eqn.invars, eqn.params), eqn)
 
 
 def is_jax_indexing(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is one of JAX's own gathers or scatters, of any kind."""
-    return eqn.primitive is lax.gather_p or eqn.primitive.name.partition("-")[0] == "scatter"
+    return eqn.primitive in _JAX_INDEXING
 
 
 def why_unsupported(eqn: JaxprEqn) -> str | None:
@@ -106,7 +113,7 @@ def _why_unsupported_types(eqn: JaxprEqn) -> str | None:
 
 def can_be_site(eqn: JaxprEqn) -> bool:
     is_supported = is_jax_indexing(eqn) and not why_unsupported(eqn)
-    is_hidden = eqn.primitive.name in _compat.EXPANSIONS
+    is_hidden = _compat.can_expand(eqn.primitive)
     return is_supported or is_hidden or eqn.primitive in _OUTPUTS or is_fusable_scatter(eqn)
 
 
@@ -154,7 +161,7 @@ def described_as_site(eqn: JaxprEqn) -> Site:
         unique_indices=bool(params["unique_indices"]),
         indices_are_sorted=bool(params["indices_are_sorted"]),
     )
-    return Site(Job("table" if updates else "dense", dtype, access), inputs, eqn.source_info)
+    return Site(Job("table" if updates else "dense", dtype, access), inputs, eqn)
 
 
 def needs_accurate_sums(jaxpr: Jaxpr) -> bool:

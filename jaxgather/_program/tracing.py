@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr
+from jaxgather._program.binding import run_program
 from jaxgather._program.leaves import Leaves
 
 Result = TypeVar("Result")
@@ -32,7 +33,7 @@ class TracedCall(Generic[Result]):
 
     def run(self, jaxpr: ClosedJaxpr) -> Result:
         """The call's result, computed by `jaxpr` in place of `self.jaxpr`."""
-        return self._result.merge(core.jaxpr_as_fun(jaxpr)(*self._arrays))
+        return self._result.merge(run_program(jaxpr, self._arrays))
 
 
 def _is_traced_here(value: object) -> bool:

@@ -137,8 +137,8 @@ def test_a_cpu_does_not_chunk_what_xla_makes_in_its_result(monkeypatch, derivati
 
 
 @pytest.mark.parametrize(("nodes", "is_chunked"), [(20_000, True), (2_000_000, False)])
-def test_a_cpu_chunks_scalars_only_if_their_tables_stay_cached(monkeypatch, nodes, is_chunked):
-    monkeypatch.setattr(budget, "_threads", lambda: 2)
+def test_a_cpu_chunks_scalars_only_if_their_tables_stay_cached(plan_for, nodes, is_chunked):
+    plan_for(2)
 
     def scores(h, senders, receivers):
         return jax.ops.segment_sum(jnp.tanh(h[senders] * h[receivers]), receivers, len(h))
@@ -147,9 +147,9 @@ def test_a_cpu_chunks_scalars_only_if_their_tables_stay_cached(monkeypatch, node
     assert bool(loops(jg.accelerate(scores), jnp.zeros(nodes), edges, edges)) == is_chunked
 
 
-def test_more_threads_get_larger_chunks(monkeypatch):
+def test_more_threads_get_larger_chunks(plan_for):
     def steps(threads):
-        monkeypatch.setattr(budget, "_threads", lambda: threads)
+        plan_for(threads)
         return loops(jg.accelerate(ALL["gates"]), *abstract(8_000_000))[0]
 
     assert 25 < steps(2) / steps(64) < 40

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
+from jaxgather._program.binding import bind_equation
 from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.graph import bind_equation
 from jaxgather._program.inlining import inlined
 from jaxgather._program.regions.axes import links_of
 from jaxgather._program.regions.evaluate import bind_resized

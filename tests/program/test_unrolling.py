@@ -13,7 +13,6 @@ from jax.experimental import checkify
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._program.chunks import budget
 from jaxgather._program.tuning.subject import SHORT_AXES, Subject
 from tests import engines, point_work
 from tests.point_work import ALL, SIDE, deposit, read
@@ -157,16 +156,16 @@ def lookups(fn, args):
     return collections.Counter(map(int, re.findall(r'stablehlo.gather".* -> tensor<(\d+)x', text)))
 
 
-def test_a_row_is_looked_up_whole_unless_it_is_taken_apart(monkeypatch):
-    monkeypatch.setattr(budget, "_threads", lambda: 2)  # so that no tail is peeled
+def test_a_row_is_looked_up_whole_unless_it_is_taken_apart(plan_for):
+    plan_for(2)  # so that no tail is peeled
     args = point_work.arguments(8400)
     assert lookups(jg.accelerate(warp), args) == {8400: 4}
     assert lookups(jg.accelerate(lambda *args: warp(*args).prod(-1)), args) == {8400: 4 * 3}
 
 
 @pytest.mark.parametrize(("threads", "tail"), [(1, 0), (2, 1), (6, 1), (8, 7), (12, 7), (16, 7)])
-def test_the_threads_get_equal_shares_of_the_points(monkeypatch, threads, tail):
-    monkeypatch.setattr(budget, "_threads", lambda: threads)
+def test_the_threads_get_equal_shares_of_the_points(plan_for, threads, tail):
+    plan_for(threads)
     args, ours = point_work.arguments(8407), jg.accelerate(lambda *args: jnp.tanh(read(*args)))
     corners = len(point_work.CORNERS)
     assert lookups(ours, args) == {8407 - tail: corners} | ({tail: 1} if tail else {})
@@ -175,12 +174,12 @@ def test_the_threads_get_equal_shares_of_the_points(monkeypatch, threads, tail):
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("points", [8400, 8407])
-def test_sums_take_each_point_once_with_or_without_a_tail(monkeypatch, points, use):
+def test_sums_take_each_point_once_with_or_without_a_tail(plan_for, points, use):
     def fn(p, cells):
         values = read(p, cells)
         return deposit(p | {"mass": values}, cells) + values.mean()
 
-    monkeypatch.setattr(budget, "_threads", lambda: 8)
+    plan_for(8)
     args = point_work.arguments(points)
     ours, theirs = (jax.jit(USES[use](x, fn)) for x in (jg.accelerate, unchanged))
     assert 8400 in lookups(ours, args)

@@ -2,11 +2,9 @@
 
 import math
 import numbers
-import os
 from typing import NamedTuple
 
-import jax
-
+from jaxgather._backends import machine
 from jaxgather._backends.caches import Caches
 from jaxgather._backends.cpu import CACHES
 from jaxgather._backends.cpu_costs import CpuCosts
@@ -65,9 +63,10 @@ def budget_for(options: Options, platform: str, *, runs_here: bool = True) -> Bu
     An export or a program of several processes must not depend on this machine.
     """
     unrolls = platform == "cpu" if options.unrolls is None else options.unrolls
-    threads = 1 if platform != "cpu" else _threads() if runs_here else USUAL_THREADS
-    # XLA:CPU uses all its threads, or the square root of them for work that mostly moves memory.
-    round_length = math.lcm(threads, math.ceil(math.sqrt(threads)))
+    threads, cores = (machine.threads(), machine.cores()) if runs_here else (USUAL_THREADS,) * 2
+    # XLA:CPU uses all its threads, but at most the root of the cores for work that moves memory.
+    shares = threads, min(threads, math.ceil(math.sqrt(cores)))
+    round_length = math.lcm(*shares) if platform == "cpu" else 1
     budget = _sized_budget(options.chunk_bytes, platform, threads, runs_here)
     return budget._replace(unrolls=unrolls, round_length=round_length)
 
@@ -97,15 +96,8 @@ def most_bytes_on_tightest_platform(options: Options) -> float:
     return min(options.chunk_bytes or math.inf, LEAST_DEVICE_MEMORY * LARGE_FRACTION)
 
 
-def _threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def memory_of_device(platform: str) -> float:
     if platform == "cpu":
-        return math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))
-    try:
-        facts = jax.local_devices(backend=platform)[0].memory_stats()
-    except RuntimeError:  # it is being compiled for a device that is not here
-        facts = None
+        return machine.host_memory()
+    facts = next((device.memory_stats() for device in machine.local_devices(platform)), None)
     return (facts or {}).get("bytes_limit", USUAL_MEMORY)

@@ -7,12 +7,13 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
 from jaxgather._program import events, flow
+from jaxgather._program.binding import bind_equation
 from jaxgather._program.chunks import sums
 from jaxgather._program.chunks.budget import LEAST_PAYBACK, Budget
 from jaxgather._program.chunks.loop import run_loop
@@ -20,7 +21,7 @@ from jaxgather._program.chunks.measures import bytes_of, memory_of, miss_time_of
 from jaxgather._program.chunks.schedule import Loop, scheduled
 from jaxgather._program.chunks.slotwise import Slotwise, regions_of
 from jaxgather._program.chunks.stages import Stages
-from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, live
+from jaxgather._program.graph import Graph, Rewrite, applied, live
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.unrolling.shapes import SHORT, has_points
 
@@ -37,8 +38,6 @@ ROUND_LENGTHS, LEAST_MULTIPLE = (1, 2, 4, 12, 48, 240, 960, 6720), 16
 # Chunks along the outermost axis are contiguous, so that axis is preferred if it saves at least
 # this fraction of what the best axis saves.
 OUTER_FRACTION = 0.8
-
-_LOOP = Primitive(flow.CHUNK_LOOP)  # a placeholder for a loop, while other regions are looked for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,7 +106,7 @@ def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> 
 
 
 def bind_step(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
-    if eqn.primitive is not _LOOP:
+    if eqn.primitive is not flow.CHUNK_LOOP:
         return bind_equation(eqn, operands)
     sized: SizedLoop = eqn.params["loop"]
     whole = {x: array for x, array in zip(eqn.invars, operands, strict=True) if isinstance(x, Var)}
@@ -214,5 +213,8 @@ def _as_equation(sized: SizedLoop) -> JaxprEqn:
         if isinstance(atom, Var) and (atom not in made or (axis is None and atom in region.made))
     }
     return eqns[-1].replace(
-        primitive=_LOOP, invars=list(read), outvars=sized.loop.results, params={"loop": sized}
+        primitive=flow.CHUNK_LOOP,
+        invars=list(read),
+        outvars=sized.loop.results,
+        params={"loop": sized},
     )

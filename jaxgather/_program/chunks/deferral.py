@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather import _compat
 from jaxgather._backends.cpu_costs import CpuCosts
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._program.chunks import budget, pairs, primitive
 from jaxgather._program.chunks.budget import Options
 from jaxgather._program.chunks.measures import bytes_of
@@ -107,7 +107,7 @@ def _parts(eqns: Sequence[JaxprEqn]) -> list[tuple[list[JaxprEqn], list[JaxprEqn
         part = max((n + (was_inside and not is_inside) for n, was_inside in sources), default=0)
         if not is_inside:
             uses: list[Var | None] = [x for x in _variables(eqn.invars) if not _is_array(x)]
-            uses += [None] * (eqn.primitive.name not in ("get", "swap", "addupdate"))
+            uses += [None] * (eqn.primitive not in (ops.get, ops.swap, ops.addupdate))
             part = max(part, *(latest.get(use, 0) for use in uses))
             latest |= dict.fromkeys(uses, part)
         parts[part][is_inside].append(eqn)

@@ -12,11 +12,12 @@ from jax.extend.core import Jaxpr, Var
 
 from jaxgather import _compat
 from jaxgather._compat import UndefinedPrimal, Zero
+from jaxgather._program.binding import run_program
 from jaxgather._program.chunks import budget, primitive
 from jaxgather._program.chunks.budget import Options
 from jaxgather._program.chunks.primitive import chosen, merged, traced
 from jaxgather._program.chunks.residuals import residuals_for
-from jaxgather._program.graph import Graph, applied, live, program_of, run_program
+from jaxgather._program.graph import Graph, applied, live, program_of
 from jaxgather._program.rules import gradients
 from jaxgather._program.sites import type_of
 

@@ -16,13 +16,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.random import threefry2x32_p
 
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Shape
+from jaxgather._program.binding import in_context_of, run_equations, value_of
 from jaxgather._program.chunks import sums
 from jaxgather._program.chunks.schedule import Loop
 from jaxgather._program.chunks.slotwise import Slotwise
 from jaxgather._program.chunks.stages import base_of
-from jaxgather._program.graph import in_context_of, run_equations, value_of
 from jaxgather._program.regions.axes import Link
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
@@ -92,7 +93,9 @@ def run_loop(
             link = region.link(eqn)
             if _is_plain_slice(eqn) and eqn.invars[0] not in made_here:
                 array = value_of(whole, eqn.invars[0])
-                parts.update(zip(eqn.outvars, _sliced_parts(chunk, eqn, link, array), strict=True))
+                with in_context_of(eqn):
+                    cut = _sliced_parts(chunk, eqn, link, array)
+                parts.update(zip(eqn.outvars, cut, strict=True))
                 continue
             operands = list(map(operand, eqn.invars, link.operands))
             if link.reducer is None:
@@ -157,7 +160,7 @@ def _slice(chunk: Chunk, array: jax.Array, axis: int) -> jax.Array:
 
 
 def _is_plain_slice(eqn: JaxprEqn) -> bool:
-    is_slice = eqn.primitive.name in ("slice", "unstack") and isinstance(eqn.invars[0], Var)
+    is_slice = eqn.primitive in (ops.slice, ops.unstack) and isinstance(eqn.invars[0], Var)
     return is_slice and set(eqn.params.get("strides") or ()) <= {1}
 
 
@@ -168,7 +171,7 @@ def _sliced_parts(chunk: Chunk, eqn: JaxprEqn, link: Link, array: jax.Array) -> 
     """
     (axis,), shape = link.operands, type_of(eqn.outvars[0]).shape
     assert axis is not None
-    if eqn.primitive.name == "slice":
+    if eqn.primitive is ops.slice:
         return [_block(chunk, array, axis, eqn.params["start_indices"], shape)]
     along = eqn.params["axis"]
     layer = (*shape[:along], 1, *shape[along:])
@@ -193,9 +196,11 @@ def _block(
 def _bind_on_chunk(
     chunk: Chunk, eqn: JaxprEqn, link: Link, operands: Sequence[jax.Array]
 ) -> Sequence[jax.Array]:
-    name, (axis, *_), aval = eqn.primitive.name, link.results, type_of(eqn.outvars[0])
+    op, (axis, *_), aval = eqn.primitive, link.results, type_of(eqn.outvars[0])
     assert axis is not None
-    if name not in ("iota", "random_bits") or (name == "iota" and eqn.params["dimension"] != axis):
+    if op not in (ops.iota, ops.random_bits) or (
+        op is ops.iota and eqn.params["dimension"] != axis
+    ):
         return bind_resized(eqn, operands, {link: chunk.resized})
     shape = chunk.shape_of(eqn.outvars[0], axis)
 
@@ -204,7 +209,7 @@ def _bind_on_chunk(
         return own + chunk.offset(aval.shape[d]) if d == axis else own
 
     with in_context_of(eqn):
-        if name == "iota":
+        if op is ops.iota:
             return [positions(axis).astype(aval.dtype)]
         flat = jnp.zeros(shape, np.uint32)
         for d in range(operands[0].ndim, aval.ndim):

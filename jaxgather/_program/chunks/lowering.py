@@ -9,10 +9,12 @@ from jax.extend.mlir import ir
 
 from jaxgather import _compat
 from jaxgather._compat import Equation
+from jaxgather._core.dtypes import allowing
 from jaxgather._program import events
+from jaxgather._program.binding import run_equations, types_in, value_of
 from jaxgather._program.chunks import chunking, pairs, peeling, primitive
 from jaxgather._program.chunks.budget import Budget, Options, budget_for
-from jaxgather._program.graph import live, renamed, run_equations, value_of
+from jaxgather._program.graph import live, renamed
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom
 from jaxgather._program.unrolling.groups import Unrolling
@@ -28,10 +30,11 @@ def _lower(
     is_multi_process = equation.device_groups.size > 1 and jax.process_count() > 1
     runs_here = not (equation.is_exported or is_multi_process)
     budgets = {x: budget_for(options, x, runs_here=runs_here) for x in equation.platforms}
+    needed = live(jaxpr.eqns, jaxpr.outvars)
+    flat, names = flattened(needed)
 
     def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
-        eqns, results = live(jaxpr.eqns, jaxpr.outvars), jaxpr.outvars
-        flat, names = flattened(eqns)
+        eqns, results = needed, jaxpr.outvars
         changed, ends = pairs.with_residuals_recomputed(
             flat, renamed(names, results), budget, options
         )
@@ -51,7 +54,8 @@ def _lower(
             made = branches[equation.platforms[0]](*arrays)
         return made if len(made) > 1 else made[0]
 
-    return equation.emit(on_each_platform, args, equation.inputs)
+    with allowing(types_in(flat)):
+        return equation.emit(on_each_platform, args, equation.inputs)
 
 
 def _unrolled_and_chunked(

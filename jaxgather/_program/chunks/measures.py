@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._core.notes import Reader
 from jaxgather._program import flow
 from jaxgather._program.constructs import is_plain_scan, open_jaxpr
-from jaxgather._program.regions.axes import ELEMENTWISE
+from jaxgather._program.regions.elementwise import ELEMENTWISE
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.work import arithmetic
@@ -35,7 +35,7 @@ def bytes_of(atom: Atom) -> int:
 
 def is_free(eqn: JaxprEqn) -> bool:
     """Whether XLA makes the result at no cost, inside whatever reads it."""
-    return eqn.primitive.name in ("broadcast_in_dim", "iota") or flow.is_view(eqn)
+    return eqn.primitive in (ops.broadcast_in_dim, ops.iota) or flow.is_view(eqn)
 
 
 def time_of(eqn: JaxprEqn) -> float:
@@ -102,8 +102,8 @@ def memory_of(
 
 def _is_never_repeated(eqn: JaxprEqn) -> bool:
     """Whether XLA finds `eqn` too costly to recompute in each fusion that reads it."""
-    is_lookup = eqn.primitive.name == "gather" or site_of(eqn) is not None
-    return is_lookup or (eqn.primitive.name in ELEMENTWISE and arithmetic(eqn) > 0)
+    is_lookup = eqn.primitive is ops.gather or site_of(eqn) is not None
+    return is_lookup or (eqn.primitive in ELEMENTWISE and arithmetic(eqn) > 0)
 
 
 def _union(kinds: Iterable[Reader]) -> Reader:

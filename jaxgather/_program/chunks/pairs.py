@@ -31,7 +31,7 @@ class Pair(NamedTuple):
 
 def pairs_in(graph: Graph) -> Iterator[Pair]:
     for second in filter(body_of, graph.eqns):
-        makers = (graph.maker(atom, second.primitive.name) for atom in second.invars)
+        makers = (graph.maker(atom, second.primitive) for atom in second.invars)
         for first in {id(eqn): eqn for eqn in makers if eqn}.values():
             body, is_alike = body_of(first), first.params.get("mesh") == second.params.get("mesh")
             if body is not None and body is not body_of(second) and is_alike and holds_site(body):

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather import _compat
+from jaxgather._compat import ops
 from jaxgather._program import constructs
 from jaxgather._program.chunks import primitive
 from jaxgather._program.chunks.budget import Options
@@ -121,7 +122,7 @@ class _ShardMap(Pass):
 
 def body_of(eqn: JaxprEqn) -> Jaxpr | None:
     """The body of `eqn` if it can be a `Pass`, and otherwise None."""
-    is_shard_map = eqn.primitive.name == "shard_map" and _compat.is_pure_and_plain(eqn)
+    is_shard_map = eqn.primitive is ops.shard_map and _compat.is_pure_and_plain(eqn)
     if not (is_shard_map or constructs.is_plain_scan(eqn)):
         return None
     body = constructs.open_jaxpr(eqn.params["jaxpr"])
@@ -131,7 +132,7 @@ def body_of(eqn: JaxprEqn) -> Jaxpr | None:
 def pass_of(eqn: JaxprEqn) -> Pass:
     body, params = constructs.open_jaxpr(eqn.params["jaxpr"]), eqn.params
     kind: type[Pass]
-    if eqn.primitive.name == "shard_map":
+    if eqn.primitive is ops.shard_map:
         kind, runs, ins, outs = _ShardMap, 1, params["in_specs"], params["out_specs"]
     else:
         shared, carried = constructs.first_carry(eqn), constructs.carry_count(eqn)

@@ -21,7 +21,7 @@ from jaxgather._program.chunks.slotwise import Slotwise, regions_of
 from jaxgather._program.chunks.stages import base_of
 from jaxgather._program.flow import is_view
 from jaxgather._program.graph import Graph, live
-from jaxgather._program.regions.axes import ELEMENTWISE
+from jaxgather._program.regions.elementwise import ELEMENTWISE
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, site_of, type_of
 
@@ -50,7 +50,7 @@ def _with_fused_readers(eqns: Sequence[JaxprEqn], unrolled: Container[Var]) -> s
     found, made = set[int](), set[Var]()
     for eqn in eqns:
         follows = any(isinstance(atom, Var) and atom in made for atom in eqn.invars)
-        is_fused = follows and (eqn.primitive.name in ELEMENTWISE or is_view(eqn))
+        is_fused = follows and (eqn.primitive in ELEMENTWISE or is_view(eqn))
         if is_fused or any(var in unrolled for var in eqn.outvars):
             found.add(id(eqn))
             made.update(eqn.outvars)

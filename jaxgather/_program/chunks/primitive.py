@@ -7,18 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var, new_jaxpr_eqn
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ShapedArray
+from jaxgather._program.binding import run_program
 from jaxgather._program.chunks.budget import Options
 from jaxgather._program.compiled import run_compiled_if_eager
 from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.graph import program_of, run_program
+from jaxgather._program.graph import program_of
 from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.sites import Atom
 
-PRIMITIVE = Primitive(CHUNKABLE)
+PRIMITIVE = CHUNKABLE
 PRIMITIVE.multiple_results = True
 
 
@@ -27,7 +28,8 @@ def equation(eqns: Sequence[JaxprEqn], results: Sequence[Var], options: Options)
     body = program_of(eqns, results)
     params = {"jaxpr": body, "options": options}
     inputs: list[Atom] = list(body.invars)
-    return new_jaxpr_eqn(inputs, list(results), PRIMITIVE, params, body.effects, ctx=eqns[0].ctx)
+    context = _compat.without_attributes(eqns[0].ctx)  # or the whole body would inherit them
+    return new_jaxpr_eqn(inputs, list(results), PRIMITIVE, params, body.effects, ctx=context)
 
 
 def bind(body: Jaxpr, args: Sequence[Any], options: Options) -> list[jax.Array]:
@@ -69,17 +71,15 @@ def _batch(
     jaxpr: Jaxpr,
     options: Options,
 ) -> tuple[list[jax.Array], list[int | None]]:
-    are_mapped, shared = list[bool](), list[jax.Array]()
+    are_mapped: list[bool] = []
 
-    def each(*arrays: jax.Array) -> list[jax.Array]:
+    def each(*arrays: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         results = run_program(jaxpr, arrays)
         are_mapped.extend(map(_compat.is_mapped_here, results))
-        shared.extend(chosen(results, [not flag for flag in are_mapped]))
-        return chosen(results, are_mapped)
+        return chosen(results, are_mapped), chosen(results, [not flag for flag in are_mapped])
 
     def for_all(*arrays: jax.Array) -> list[jax.Array]:
-        results = _compat.vmap_like(mapped, each, tuple(dims))(*arrays)
-        return merged(are_mapped, results, shared)
+        return merged(are_mapped, *_compat.vmap_like(mapped, each, tuple(dims), (0, None))(*arrays))
 
     body, consts = traced(for_all, args)
     return bind(body, [*consts, *args], options), [0 if x else None for x in are_mapped]

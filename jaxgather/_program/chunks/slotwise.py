@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE
 from jaxgather._core.notes import Reader
 from jaxgather._program.chunks.measures import Memory, bytes_of, memory_of
@@ -123,8 +123,8 @@ def regions_of(
 
 def _along_slots(eqn: JaxprEqn) -> list[Link]:
     """The links of a gather or a scatter that run along its indices."""
-    site, name = site_of(eqn), eqn.primitive.name
-    if not (site or name == "gather" or name in SCATTERS) or not _has_plain_arrays(eqn):
+    site, op = site_of(eqn), eqn.primitive
+    if not (site or op is ops.gather or op in SCATTERS) or not _has_plain_arrays(eqn):
         return []
     if site and site.job.notes.is_fused and not site.job.access.summed:
         return []  # hoisting made it, with one slot for each row of a table that is stored anyway

@@ -19,7 +19,7 @@ MINOR_FRACTION = 1 / 16
 
 def base_of(eqn: JaxprEqn) -> Atom | None:
     site = site_of(eqn)
-    return eqn.invars[0] if eqn.primitive.name in SCATTERS else site and site.inputs.base
+    return eqn.invars[0] if eqn.primitive in SCATTERS else site and site.inputs.base
 
 
 class Stages:

@@ -9,13 +9,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places, segments
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED
 from jaxgather._core.reducers import SUM, Extreme
-from jaxgather._program.graph import bind_equation
+from jaxgather._program.binding import bind_equation
 from jaxgather._program.regions.axes import Link
 from jaxgather._program.regions.evaluate import resized_job
 from jaxgather._program.regions.slots import SCATTERS, site_links
@@ -32,13 +33,13 @@ def adds_in_place(eqn: JaxprEqn) -> bool:
     also how a long sum keeps its promise to add in blocks.
     """
     if (site := site_of(eqn)) is None:
-        return eqn.primitive.name in SCATTERS
+        return eqn.primitive in SCATTERS
     return not site.job.must_sum_in_blocks and (site.job.output == "table" or _can_flip(site.job))
 
 
 def start(eqn: JaxprEqn, link: Link, base: jax.Array | None) -> jax.Array:
     aval, site = type_of(eqn.outvars[0]), site_of(eqn)
-    rounds_early = eqn.primitive.name in SCATTERS or (site and site.job.notes.may_round_early)
+    rounds_early = eqn.primitive in SCATTERS or (site and site.job.notes.may_round_early)
     dtype = sum_dtype(aval.dtype) if link.reducer == SUM and not rounds_early else aval.dtype
     assert link.reducer is not None
     if base is None:
@@ -55,7 +56,7 @@ def added(
     are_new: AreNew,
 ) -> jax.Array:
     """`total` combined with the chunk that has these `operands`. `total` already holds any base."""
-    reducer, name = link.reducer, eqn.primitive.name
+    reducer, op = link.reducer, eqn.primitive
     assert reducer is not None
     if site := site_of(eqn):
         return _added_by_site(total, site, link, operands, resize, are_new, adds_in_place(eqn))
@@ -67,12 +68,12 @@ def added(
         is_new = lax.broadcast_in_dim(is_new, array.shape, [axis or 0])
         return jnp.where(is_new, array, reducer.identity(array.dtype))
 
-    if name in SCATTERS:
+    if op in SCATTERS:
         updates = without_overlap(operands[2], link.operands[2])
         return bind_equation(eqn, [total, operands[1], updates])[0]
     # Both factors of a product are cleared, since either may be infinite.
     terms = list(map(without_overlap, operands, link.operands))
-    if name != "dot_general":
+    if op is not ops.dot_general:
         terms = [widened(terms[0], total.dtype)]
     elif isinstance(eqn.params["precision"], tuple | None):
         eqn = eqn.replace(params=eqn.params | {"preferred_element_type": total.dtype})

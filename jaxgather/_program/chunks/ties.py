@@ -12,21 +12,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._core.reducers import SUM
 from jaxgather._program.graph import Graph
 from jaxgather._program.sites import Atom, site_of, type_of
 
 # These give an exact result, such as true, 0 or 1, where their operands are equal or opposite.
-_COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "sub", "add", "div", "rem")
+_COMPARING = ops.named("eq ne lt le gt ge sub add div rem")
 # These only select: each element of the result is an element of an operand, perhaps with its sign
 # or type changed.
-_SELECTING = {
-    *("max", "min", "clamp", "reduce_max", "reduce_min", "scatter-max", "scatter-min", "cummax"),
-    *("pmax", "pmin"),
-    *("cummin", "sort", "top_k", "select_n", "gather", "slice", "dynamic_slice", "concatenate"),
-    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "stop_gradient", "pvary"),
-    *("convert_element_type", "reduce_precision", "neg", "abs", "name", "optimization_barrier"),
-}
+_SELECTING = ops.named(
+    "max min clamp reduce_max reduce_min scatter_max scatter_min cummax cummin pmax pmin",
+    "sort top_k select_n gather slice dynamic_slice concatenate reshape squeeze transpose",
+    "broadcast_in_dim copy stop_gradient pvary convert_element_type reduce_precision neg abs",
+    "name optimization_barrier",
+)
 _SEARCH_LIMIT = 64  # how many values the search back from one operand may visit
 
 
@@ -43,7 +43,7 @@ def ties_in(graph: Graph, eqns: Iterable[JaxprEqn]) -> Iterator[Tie]:
         eqn = graph.maker(var)
         site = site_of(eqn)
         selects = site is not None and (site.job.only_copies or site.job.access.reducer != SUM)
-        if eqn is None or not (selects or eqn.primitive.name in _SELECTING):
+        if eqn is None or not (selects or eqn.primitive in _SELECTING):
             return []
         return [x for x in _floats(eqn.invars) if graph.constant(x) is None]
 
@@ -56,7 +56,7 @@ def ties_in(graph: Graph, eqns: Iterable[JaxprEqn]) -> Iterator[Tie]:
         return dict.fromkeys(found)
 
     for eqn in eqns:
-        if eqn.primitive.name in _COMPARING and len(sides := _floats(eqn.invars)) == 2:
+        if eqn.primitive in _COMPARING and len(sides := _floats(eqn.invars)) == 2:
             first, second = map(selected_from, sides)
             if common := first.keys() & second.keys():
                 later = (var for var in first | second if var not in common)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgather._backends import places, segments
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Fill
 from jaxgather._core.dtypes import sum_dtype
@@ -34,7 +35,7 @@ def split_mask(draft: Tables, value: Labelled) -> tuple[Labelled, tuple[Mask, ..
     Any other value is returned with no masks.
     """
     origin = draft.origin(value)
-    if (select := draft.maker(origin.atom, "select_n")) and len(select.invars) == 3:
+    if (select := draft.maker(origin.atom, ops.select_n)) and len(select.invars) == 3:
         mask, *cases = draft.operands(select, origin.labels)
         for n, constant in enumerate(draft.constant(case.atom) for case in cases):
             is_smaller = mask.varies_along < value.varies_along

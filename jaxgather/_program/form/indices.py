@@ -13,8 +13,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Axis, Shape
 from jaxgather._core.dtypes import bit_width
@@ -99,24 +100,24 @@ def _unstacked(
     if vector not in array.labels:
         yield from (_Part(array, (axis,)) for axis in itertools.islice(table_axes, width))
         return
-    stack, along = graph.maker(array.atom, "concatenate", "stack"), array.labels.index(vector)
+    stack, along = graph.maker(array.atom, ops.concatenate, ops.stack), array.labels.index(vector)
     if stack is None or stack.params.get("dimension", stack.params.get("axis")) != along:
         yield _Part(array, tuple(itertools.islice(table_axes, width)))
         return
-    labels = [a for a in array.labels if a != vector or stack.primitive.name == "concatenate"]
+    labels = [a for a in array.labels if a != vector or stack.primitive is ops.concatenate]
     for atom in stack.invars:
         yield from _unstacked(graph, Labelled.of(atom, labels), vector, table_axes)
 
 
 def _before_wrapping(graph: Graph, part: _Part, table_shape: Shape) -> _Part | None:
     """`i`, if the part is `where(i < 0, i + size, i)`."""
-    select = graph.maker(part.array.atom, "select_n")
+    select = graph.maker(part.array.atom, ops.select_n)
     if select is None or len(select.invars) != 3 or len(part.table_axes) != 1:
         return None
     test, index, shifted = graph.operands(select, part.array.labels)
 
-    def is_of_index(value: Labelled, name: str, constant: int) -> bool:
-        eqn = graph.maker(value.atom, name)
+    def is_of_index(value: Labelled, op: Primitive, constant: int) -> bool:
+        eqn = graph.maker(value.atom, op)
         if eqn is None:
             return False
         left, right = graph.operands(eqn, value.labels)
@@ -125,7 +126,7 @@ def _before_wrapping(graph: Graph, part: _Part, table_shape: Shape) -> _Part | N
         return bool(is_same and graph.constant(right.atom) == constant)
 
     size = table_shape[part.table_axes[0]]
-    is_wrap = is_of_index(test, "lt", 0) and is_of_index(shifted, "add", size)
+    is_wrap = is_of_index(test, ops.lt, 0) and is_of_index(shifted, ops.add, size)
     return part._replace(array=index) if is_wrap else None
 
 
@@ -138,12 +139,12 @@ def _is_never_negative(graph: Graph, array: Labelled) -> bool:
 
 def _is_exact_iota(graph: Graph, array: Labelled) -> bool:
     """Whether `array` is an iota whose type is wide enough not to overflow."""
-    iota, aval = graph.maker(array.atom, "iota"), type_of(array.atom)
+    iota, aval = graph.maker(array.atom, ops.iota), type_of(array.atom)
     return iota is not None and aval.shape[iota.params["dimension"]] <= jnp.iinfo(aval.dtype).max
 
 
 def _before_widening(graph: Graph, array: Labelled) -> Labelled:
-    while cast := graph.maker(array.atom, "convert_element_type"):
+    while cast := graph.maker(array.atom, ops.convert_element_type):
         before, after = type_of(cast.invars[0]).dtype, type_of(array.atom).dtype
         if before.kind not in "iu" or bit_width(before) < 8 or not np.can_cast(before, after):
             break
@@ -179,13 +180,13 @@ def _rejoined(graph: Graph, parts: list[_Part], vector: int) -> list[_Part]:
 
 def _as_column(graph: Graph, array: Labelled, vector: int) -> tuple[Labelled, int] | None:
     """`(x, k)`, if `array` is `x[..., k]`."""
-    eqn = graph.maker(array.atom, "slice", "unstack")
+    eqn = graph.maker(array.atom, ops.slice, ops.unstack)
     if eqn is None:
         return None
     whole, shape = type_of(eqn.invars[0]).shape, type_of(array.atom).shape
-    if eqn.primitive.name == "slice" and shape == (*whole[:-1], 1):
+    if eqn.primitive is ops.slice and shape == (*whole[:-1], 1):
         position = eqn.params["start_indices"][-1]
-    elif eqn.primitive.name == "unstack" and eqn.params["axis"] == len(whole) - 1:
+    elif eqn.primitive is ops.unstack and eqn.params["axis"] == len(whole) - 1:
         position = [var is array.atom for var in eqn.outvars].index(True)
     else:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.reducers import REDUCERS, SUM, Addition, Extreme
@@ -75,7 +75,7 @@ class Form(NamedTuple):
 
 
 def lift(draft: Tables, eqn: JaxprEqn) -> Form | None:
-    reducer, scatter = REDUCERS.get(eqn.primitive.name), site_of(eqn) or extreme_scatter(eqn)
+    reducer, scatter = REDUCERS.get(eqn.primitive), site_of(eqn) or extreme_scatter(eqn)
     if scatter is not None and is_plain(scatter, "scatter_add"):
         reducer, terms, kept = (
             scatter.job.access.reducer,
@@ -85,7 +85,7 @@ def lift(draft: Tables, eqn: JaxprEqn) -> Form | None:
     elif isinstance(reducer, Addition | Extreme):
         terms = [Labelled.of(eqn.invars[0])]
         kept = tuple(a for d, a in enumerate(terms[0].labels) if d not in eqn.params["axes"])
-    elif eqn.primitive.name == "dot_general" and _is_exact(eqn) and _contracts(eqn):
+    elif eqn.primitive is ops.dot_general and _is_exact(eqn) and _contracts(eqn):
         reducer, kept = SUM, Labelled.of(eqn.outvars[0]).labels
         terms = _dot_operands(eqn, kept)
     else:
@@ -139,29 +139,29 @@ def _product_of(graph: Tables, value: Labelled, origin: Labelled, depth: int) ->
     eqn, whole = graph.maker(origin.atom), Product((Factor(origin),))
     if eqn is None or not depth or origin.varies_along != value.varies_along:
         return whole
-    name, full = eqn.primitive.name, value.varies_along
+    op, full = eqn.primitive, value.varies_along
 
     def part(operand: Labelled) -> Product:
         if operand.varies_along != full:
             return Product((Factor(operand),))
         return product_of(graph, operand, depth - 1)
 
-    if name in ("mul", "div", "dot_general") and not keeps_precision(eqn):
+    if op in (ops.mul, ops.div, ops.dot_general) and not keeps_precision(eqn):
         return whole
-    if name == "dot_general" and not _contracts(eqn):
+    if op is ops.dot_general and not _contracts(eqn):
         return times(*(part(graph.origin(x)) for x in _dot_operands(eqn, origin.labels))) or whole
-    if name not in ("mul", "div", "neg", "select_n", "convert_element_type"):
+    if op not in (ops.mul, ops.div, ops.neg, ops.select_n, ops.convert_element_type):
         return whole
     operands = graph.operands(eqn, origin.labels)
-    if name == "mul":
+    if op is ops.mul:
         return times(*map(part, operands)) or whole
-    if name == "neg":
+    if op is ops.neg:
         dtype = type_of(origin.atom).dtype
         sign = Labelled(Literal(np.array(-1).astype(dtype), ShapedArray((), dtype)), ())
         return times(part(operands[0]), Product((Factor(sign),))) or whole
-    if name == "div":
+    if op is ops.div:
         return times(part(operands[0]), Product((Factor(operands[1], divides=True),))) or whole
-    if name == "select_n":
+    if op is ops.select_n:
         zeros = [graph.is_zeros(operand.atom) for operand in operands[1:]]
         if type_of(operands[0].atom).dtype != np.bool_ or sorted(zeros) != [False, True]:
             return whole
@@ -181,9 +181,9 @@ def keeps_precision(eqn: JaxprEqn) -> bool:
     That is false for a narrowing cast, and for float16, which overflows long before float32.
     """
     *operands, result = (type_of(atom).dtype for atom in (*eqn.invars, eqn.outvars[0]))
-    if eqn.primitive.name == "dot_general" and not _is_exact(eqn):
+    if eqn.primitive is ops.dot_general and not _is_exact(eqn):
         return False
-    operands = operands[eqn.primitive.name == "select_n" :]
+    operands = operands[eqn.primitive is ops.select_n :]
     return result != np.float16 and all(
         is_plain_float(x) and x.itemsize <= result.itemsize and sum_dtype(x) == sum_dtype(result)
         for x in (*operands, result)
@@ -197,7 +197,7 @@ def is_difference(graph: Tables, eqn: JaxprEqn) -> bool:
         origin = graph.origin(Labelled.of(atom))
         for factor in _product_of(graph, origin, origin, _MAX_DEPTH).factors:
             value, site = graph.constant(factor.value.atom), site_of(graph.maker(factor.value.atom))
-            if graph.maker(factor.value.atom, "neg") or (value is not None and value.real < 0):
+            if graph.maker(factor.value.atom, ops.neg) or (value is not None and value.real < 0):
                 return True
             if (
                 site
@@ -208,7 +208,7 @@ def is_difference(graph: Tables, eqn: JaxprEqn) -> bool:
                 return True
         return False
 
-    return eqn.primitive.name in ("add", "add_any") and any(map(has_sign, eqn.invars))
+    return eqn.primitive in (ops.add, ops.add_any) and any(map(has_sign, eqn.invars))
 
 
 def is_product_of_lookups(draft: Tables, atom: Atom) -> bool:
@@ -250,7 +250,7 @@ def _is_surely_finite(graph: Graph, factor: Factor) -> bool:
         with np.errstate(over="ignore"):
             number = float(value.astype(dtype))
         return math.isfinite(number) and not (factor.divides and number == 0)
-    converted = graph.maker(atom, "convert_element_type")
+    converted = graph.maker(atom, ops.convert_element_type)
     source = type_of(atom if converted is None else converted.invars[0]).dtype
     fits = source == np.bool_ or np.float16 not in (dtype, type_of(atom).dtype)
     return source.kind in "biu" and fits and not factor.divides

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Match
 from jaxgather._core.dtypes import sum_dtype, widened
@@ -36,7 +37,7 @@ from jaxgather._program.sites import Atom, site_of, type_of
 
 def _comparison(draft: Tables, value: Labelled) -> list[Labelled] | None:
     """The two operands, if `value` is the result of `==`."""
-    equal = draft.maker(value.atom, "eq")
+    equal = draft.maker(value.atom, ops.eq)
     return None if equal is None else draft.operands(equal, value.labels)
 
 
@@ -65,7 +66,9 @@ def _without_match(draft: Tables, form: Form) -> tuple[list[Labelled], Match, Pr
         if is_one and (keys := keys_of(factor.masks[0])):
             return keys, "multiply", rest
         # XLA turns a product with booleans into a selection.
-        cast = draft.maker(atom, "convert_element_type") if factor == Factor(factor.value) else None
+        cast = (
+            draft.maker(atom, ops.convert_element_type) if factor == Factor(factor.value) else None
+        )
         if cast and (keys := keys_of(Mask(draft.operands(cast, labels)[0], keeps=True))):
             return keys, "select", rest
     return None
@@ -191,7 +194,7 @@ def share_as_factor(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
 
     The share `1 / winners` is finite wherever a slot wins, so the product has the same value.
     """
-    if eqn.primitive.name != "select_n" or len(eqn.invars) != 3:
+    if eqn.primitive is not ops.select_n or len(eqn.invars) != 3:
         return None
     wins, otherwise, share = eqn.invars
 
@@ -200,17 +203,17 @@ def share_as_factor(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         return draft.original(site.inputs["table"]) if site and site.job.only_copies else None
 
     def is_share(atom: Atom) -> bool:
-        if choice := draft.maker(atom, "select_n"):
+        if choice := draft.maker(atom, ops.select_n):
             return all(map(is_share, choice.invars[1:]))
-        if not (division := draft.maker(atom, "div")) or draft.constant(division.invars[0]) != 1:
+        if not (division := draft.maker(atom, ops.div)) or draft.constant(division.invars[0]) != 1:
             return False
-        with_base = draft.maker(count := division.invars[1], "add")
+        with_base = draft.maker(count := division.invars[1], ops.add)
         if with_base and draft.constant(with_base.invars[1]) == 1:
             count = with_base.invars[0]
         counting, lookup = site_of(read_from(count)), site_of(draft.original(count))
         if not (counting and lookup and counting.inputs.dense) or counting.inputs.base:
             return False
-        ones = draft.maker(counting.inputs.dense, "select_n")
+        ones = draft.maker(counting.inputs.dense, ops.select_n)
         if (
             ones is None
             or ones.invars[0] is not wins

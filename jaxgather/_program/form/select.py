@@ -21,6 +21,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Output
 from jaxgather._core.dtypes import sum_dtype, widened
@@ -164,7 +165,7 @@ def _rewrite(
     remaining = [] if form.scatter else [d for d, a in enumerate(made) if a not in form.kept]
     dtype = wide if remaining or output == "weights" else form.dtype
     job = layout.job(output, dtype, _NAMES[output, dense is not None], dense is not None)
-    if form.eqn.primitive.name == "dot_general" and dense is None:
+    if form.eqn.primitive is ops.dot_general and dense is None:
         job = job.with_notes(contraction=(form.eqn.params["precision"],))
     has_gates = output == "weights" or not lift.are_surely_finite(draft, factors)
 

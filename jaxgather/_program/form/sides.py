@@ -68,7 +68,7 @@ class Side(NamedTuple):
             axes.append(Axis(n, table, None if is_window else batch))
             batch += not is_window
         job = Job("dense", aval.dtype, Access(*geometry_of(axes, [], aval.shape), mode="clip"))
-        return cls(Site(job, Inputs(value.atom), form.eqn.source_info), terms.labels, masks)
+        return cls(Site(job, Inputs(value.atom), form.eqn), terms.labels, masks)
 
     @property
     def access(self) -> Access:

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from jaxgather._backends import determinism, places
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Axis, Shape
 from jaxgather._core.dtypes import sum_dtype
@@ -26,7 +27,8 @@ from jaxgather._program.form.lift import Factor, Form, Values
 from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged
 from jaxgather._program.hoisting import tables
 from jaxgather._program.hoisting.tables import Tables
-from jaxgather._program.regions.axes import is_elementwise, links_through
+from jaxgather._program.regions.axes import links_through
+from jaxgather._program.regions.elementwise import is_elementwise
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import (
     Atom,
@@ -55,12 +57,14 @@ def subtract_by_adding(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
 def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     """`concatenate([h[s], e]) @ w` becomes `h[s] @ w[:n] + e @ w[n:]`. Other operations too."""
-    name, (made,) = eqn.primitive.name, eqn.outvars
-    if not (name in ("dot_general", "reduce_sum") or is_elementwise(eqn)) or draft.per_index(made):
+    op, (made,) = eqn.primitive, eqn.outvars
+    if draft.per_index(made) or not any(draft.maker(x, ops.concatenate) for x in eqn.invars):
+        return None
+    if not (op in (ops.dot_general, ops.reduce_sum) or is_elementwise(eqn)):
         return None
 
     def is_block(atom: Atom) -> bool:
-        factors = () if name == "dot_general" else lift.product_of(draft, Labelled.of(atom)).factors
+        factors = () if op is ops.dot_general else lift.product_of(draft, Labelled.of(atom)).factors
         found = (
             (x, draft.per_index(x)) for x in (atom, *(factor.value.atom for factor in factors))
         )
@@ -68,7 +72,7 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             each and tables.width(x, each.index) >= tables.LEAST_SAVED_WORK for x, each in found
         )
 
-    joins = ((n, draft.maker(atom, "concatenate")) for n, atom in enumerate(eqn.invars))
+    joins = ((n, draft.maker(atom, ops.concatenate)) for n, atom in enumerate(eqn.invars))
     with_blocks = ((n, join) for n, join in joins if join and any(map(is_block, join.invars)))
     position, join = next(with_blocks, (0, None))
     if join is None or not tables.can_resize(eqn):
@@ -78,7 +82,7 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         return None
     link, wide, each = links[0], sum_dtype(dtype), eqn
     if link.reducer and wide != dtype:  # the sum of a block must not be rounded
-        if name != "dot_general" or not isinstance(eqn.params["precision"], tuple | None):
+        if op is not ops.dot_general or not isinstance(eqn.params["precision"], tuple | None):
             return None
         each = eqn.replace(params=eqn.params | {"preferred_element_type": wide})
     shapes = [type_of(atom).shape for atom in eqn.invars]
@@ -100,7 +104,7 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             return places.computed_once(functools.reduce(lax.add, results)).astype(dtype)
         return lax.concatenate(results, link.results[0])
 
-    dead = {"dot_general": [], "reduce_sum": eqn.invars}.get(name, [made])
+    dead = {ops.dot_general: [], ops.reduce_sum: eqn.invars}.get(op, [made])
     return draft.rewrite(
         eqn, by_blocks, [*(x.atom for x in sources), *join.invars], must_become_dead=dead
     )
@@ -117,11 +121,11 @@ def _part(
     return jnp.broadcast_to(array, sizes)
 
 
-def _addends(draft: Tables, atom: Atom, *names: str) -> list[Atom]:
+def _addends(draft: Tables, atom: Atom, *additions: Primitive) -> list[Atom]:
     """The terms of the sum `atom`. A difference is kept as one term."""
     found, waiting = list[Atom](), [atom]
     while waiting:
-        eqn = draft.maker(atom := waiting.pop(), *names)
+        eqn = draft.maker(atom := waiting.pop(), *additions)
         shapes = {type_of(x).shape for x in eqn.invars} if eqn else set()
         has_room = len(found) + len(waiting) < MOST_ADDENDS
         if eqn and len(shapes) == 1 and has_room and not lift.is_difference(draft, eqn):
@@ -133,17 +137,17 @@ def _addends(draft: Tables, atom: Atom, *names: str) -> list[Atom]:
 
 def split_scores(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     """`(h[s] * a + h[r] * b).sum(-1)` becomes `(h[s] * a).sum(-1) + (h[r] * b).sum(-1)`."""
-    if eqn.primitive.name != "reduce_sum" or draft.per_index(eqn.outvars[0]):
+    if eqn.primitive is not ops.reduce_sum or draft.per_index(eqn.outvars[0]):
         return None
-    cast, axes = draft.maker(eqn.invars[0], "convert_element_type"), eqn.params["axes"]
+    cast, axes = draft.maker(eqn.invars[0], ops.convert_element_type), eqn.params["axes"]
     dtype = type_of(eqn.outvars[0]).dtype
     summed = (cast if cast and lift.keeps_precision(cast) else eqn).invars[0]
-    terms = _addends(draft, summed, "add", "add_any")
+    terms = _addends(draft, summed, ops.add, ops.add_any)
 
     def is_product(atom: Atom) -> bool:
         """A product is rounded already, so adding such terms before the sum is no more exact."""
-        maker = draft.maker(atom, "mul", "reshape", "transpose")
-        if maker is not None and maker.primitive.name != "mul":
+        maker = draft.maker(atom, ops.mul, ops.reshape, ops.transpose)
+        if maker is not None and maker.primitive is not ops.mul:
             return is_product(maker.invars[0])
         return maker is not None and all(draft.constant(x) is None for x in maker.invars)
 
@@ -163,7 +167,10 @@ def split_cotangents(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     site = site_of(eqn)
     if site is None or not lift.is_plain(site, "scatter_add") or site.job.notes.may_round_early:
         return None
-    terms, rest = _addends(draft, site.inputs["dense"], "add_any"), site.inputs.replace(dense=None)
+    terms, rest = (
+        _addends(draft, site.inputs["dense"], ops.add_any),
+        site.inputs.replace(dense=None),
+    )
     # The terms that no job can fuse are still added up before they are scattered.
     stored = [term for term in terms if not lift.is_product_of_lookups(draft, term)]
     fused = [term for term in terms if not any(term is other for other in stored)]
@@ -215,7 +222,7 @@ def _regrouped(draft: Tables, form: Form, groups: Sequence[Sequence[Factor]]) ->
     atoms = [*(x.atom for x in form.product.arrays), *(site.inputs.flat if site else ())]
     if (rewrite := lift.rewrite_with(draft, form.eqn, regrouped, atoms)) is None:
         return None
-    *_, last = (new for new in rewrite.eqns if new.primitive.name == "reduce_sum" or site_of(new))
+    *_, last = (new for new in rewrite.eqns if new.primitive is ops.reduce_sum or site_of(new))
     terms = last.invars[0] if (added := site_of(last)) is None else added.inputs["dense"]
     return rewrite._replace(must_become_dead=[terms])
 
@@ -239,7 +246,7 @@ def scatter_in_shape(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
 
 def _is_reshape(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None
+    return eqn.primitive is ops.reshape and eqn.params["dimensions"] is None
 
 
 def _in_shape(

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs
@@ -24,10 +25,10 @@ from jaxgather._program.regions.axes import Link, links_through
 from jaxgather._program.signatures import signature
 from jaxgather._program.sites import Atom, site_of, type_of
 
-_LINEAR_IN_ONE = ("mul", "dot_general", "div")
-_LINEAR_IN_ALL = (
-    *("add_any", "neg", "select_n", "convert_element_type", "copy", "transpose", "reshape"),
-    *("squeeze", "broadcast_in_dim", "slice", "split", "pad", "concatenate", "rev", "reduce_sum"),
+_LINEAR_IN_ONE = ops.named("mul dot_general div")
+_LINEAR_IN_ALL = ops.named(
+    "add_any neg select_n convert_element_type copy transpose reshape squeeze broadcast_in_dim",
+    "slice split pad concatenate rev reduce_sum",
 )
 
 
@@ -74,7 +75,7 @@ def _cheapest_plan(draft: Tables, atom: Atom, index: Index, axes: Axes, depth: i
 
 def _with_rows_last(draft: Tables, atom: Atom, index: Index, axes: Axes) -> Atom:
     """Regroups a product as `others * rows`, where `rows` depends only on the index."""
-    value, eqn = Labelled.of(atom), draft.maker(atom, "mul", "div", "neg")
+    value, eqn = Labelled.of(atom), draft.maker(atom, ops.mul, ops.div, ops.neg)
     product = lift.product_of(draft, value)
     rows, others = lift.split_by_index(draft, product.factors, index, axes)
     if eqn is None or product.masks or product.varies_along != value.varies_along:
@@ -131,15 +132,15 @@ def _linear_operands(
     draft: Tables, eqn: JaxprEqn, index: Index, links: Sequence[Link]
 ) -> list[int] | None:
     """The operands to sum by bin: `eqn` must be linear in them, and the rest fixed in each bin."""
-    name, count = eqn.primitive.name, len(eqn.invars)
+    op, count = eqn.primitive, len(eqn.invars)
     if not tables.can_resize(eqn) or not lift.keeps_precision(eqn):
         return None
     varying = [n for n in range(count) if not draft.follows(eqn, n, index, links)]
-    if name in _LINEAR_IN_ONE:
-        return None if len(varying) > 1 or (name, varying) == ("div", [1]) else varying or [0]
-    first = name == "select_n"
+    if op in _LINEAR_IN_ONE:
+        return None if len(varying) > 1 or (op, varying) == (ops.div, [1]) else varying or [0]
+    first = op is ops.select_n
     is_mask = first and type_of(eqn.invars[0]).dtype == np.bool_ and 0 not in varying
-    if name not in _LINEAR_IN_ALL or (first and not is_mask):
+    if op not in _LINEAR_IN_ALL or (first and not is_mask):
         return None
     return [n for n in range(first, count) if not draft.is_zeros(eqn.invars[n])]
 
@@ -208,7 +209,7 @@ def scatter_by_bin(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
 
 def contract_by_bin(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     """Sums by bin before a sum over all slots: `h[s].T @ g` becomes `h.T @ segment_sum(g, s)`."""
-    if eqn.primitive.name not in ("dot_general", "reduce_sum"):
+    if eqn.primitive not in (ops.dot_general, ops.reduce_sum):
         return None
     options = []
     for position, index, axes in _indices_near(draft, eqn):
@@ -232,7 +233,7 @@ def contract_by_bin(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             args = [given[n] if n in given else draft.table(atom), counts]
             (given[n],) = draft.emit(eqn, if_counted, args)
     total = draft.run_on_bins(eqn, index, plan.links, given, sum_dtype(dtype))
-    terms = eqn.invars if eqn.primitive.name == "reduce_sum" else ()
+    terms = eqn.invars if eqn.primitive is ops.reduce_sum else ()
     return draft.rewrite(
         eqn, lambda x: lax.copy_p.bind(x.astype(dtype)), total, must_become_dead=terms
     )
@@ -245,8 +246,8 @@ def _indices_near(draft: Tables, eqn: JaxprEqn) -> Iterator[tuple[int, Index, Ax
     """
     for position, atom in enumerate(eqn.invars):
         arrays = [Labelled.of(atom)]
-        if eqn.primitive.name == "reduce_sum":
-            terms = addition.invars if (addition := draft.maker(atom, "add_any")) else [atom]
+        if eqn.primitive is ops.reduce_sum:
+            terms = addition.invars if (addition := draft.maker(atom, ops.add_any)) else [atom]
             arrays += [
                 x for term in terms for x in lift.product_of(draft, Labelled.of(term)).arrays
             ]

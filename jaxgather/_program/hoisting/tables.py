@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import widened
@@ -30,7 +31,8 @@ from jaxgather._program.hoisting.distinct import (
     job_on_bins,
     without_unread_tangents,
 )
-from jaxgather._program.regions.axes import Link, is_elementwise, links_through
+from jaxgather._program.regions.axes import Link, links_through
+from jaxgather._program.regions.elementwise import is_elementwise
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, Site, site_of, type_of
 from jaxgather._program.work import SLOW, arithmetic
@@ -106,7 +108,7 @@ class Tables(Draft):
                 self._per_index[made] = PerIndex(*lookup, width(made, lookup[0]), eqn)
             return
         known = {n: found for n, atom in enumerate(eqn.invars) if (found := self.per_index(atom))}
-        if not known or eqn.primitive.name in ("sharding_constraint", "reshard"):
+        if not known or eqn.primitive in (ops.sharding_constraint, ops.reshard):
             return
         position, first = next(iter(known.items()))
         index, links = first.index, links_through(eqn, position, first.axes)
@@ -118,7 +120,7 @@ class Tables(Draft):
         pending_depth = 1 + max(
             x.pending_depth * (eqn.invars[n] not in self._tables) for n, x in known.items()
         )
-        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive.name in SLOW)
+        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive in SLOW)
         is_light = not is_heavy and all(found.is_light for found in known.values())
         for n, var in enumerate(eqn.outvars if pending_depth < LONGEST_CHAIN else ()):
             axes = tuple(link.results[n] or 0 for link in links)
@@ -220,7 +222,7 @@ class Tables(Draft):
             args = [self.table(var), self.distinct(index, eqn).bins]
             table, indices = self.emit(eqn, laid_out, args)
             job = job.with_fused(f"{wording.operation(eqn)}, once for each row")
-            self._lookups[var] = Site(job, Inputs(table, indices=(indices,)), eqn.source_info)
+            self._lookups[var] = Site(job, Inputs(table, indices=(indices,)), eqn)
         return self._lookups[var]
 
 

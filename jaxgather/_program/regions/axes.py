@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
+from jaxgather._compat import ops
 from jaxgather._core.access import Shape
 from jaxgather._core.reducers import REDUCERS, SUM, Reducer
-from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.inlining import inlined, is_jaxs_own
-from jaxgather._program.sites import type_of
+from jaxgather._program.regions.elementwise import is_elementwise
+from jaxgather._program.sites import is_jax_indexing
 
 # A link's axis in each array, or None where the array is the same for all entries of the link.
 LinkedAxes = tuple[int | None, ...]
@@ -27,51 +27,18 @@ class Link(NamedTuple):
     reducer: Reducer | None = None  # if the results lack the axis
 
 
-ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("sqrt", "rsqrt", "cbrt", "square", "pow", "integer_pow", "exp", "exp2", "expm1", "log"),
-    *("log1p", "logistic", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
-    *("tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma"),
-    *("log2", "log2p1", "exp2m1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi"),
-    *("atan2pi", "fma", "fmuladd", "one_minus_square", "polynomial", "bessel_i0e", "bessel_i1e"),
-    *("igamma", "igammac", "igamma_grad_a", "polygamma", "zeta", "regularized_incomplete_beta"),
-    *("eq_to", "le_to", "lt_to", "clz"),
-    *("floor", "ceil", "round", "nextafter", "is_finite", "select_n", "reduce_precision"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
-    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count"),
-    *("real", "imag", "conj", "complex", "convert_element_type", "bitcast_convert_type"),
-    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
-}
-
 # These keep their operands' axes in place. Each function gives the axes that the equation mixes.
-_MIXED: dict[str, Callable[[Mapping[str, Any], Shape], list[int]]] = {
+_MIXED: dict[Primitive, Callable[[Mapping[str, Any], Shape], list[int]]] = {
     **dict.fromkeys(
-        ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split"), lambda p, _: [p["axis"]]
+        ops.named("cumsum cumprod cummax cummin cumlogsumexp split"), lambda p, _: [p["axis"]]
     ),
-    **dict.fromkeys(("sort", "concatenate"), lambda p, _: [p["dimension"]]),
-    "top_k": lambda p, shape: [p.get("axis", -1) % len(shape)],
-    "rev": lambda p, _: list(p["dimensions"]),
-    "pad": lambda p, _: [d for d, sides in enumerate(p["padding_config"]) if any(sides)],
+    **dict.fromkeys((ops.sort, ops.concatenate), lambda p, _: [p["dimension"]]),
+    ops.top_k: lambda p, shape: [p.get("axis", -1) % len(shape)],
+    ops.rev: lambda p, _: list(p["dimensions"]),
+    ops.pad: lambda p, _: [d for d, sides in enumerate(p["padding_config"]) if any(sides)],
     # These read, write or repeat a part, and so mix just the axes whose sizes differ.
-    **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice", "tile"), lambda p, _: []),
+    **dict.fromkeys(ops.named("slice dynamic_slice dynamic_update_slice tile"), lambda p, _: []),
 }
-
-
-def is_elementwise(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is an elementwise primitive, or a `custom_jvp` function of them, like `relu`.
-
-    Only JAX's own functions are trusted to have an elementwise derivative too.
-    """
-    if eqn.primitive.name != "custom_jvp_call":
-        return eqn.primitive.name in ELEMENTWISE
-    body, result = open_jaxpr(eqn.params["call_jaxpr"]), type_of(eqn.outvars[0])
-    if not is_jaxs_own(body) or body.constvars:
-        return False
-    kinds = {(type_of(atom).shape or result.shape, type_of(atom).dtype) for atom in eqn.invars}
-    return kinds == {(result.shape, result.dtype)} and all(
-        is_elementwise(inner) or {type_of(atom).shape for atom in inner.invars} == {()}
-        for inner in inlined(body)[0]
-    )
 
 
 def links_through(eqn: JaxprEqn, position: int, axes: Sequence[int | None]) -> list[Link] | None:
@@ -90,43 +57,43 @@ def links_through(eqn: JaxprEqn, position: int, axes: Sequence[int | None]) -> l
 
 
 def links_of(eqn: JaxprEqn) -> list[Link]:
-    name, params = eqn.primitive.name, eqn.params
+    op, params = eqn.primitive, eqn.params
     before, after = (
         [getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (eqn.invars, eqn.outvars)
     )
     if is_elementwise(eqn):
-        return list(_elementwise(before, after[0]))
-    if name in _MIXED:
-        mixed, ranked = _MIXED[name](params, before[0]), [s for s in (*before, *after) if s]
+        return list(_elementwise(before, after))
+    if op in _MIXED:
+        mixed, ranked = _MIXED[op](params, before[0]), [s for s in (*before, *after) if s]
         return [
             Link(tuple(d if shape else None for shape in before), (d,) * len(after))
             for d in range(len(before[0]))
             if d not in mixed and len({shape[d] for shape in ranked}) == 1
         ]
-    if name == "broadcast_in_dim":
+    if op is ops.broadcast_in_dim:
         mapped = enumerate(params["broadcast_dimensions"])
         sources = {d: a for a, d in mapped if before[0][a] == after[0][d]}
         return [Link((sources.get(d),), (d,)) for d in range(len(after[0]))]
-    if name in ("stack", "unstack"):
-        rank = len(before[0]) - (name == "unstack")
+    if op in (ops.stack, ops.unstack):
+        rank = len(before[0]) - (op is ops.unstack)
         pairs = [
-            (a, a + (a >= params["axis"]))[:: 1 if name == "stack" else -1] for a in range(rank)
+            (a, a + (a >= params["axis"]))[:: 1 if op is ops.stack else -1] for a in range(rank)
         ]
         return [Link((a,) * len(before), (d,) * len(after)) for a, d in pairs]
-    if name == "transpose":
+    if op is ops.transpose:
         return [Link((a,), (d,)) for d, a in enumerate(params["permutation"])]
-    if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+    if op is ops.squeeze or (op is ops.reshape and params["dimensions"] is None):
         return list(_reshaped(before[0], after[0]))
-    if name in REDUCERS or name in ("argmax", "argmin"):
+    if op in REDUCERS or op in (ops.argmax, ops.argmin):
         kept = [a for a in range(len(before[0])) if a not in params["axes"]]
-        reduced = params["axes"] if name in REDUCERS else ()
+        reduced = params["axes"] if op in REDUCERS else ()
         return [
             *(Link((a,), (d,)) for d, a in enumerate(kept)),
-            *(Link((a,), (None,), REDUCERS[name]) for a in reduced),
+            *(Link((a,), (None,), REDUCERS[op]) for a in reduced),
         ]
-    if name == "gather" or name.partition("-")[0] == "scatter":
+    if is_jax_indexing(eqn):
         return list(_not_indexed(params["dimension_numbers"], before, after[0]))
-    return list(_contracted(eqn, before)) if name == "dot_general" else []
+    return list(_contracted(eqn, before)) if op is ops.dot_general else []
 
 
 def _not_indexed(numbers: Any, operands: list[Shape], result: Shape) -> Iterator[Link]:
@@ -142,12 +109,12 @@ def _not_indexed(numbers: Any, operands: list[Shape], result: Shape) -> Iterator
             yield Link((a, b), (d,)) if is_gather else Link((a, b, d), (a,))
 
 
-def _elementwise(operands: list[Shape], result: Shape) -> Iterator[Link]:
+def _elementwise(operands: list[Shape], results: list[Shape]) -> Iterator[Link]:
     """Links equal axes. The last axis that a bitcast to another width adds or drops gets none."""
-    for d, size in enumerate(result):
+    for d, size in enumerate(results[0]):
         axes = tuple(d if len(shape) > d and shape[d] == size else None for shape in operands)
         if any(axis is not None for axis in axes):
-            yield Link(axes, (d,))
+            yield Link(axes, (d,) * len(results))
 
 
 def _reshaped(before: Shape, after: Shape) -> Iterator[Link]:

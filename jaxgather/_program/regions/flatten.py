@@ -9,10 +9,11 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ClosedJaxpr
+from jaxgather._compat import ClosedJaxpr, ops
 from jaxgather._core.primitives import varying_alike
+from jaxgather._program.binding import bind_equation, in_context_of, value_of
 from jaxgather._program.constructs import called_body, open_jaxpr
-from jaxgather._program.graph import Graph, bind_equation, in_context_of, renamed, value_of
+from jaxgather._program.graph import Graph, renamed
 from jaxgather._program.inlining import CHUNKABLE, append_body, placed_at, plain_body
 from jaxgather._program.sites import Atom, type_of
 
@@ -42,15 +43,17 @@ def flattened(
 
 
 def opened_body(eqn: JaxprEqn) -> Jaxpr | None:
-    if eqn.primitive.name in ("jit", CHUNKABLE):
+    if eqn.primitive in (ops.jit, CHUNKABLE):
         return plain_body(eqn)
-    body = None if eqn.primitive.name == "shard_map" else called_body(eqn)
-    return None if body is None or body.constvars or not _compat.is_pure_and_plain(eqn) else body
+    body = None if eqn.primitive is ops.shard_map else called_body(eqn)
+    if body is None or body.constvars or _compat.must_stay_a_call(eqn, body):
+        return None
+    return body if _compat.is_pure_and_plain(eqn) else None
 
 
 def _with_transpose_apart(eqn: JaxprEqn) -> list[JaxprEqn]:
     """Splits a `reshape` that also transposes, as in the derivative of a product, into the two."""
-    order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
+    order = eqn.params["dimensions"] if eqn.primitive is ops.reshape else None
     if order is None or list(order) == sorted(order):
         return [eqn]
 
@@ -113,12 +116,10 @@ def run_flat(
 
 def _called_program(eqn: JaxprEqn) -> Any:
     """The program that `eqn` calls, with its constants. None for `shard_map`, whose axes differ."""
-    body = None if eqn.primitive.name == "shard_map" else called_body(eqn)
+    body = None if eqn.primitive is ops.shard_map else called_body(eqn)
     held = (value for value in eqn.params.values() if getattr(value, "jaxpr", value) is body)
     return None if body is None else next(held)
 
 
 def _is_plain_cond(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "cond" and not (
-        eqn.effects or eqn.params.get("branches_platforms")
-    )
+    return eqn.primitive is ops.cond and not (eqn.effects or eqn.params.get("branches_platforms"))

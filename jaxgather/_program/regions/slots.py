@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxgather._compat import ops
 from jaxgather._core.access import Access
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE, Role
 from jaxgather._core.reducers import MAX, MIN, PRODUCT, SUM
@@ -15,25 +16,25 @@ from jaxgather._program.regions.axes import Link, links_of
 from jaxgather._program.sites import Site, site_of, type_of
 
 SCATTERS = {
-    "scatter-add": SUM,
-    "scatter-sub": SUM,
-    "scatter-max": MAX,
-    "scatter-min": MIN,
-    "scatter-mul": PRODUCT,
+    ops.scatter_add: SUM,
+    ops.scatter_sub: SUM,
+    ops.scatter_max: MAX,
+    ops.scatter_min: MIN,
+    ops.scatter_mul: PRODUCT,
 }
 
 
 def links_with_slots(eqn: JaxprEqn) -> list[Link]:
-    name = eqn.primitive.name
+    op = eqn.primitive
     if site := site_of(eqn):
         return list(site_links(site).values())
-    if name == "gather" or name in SCATTERS:
+    if op is ops.gather or op in SCATTERS:
         return [*links_of(eqn), *_jax_indexing_links(eqn)]
-    if name == "iota" or _is_counter_based_random(eqn):
+    if op is ops.iota or _is_counter_based_random(eqn):
         keys = type_of(eqn.invars[0]).ndim if eqn.invars else 0
         axes = range(type_of(eqn.outvars[0]).ndim)
         return [Link((d if d < keys else None,) * len(eqn.invars), (d,)) for d in axes]
-    if name == "optimization_barrier" and len(eqn.invars) == 1:
+    if op is ops.optimization_barrier and len(eqn.invars) == 1:
         return [Link((d,), (d,)) for d in range(type_of(eqn.invars[0]).ndim)]
     return links_of(eqn)
 
@@ -69,7 +70,7 @@ def _axis_of(access: Access, role: Role, d: int) -> int | None:
 
 def _jax_indexing_links(eqn: JaxprEqn) -> Iterator[Link]:
     windows, _, _, _, paired = eqn.params["dimension_numbers"]
-    reducer = SCATTERS.get(eqn.primitive.name)
+    reducer = SCATTERS.get(eqn.primitive)
     dense = type_of(eqn.outvars[0] if reducer is None else eqn.invars[2])
     for b, d in enumerate(d for d in range(dense.ndim) if d not in windows):
         if b not in paired:
@@ -81,7 +82,10 @@ def _is_counter_based_random(eqn: JaxprEqn) -> bool:
 
     JAX's default generator does that.
     """
-    if eqn.primitive.name != "random_bits" or eqn.params.get("num_streams", 1) != 1:
+    if eqn.primitive is not ops.random_bits or eqn.params.get("num_streams", 1) != 1:
         return False
     is_default = type_of(eqn.invars[0]).dtype == jax.random.key_dtype("threefry2x32")
-    return is_default and jax.threefry_partitionable.value and type_of(eqn.outvars[0]).size < 2**32
+    with eqn.ctx.manager:
+        return (
+            is_default and jax.threefry_partitionable.value and type_of(eqn.outvars[0]).size < 2**32
+        )

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Fill
 from jaxgather._core.dtypes import really_rounded, sum_dtype
@@ -28,7 +29,7 @@ def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if site is None or not site.can_rewrite or site.inputs.table is None or site.job.notes.is_fused:
         return None
     job, table = site.job, site.inputs.table
-    cast, narrow = graph.maker(table, "convert_element_type"), type_of(table).dtype
+    cast, narrow = graph.maker(table, ops.convert_element_type), type_of(table).dtype
     if cast is None or not graph.is_read_once(table) or job.access.density > 1:
         return None
     wide = type_of(cast.invars[0]).dtype
@@ -61,7 +62,7 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
     Only bfloat16 qualifies, because its sums overflow where those of float32 do.
     """
-    if eqn.primitive.name != "convert_element_type" or not graph.is_read_once(eqn.invars[0]):
+    if eqn.primitive is not ops.convert_element_type or not graph.is_read_once(eqn.invars[0]):
         return None
     site, wide = site_of(graph.maker(eqn.invars[0])), type_of(eqn.outvars[0]).dtype
     if site is None or not site.can_rewrite or site.job.output != "table":
@@ -71,7 +72,7 @@ def scatter_after_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     job = site.job.with_dtype(wide).with_fused(_CAST)
 
     def scattered(*args: jax.Array) -> jax.Array:
-        with site.at_source_line():
+        with site.in_own_context():
             return primitives.bind(job, with_roles(site.inputs.roles, args))
 
     return graph.rewrite(eqn, scattered, site.inputs.flat)

@@ -12,11 +12,13 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import with_roles
 from jaxgather._core.totals import Sum, Term
-from jaxgather._program.graph import Graph, Rewrite, bind_equation, is_explicitly_sharded
+from jaxgather._program.binding import bind_equation
+from jaxgather._program.graph import Graph, Rewrite, is_explicitly_sharded
 from jaxgather._program.regions.axes import links_through
 from jaxgather._program.sites import Atom, Site, site_of, type_of
 
@@ -34,12 +36,12 @@ class Addends(NamedTuple):
     def terms(self, values: Sequence[jax.Array]) -> Iterator[Term]:
         """Yields a term for each scatter, given a value for each of `scatter_inputs`.
 
-        The caller's loop body is traced at that scatter's own source line.
+        The caller's loop body is traced in that scatter's own context.
         """
         given = iter(values)
         for site in self.scatters:
             roles = site.inputs.replace(base=None).roles
-            with site.at_source_line():
+            with site.in_own_context():
                 yield Term(site.job, with_roles(roles, itertools.islice(given, len(roles))))
 
 
@@ -83,7 +85,7 @@ def _sums_of_scatters(graph: Graph, atoms: Sequence[Atom]) -> set[Atom]:
 
 
 def _is_addition(eqn: JaxprEqn | None) -> bool:
-    if eqn is None or eqn.primitive.name not in ("add", "add_any"):
+    if eqn is None or eqn.primitive not in (ops.add, ops.add_any):
         return False
     return len({type_of(atom).shape for atom in eqn.invars}) == 1
 
@@ -161,7 +163,7 @@ def drop_unread_columns(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
     The cotangent of a concatenation is split like this, and hoisting may have replaced some parts.
     """
-    dot = graph.maker(eqn.invars[0], "dot_general") if eqn.primitive.name == "split" else None
+    dot = graph.maker(eqn.invars[0], ops.dot_general) if eqn.primitive is ops.split else None
     if dot is None or not graph.is_read_once(eqn.invars[0]) or all(map(graph.readers, eqn.outvars)):
         return None
     ends, links = (

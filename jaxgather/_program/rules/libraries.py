@@ -8,21 +8,23 @@ from jax.extend.core import JaxprEqn
 from jaxgather import _compat
 from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends.platforms import GPUS
+from jaxgather._compat import ops
 from jaxgather._core.notes import Checked
-from jaxgather._program.graph import Graph, Rewrite, applied, bind_equation, live, program_of
+from jaxgather._program.binding import bind_equation
+from jaxgather._program.graph import Graph, Rewrite, applied, live, program_of
 from jaxgather._program.sites import as_site, site_of, type_of
 
 
 def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     """Expands a library primitive into plain operations. `platforms` come from the `Boundary`."""
-    name = eqn.primitive.name
-    expansion = _compat.expansion_of(name) if name in _compat.EXPANSIONS else None
+    op = eqn.primitive
+    expansion = _compat.expansion_of(op)
     if expansion is None or (
-        _compat.uses_cusparse(name) and not set(GPUS).isdisjoint(platforms or ())
+        _compat.uses_cusparse(op) and not set(GPUS).isdisjoint(platforms or ())
     ):
         return None
 
-    is_off_gpu = platforms is not None or not _compat.uses_cusparse(name)
+    is_off_gpu = platforms is not None or not _compat.uses_cusparse(op)
     follows_offsets = is_off_gpu and _is_plain_csr_product(eqn)
 
     def expanded(*args: jax.Array) -> jax.Array:
@@ -43,7 +45,7 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
             # These matrices are padded with indices out of range, which JAX does not report.
             new = site._replace(job=site.job.with_notes(checked=Checked(0))).in_place_of(new)
             # JAX's own derivatives store fewer rows, and on CPU it has a kernel for BCSR.
-            is_worse = name.startswith("bcsr") or type_of(new.outvars[0]).ndim > 1
+            is_worse = op.name.startswith("bcsr") or type_of(new.outvars[0]).ndim > 1
             rows += new.outvars * (is_worse and site.job.only_copies and site.job.dtype == dtype)
         eqns.append(new)
     return Rewrite(
@@ -53,7 +55,7 @@ def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Re
 
 def _is_plain_csr_product(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a CSR `matrix @ dense`, whose offsets a kernel can follow as they are."""
-    if eqn.primitive.name != "bcsr_dot_general":
+    if not _compat.is_bcsr_product(eqn.primitive):
         return False
     data, _, _, table = map(type_of, eqn.invars)
     contracted, batch = (tuple(map(tuple, x)) for x in eqn.params["dimension_numbers"])
@@ -63,7 +65,7 @@ def _is_plain_csr_product(eqn: JaxprEqn) -> bool:
 
 def _columns_as_slices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     """Turns BCOO's gather of its index columns into slices, since XLA would store the gather."""
-    if eqn.primitive.name != "gather":
+    if eqn.primitive is not ops.gather:
         return None
     (table, indices), (result,) = map(type_of, eqn.invars), map(type_of, eqn.outvars)
     last, numbers = table.ndim - 1, eqn.params["dimension_numbers"]

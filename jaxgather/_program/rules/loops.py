@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ClosedJaxpr
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.totals import Sum, Term
 from jaxgather._program import constructs, inlining
+from jaxgather._program.binding import run_program
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.graph import Graph, Rewrite, live
 from jaxgather._program.rules.gradients import Addends, addends
@@ -52,7 +52,7 @@ def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
         def step(carry: list[Any], xs: Sequence[jax.Array]) -> tuple[list[Any], Any]:
             narrow = [first[c] if c in totals else x for c, x in enumerate(carry)]
-            values = jaxpr_as_fun(ClosedJaxpr(opened, ()))(*consts, *narrow, *xs)
+            values: list[Any] = run_program(opened, [*consts, *narrow, *xs])
             after, rest, updates = values[:carries], values[len(results) :], {}
             for c, parts in totals.items():
                 own, rest = rest[: len(parts.scatter_inputs)], rest[len(parts.scatter_inputs) :]

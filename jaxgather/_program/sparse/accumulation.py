@@ -11,17 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 
+from jaxgather._compat import ops
 from jaxgather._program.graph import live
 from jaxgather._program.sites import Atom, type_of
 
-_FOLDED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("convert_element_type", "broadcast_in_dim", "pvary", "copy"), float),
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne")},
-    **{"not": operator.not_, "and": min, "or": max},
+_FOLDED: dict[Primitive, Callable[..., Any]] = {
+    **dict.fromkeys(ops.named("convert_element_type broadcast_in_dim pvary copy"), float),
+    **{op: getattr(operator, op.name) for op in ops.named("add sub mul eq ne")},
+    **{ops.not_: operator.not_, ops.and_: min, ops.or_: max},
 }
-_ABSORBING = {"mul": 0.0, "and": 0.0, "or": 1.0}
+_ABSORBING = {ops.mul: 0.0, ops.and_: 0.0, ops.or_: 1.0}
 
 Reads = Callable[[Atom], set[Var]]
 
@@ -60,7 +61,9 @@ def accumulates_gradients(
 
 
 def _is_modulo(eqn: JaxprEqn) -> bool:
-    return eqn.params.get("name", eqn.primitive.name) in ("rem", "remainder")
+    return eqn.primitive is ops.rem or (
+        eqn.primitive is ops.jit and eqn.params["name"] == "remainder"
+    )
 
 
 def _cases(eqns: Sequence[JaxprEqn]) -> list[dict[Var, float]]:
@@ -69,7 +72,7 @@ def _cases(eqns: Sequence[JaxprEqn]) -> list[dict[Var, float]]:
     for eqn in eqns:
         if _is_modulo(eqn):
             counts[eqn.outvars[0]] = 2
-        if eqn.primitive.name == "select_n" and isinstance(eqn.invars[0], Var):
+        if eqn.primitive is ops.select_n and isinstance(eqn.invars[0], Var):
             counts[eqn.invars[0]] = len(eqn.invars) - 1
     return [{x: n} for x, count in counts.items() if not type_of(x).shape for n in range(count)]
 
@@ -92,17 +95,17 @@ def _sources_read(
         return read.get(atom, set()) if isinstance(atom, Var) and atom not in known else set()
 
     for eqn in eqns:
-        name, operands = eqn.primitive.name, list(eqn.invars)
+        op, operands = eqn.primitive, list(eqn.invars)
         values = list(map(value_of, operands))
-        if name == "select_n" and values[0] is not None:
-            name, operands = "copy", [operands[1 + int(values[0])]]
+        if op is ops.select_n and values[0] is not None:
+            op, operands = ops.copy, [operands[1 + int(values[0])]]
             values = list(map(value_of, operands))
-        if name in _ABSORBING and _ABSORBING[name] in values:
-            known.setdefault(eqn.outvars[0], _ABSORBING[name])
-        elif name in _FOLDED and None not in values:
-            known.setdefault(eqn.outvars[0], float(_FOLDED[name](*values)))
+        if op in _ABSORBING and _ABSORBING[op] in values:
+            known.setdefault(eqn.outvars[0], _ABSORBING[op])
+        elif op in _FOLDED and None not in values:
+            known.setdefault(eqn.outvars[0], float(_FOLDED[op](*values)))
         found = list(map(reads, operands))
-        if name == "select_n" and not found[0]:
+        if op is ops.select_n and not found[0]:
             found = [of_branches(*found[1:])]
         # A scalar, such as a test for NaN, carries no row of the gradient.
         read.update({x: set().union(*found) for x in eqn.outvars if type_of(x).shape})

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._core.access import Shape
 from jaxgather._program import inlining
+from jaxgather._program.borders import with_borders, without_borders
 from jaxgather._program.checks import with_originals
 from jaxgather._program.constructs import first_carry, open_jaxpr
 from jaxgather._program.form import lift, select
@@ -35,15 +37,17 @@ class Step(enum.Enum):
 
 
 _STEPS = {
-    **dict.fromkeys(("dynamic_update_slice", "pad"), Step.ONE_ROW),
-    **dict.fromkeys(("add", "add_any"), Step.ADDITION),
-    **dict.fromkeys(("convert_element_type", "copy", "name", "reshape", "squeeze"), Step.VIEW),
-    **dict.fromkeys(
-        ("broadcast_in_dim", "reduce_sum", "reshard", "sharding_constraint"), Step.VIEW
-    ),
-    "transpose": Step.TRANSPOSE,
-    **dict.fromkeys(("psum", "psum_invariant"), Step.SUM_OVER_DEVICES),
-    **dict.fromkeys(("jit", "closed_call", "remat2", "scan", "cond", "shard_map"), Step.CONSTRUCT),
+    op: step
+    for step, names in {
+        Step.ONE_ROW: "dynamic_update_slice pad",
+        Step.ADDITION: "add add_any",
+        Step.VIEW: "convert_element_type copy name reshape squeeze broadcast_in_dim reduce_sum "
+        "reshard sharding_constraint",
+        Step.TRANSPOSE: "transpose",
+        Step.SUM_OVER_DEVICES: "psum psum_invariant",
+        Step.CONSTRUCT: "jit closed_call remat2 scan cond shard_map",
+    }.items()
+    for op in ops.named(names)
 }
 
 
@@ -96,7 +100,9 @@ class Level:
             newly_masked.add(made)
             return rewrite
 
-        eqns = Tables(self.graph, self.results, [fuse_if_still_sparse], hoists=False).program()
+        graph = Graph(with_borders(self.graph.eqns), self.results)
+        draft = Tables(graph, self.results, [fuse_if_still_sparse], hoists=False)
+        eqns = without_borders(draft.program())
         unmade = {var for var, found in self.sparse.items() if found.step is not Step.CONSTRUCT}
         return with_originals(eqns, self._original, unmade), newly_masked
 
@@ -139,7 +145,7 @@ class _Walk:
             if eqn is None:
                 inputs.append(atom)
                 continue
-            step = Step.SCATTER if site_of(eqn) else _STEPS.get(eqn.primitive.name)
+            step = Step.SCATTER if site_of(eqn) else _STEPS.get(eqn.primitive)
             operands = None if step is None else self._operands(level, eqn, atom, step)
             if step is None or operands is None:
                 raise Dense(f"its gradient comes from {eqn.primitive.name}", source)
@@ -158,7 +164,7 @@ class _Walk:
             self.has_lookup = True
             return [] if site.inputs.base is None else [site.inputs.base]
         if step is Step.ONE_ROW:
-            self.has_lookup |= eqn.primitive.name != "pad"
+            self.has_lookup |= eqn.primitive is not ops.pad
             return [] if _writes_one_row_into_zeros(level.graph, eqn, self.rows) else None
         if step is Step.ADDITION:
             is_broadcast = any(type_of(atom).shape != after.shape for atom in eqn.invars)
@@ -169,32 +175,34 @@ class _Walk:
         keeps_rows = before.size == after.size and row_axis(before.shape, self.rows) is not None
         if step is Step.TRANSPOSE:
             keeps_rows &= eqn.params["permutation"][0] == 0 and after.shape[0] == self.rows
-        is_reordered = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+        is_reordered = eqn.primitive is ops.reshape and eqn.params["dimensions"] is not None
         changes_kind = (before.dtype.kind == "c") != (after.dtype.kind == "c")
         return [eqn.invars[0]] if keeps_rows and not is_reordered and not changes_kind else None
 
     def _through_construct(self, level: Level, eqn: JaxprEqn, result: int) -> list[Atom] | None:
-        name, inner = eqn.primitive.name, level.inside(eqn)
+        op, inner = eqn.primitive, level.inside(eqn)
         made, body = eqn.outvars[result], inner[0]
         if type_of(made).shape != type_of(body.results[result]).shape:
-            raise Dense(f"a {name} divides it", eqn.source_info)
+            raise Dense(f"a {op.name} divides it", eqn.source_info)
         reached = [
             each.inputs.index(var)
             for each in inner
             for var in self.back(each, each.results[result])
         ]
-        if name == "scan":
+        if op is ops.scan:
             is_total = reached == [first_carry(eqn) + result]
             return [eqn.invars[reached[0]]] if is_total else None
-        if name == "shard_map" and any(eqn.params["out_specs"][result].partitions):
+        if op is ops.shard_map and any(eqn.params["out_specs"][result].partitions):
             return None
         return (
-            None if reached and name in ("cond", "shard_map") else [eqn.invars[n] for n in reached]
+            None
+            if reached and op in (ops.cond, ops.shard_map)
+            else [eqn.invars[n] for n in reached]
         )
 
 
 def _writes_one_row_into_zeros(graph: Graph, eqn: JaxprEqn, rows: int) -> bool:
-    row, zeros = eqn.invars[:2] if eqn.primitive.name == "pad" else eqn.invars[1::-1]
+    row, zeros = eqn.invars[:2] if eqn.primitive is ops.pad else eqn.invars[1::-1]
     shape, padding = type_of(eqn.outvars[0]).shape, eqn.params.get("padding_config", ())
     is_whole = shape[0] == rows and type_of(row).shape == (1, *shape[1:])
     is_shifted = any(any(sides) for sides in padding[1:]) or any(min(p) < 0 for p in padding)

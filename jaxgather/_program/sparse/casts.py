@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._program import inlining
 from jaxgather._program.constructs import (
     AnyJaxpr,
@@ -17,13 +18,8 @@ from jaxgather._program.constructs import (
 )
 from jaxgather._program.sites import Atom, type_of
 
-_WITH_BODIES = ("jit", "remat2", "scan", "cond", "shard_map")
-_COMMUTES_WITH_CAST = (
-    "slice",
-    "dynamic_slice",
-    "stop_gradient",
-    "pvary",
-)  # these commute with a cast
+_WITH_BODIES = ops.named("jit remat2 scan cond shard_map")
+_COMMUTES_WITH_CAST = ops.named("slice dynamic_slice stop_gradient pvary")
 
 
 def with_casts_at_readers(jaxpr: Jaxpr, tables: set[Var]) -> Jaxpr:
@@ -31,14 +27,14 @@ def with_casts_at_readers(jaxpr: Jaxpr, tables: set[Var]) -> Jaxpr:
     tables, eqns = set(tables), []
     inlined, results = inlining.inlined(jaxpr)
     for eqn in inlined:
-        name, first = eqn.primitive.name, next(iter(eqn.invars), None)
-        if name in _COMMUTES_WITH_CAST and isinstance(first, Var) and first in casts:
+        op, first = eqn.primitive, next(iter(eqn.invars), None)
+        if op in _COMMUTES_WITH_CAST and isinstance(first, Var) and first in casts:
             (table,) = casts[first].invars
             part = Var(type_of(eqn.outvars[0]).update(dtype=type_of(table).dtype))
             eqns.append(eqn.replace(invars=[table, *eqn.invars[1:]], outvars=[part]))
             tables.add(part)
             eqn, first = casts[first].replace(invars=[part], outvars=eqn.outvars), part
-        elif name in _WITH_BODIES:
+        elif op in _WITH_BODIES:
             eqn = _with_casts_inside(eqn, tables, casts)
 
         own = {x: Var(x.aval) for x in eqn.invars if isinstance(x, Var) and x in casts}
@@ -47,16 +43,16 @@ def with_casts_at_readers(jaxpr: Jaxpr, tables: set[Var]) -> Jaxpr:
             eqn.replace(invars=[own.get(x, x) if isinstance(x, Var) else x for x in eqn.invars])
         )
         if isinstance(first, Var) and first in tables:
-            if eqn.primitive.name == "convert_element_type":
+            if eqn.primitive is ops.convert_element_type:
                 casts[eqn.outvars[0]] = eqn
-            elif name in _COMMUTES_WITH_CAST:
+            elif op in _COMMUTES_WITH_CAST:
                 tables.add(eqn.outvars[0])
     return jaxpr.replace(eqns=eqns, outvars=results, debug_info=jaxpr.debug_info)
 
 
 def _with_casts_inside(eqn: JaxprEqn, tables: set[Var], casts: dict[Atom, JaxprEqn]) -> JaxprEqn:
     """Rewrites `eqn` to take the tables before their casts, and to cast them inside its body."""
-    count = first_carry(eqn) if eqn.primitive.name == "scan" else len(eqn.invars)
+    count = first_carry(eqn) if eqn.primitive is ops.scan else len(eqn.invars)
     read = {n: x for n, x in enumerate(eqn.invars[:count]) if isinstance(x, Var)}
     moved = {n: casts[x] for n, x in read.items() if x in casts}
     passed = [n for n, x in read.items() if x in tables]

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from jaxgather import _compat
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
+from jaxgather._program.binding import bind_equation, in_context_of, value_of
 from jaxgather._program.checks import is_original
 from jaxgather._program.constructs import carry_count, first_carry
-from jaxgather._program.graph import bind_equation, in_context_of, value_of
 from jaxgather._program.sites import Atom, site_of, type_of
 from jaxgather._program.sparse import slots
 from jaxgather._program.sparse.analysis import Level, Sparse, Step
@@ -44,7 +44,7 @@ def evaluate(level: Level, args: Sequence[Value]) -> list[Value]:
             results = bind_equation(eqn, operands)
         elif found.step is Step.CONSTRUCT:
             with in_context_of(eqn):
-                results = _CONSTRUCTS.get(eqn.primitive.name, _call)(level, eqn, operands)
+                results = _CONSTRUCTS.get(eqn.primitive, _call)(level, eqn, operands)
         else:
             with in_context_of(eqn):
                 results = [_sparse_value(eqn, operands, found, eqn.outvars[0] in newly_masked)]
@@ -64,7 +64,7 @@ def _sparse_value(
         inputs = with_roles(site.inputs.roles, operands)
         return parts_of(inputs.base) + slots.slots_of(site.job, inputs, rows, touch_masked)
     if step is Step.ONE_ROW:
-        if eqn.primitive.name == "pad":
+        if eqn.primitive is ops.pad:
             values, row = operands[0], eqn.params["padding_config"][0][0]
         else:
             values, row = operands[1:3]
@@ -73,7 +73,7 @@ def _sparse_value(
     parts = [part for operand in operands for part in parts_of(operand)]
     if step is Step.SUM_OVER_DEVICES:
         return [part.from_all_devices(tuple(eqn.params["axes"])) for part in parts]
-    if eqn.primitive.name == "reshard":  # it may also change the types of the mesh's axes
+    if eqn.primitive is ops.reshard:  # it may also change the types of the mesh's axes
         return jax.reshard(parts, type_of(eqn.outvars[0]).sharding.update(spec=jax.P()))
     if step is Step.TRANSPOSE and parts:
         before = type_of(eqn.invars[0])
@@ -81,7 +81,7 @@ def _sparse_value(
         moved = sums.reshape(-1, *before.shape[1:]).transpose(eqn.params["permutation"])
         return [slots.from_sums(distinct, moved, rows, slots.implementation_of(parts))]
     if (
-        eqn.primitive.name == "convert_element_type"
+        eqn.primitive is ops.convert_element_type
         and parts
         and (narrow := _rounds_to(eqn)) is not None
     ):
@@ -222,8 +222,8 @@ def _shard_map(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
     )(*args)
 
 
-_CONSTRUCTS: dict[str, Callable[[Level, JaxprEqn, list[Value]], list[Value]]] = {
-    "scan": _scan,
-    "cond": _cond,
-    "shard_map": _shard_map,
+_CONSTRUCTS: dict[Primitive, Callable[[Level, JaxprEqn, list[Value]], list[Value]]] = {
+    ops.scan: _scan,
+    ops.cond: _cond,
+    ops.shard_map: _shard_map,
 }

@@ -17,7 +17,8 @@ from jaxgather._core import specs
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike
 from jaxgather._core.reducers import PRODUCT, SUM
-from jaxgather._program.graph import Graph, Labelled, arranged, bind_equation, live, value_of
+from jaxgather._program.binding import bind_equation, value_of
+from jaxgather._program.graph import Graph, Labelled, arranged, live
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.sparse.assign import with_rows_set

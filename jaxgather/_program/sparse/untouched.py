@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._program.graph import Graph, Labelled
 from jaxgather._program.regions.axes import REDUCERS, Link
 from jaxgather._program.regions.find import Region
@@ -21,14 +22,12 @@ class Untouched(enum.IntEnum):
     UNKNOWN = 2
 
 
-_ZERO_IF_ALL_ARE = {
-    *("add", "add_any", "sub", "neg", "abs", "sign", "sqrt", "cbrt", "square", "expm1", "log1p"),
-    *("sin", "tan", "sinh", "tanh", "asinh", "atan", "erf", "floor", "ceil", "round"),
-    *("real", "imag", "conj", "complex", "convert_element_type", "reduce_precision"),
-    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
-    *("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "concatenate", "split"),
-    *REDUCERS,
-}
+_ZERO_IF_ALL_ARE = REDUCERS.keys() | ops.named(
+    "add add_any sub neg abs sign sqrt cbrt square expm1 log1p sin tan sinh tanh asinh atan erf",
+    "floor ceil round real imag conj complex convert_element_type reduce_precision",
+    "copy stop_gradient name pvary reshard sharding_constraint",
+    "broadcast_in_dim transpose reshape squeeze slice concatenate split",
+)
 
 
 def untouched_rows(
@@ -64,22 +63,22 @@ def result_of(graph: Graph, eqn: JaxprEqn, link: Link, found: dict[Var, Untouche
 
 
 def _keeps_zero(graph: Graph, eqn: JaxprEqn, zeros: list[bool]) -> bool:
-    name = eqn.primitive.name
+    op = eqn.primitive
 
     def has_sign(n: int, sign: int) -> bool:
         value = graph.constant(eqn.invars[n])
         return zeros[n] or (value is not None and float(value) * sign > 0)
 
-    if name in ("mul", "dot_general"):
+    if op in (ops.mul, ops.dot_general):
         return any(zeros)
-    if name == "div" or (name == "integer_pow" and eqn.params["y"] > 0):
+    if op is ops.div or (op is ops.integer_pow and eqn.params["y"] > 0):
         return zeros[0]
-    if name == "pow":
+    if op is ops.pow:
         return zeros[0] and not zeros[1] and has_sign(1, 1)
-    if name == "select_n":
+    if op is ops.select_n:
         return all(zeros[1:])
-    if name in ("max", "min"):
-        return any(zeros) and all(has_sign(n, -1 if name == "max" else 1) for n in (0, 1))
-    if name == "clamp":
+    if op in (ops.max, ops.min):
+        return any(zeros) and all(has_sign(n, -1 if op is ops.max else 1) for n in (0, 1))
+    if op is ops.clamp:
         return zeros[1] and has_sign(0, -1) and has_sign(2, 1)
-    return name in _ZERO_IF_ALL_ARE and all(zeros)
+    return op in _ZERO_IF_ALL_ARE and all(zeros)

@@ -7,6 +7,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
+from jaxgather._compat import ops
 from jaxgather._program import wording
 from jaxgather._program.sparse.analysis import Dense
 from jaxgather._program.sparse.rows import SparseRows
@@ -30,5 +31,5 @@ def labelled(
 
 def verdict_of(eqn: JaxprEqn) -> list[str] | None:
     """The verdict and the leaf, if `labelled` made the equation."""
-    name = eqn.params["name"] if eqn.primitive.name == "name" else ""
+    name = eqn.params["name"] if eqn.primitive is ops.name else ""
     return json.loads(name.removeprefix(_PREFIX)) if name.startswith(_PREFIX) else None

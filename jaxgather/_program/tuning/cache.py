@@ -1,5 +1,6 @@
 """The file in which `autotune` keeps its results. docs/format.md defines it."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -60,7 +61,11 @@ def read(path: Path, key: str) -> Entry | None:
         return None
     if not path.is_file():
         raise NotOursError(path)
-    entry = (_parsed(path, path.read_bytes()) or {}).get(key)
+    with FileIO(path) as file:
+        # A writer works in place, so wait for it. Where files cannot be locked, none can write.
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH)
+        entry = (_parsed(path, file.readall()) or {}).get(key)
     return entry if _is_valid(entry) else None
 
 

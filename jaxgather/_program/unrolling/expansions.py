@@ -22,6 +22,7 @@ from jaxgather._backends.places import (
     with_fills,
 )
 from jaxgather._backends.xla import XLA
+from jaxgather._compat import ops
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, with_roles
 from jaxgather._core.job import Job
@@ -61,7 +62,7 @@ def expansion(graph: Graph, eqn: JaxprEqn, *, reads_rows: bool) -> list[JaxprEqn
 
     A gather takes whole rows if `reads_rows` is set, and otherwise single elements.
     """
-    if eqn.primitive.name == "dot_general" and _is_small_product(eqn):
+    if eqn.primitive is ops.dot_general and _is_small_product(eqn):
         rewrite = graph.rewrite(eqn, functools.partial(_dot_as_sum, eqn), eqn.invars)
         return rewrite and rewrite.eqns
     if (site := site_of(eqn)) is None or not has_short_rows(site):
@@ -170,5 +171,7 @@ def _dot_as_sum(dot: JaxprEqn, *operands: jax.Array) -> jax.Array:
         known = {a: n for n, a in enumerate(paired)} | {a: rank + n for n, a in enumerate(summed)}
         labels = tuple(known[a] if a in known else next(free) for a in range(jnp.ndim(array)))
         factors.append(arranged(jnp.asarray(array, wide), labels, range(rank + len(summed))))
-    product = lax.mul(*factors)
-    return lax.reduce_sum(product, range(rank, product.ndim)).astype(result.dtype)
+    is_boolean = wide == np.bool_
+    product = (lax.bitwise_and if is_boolean else lax.mul)(*factors)
+    total = lax.reduce_or if is_boolean else lax.reduce_sum
+    return total(product, range(rank, product.ndim)).astype(result.dtype)

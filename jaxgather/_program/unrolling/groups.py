@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._compat import ops
 from jaxgather._core.notes import STORED, Reader
 from jaxgather._program import wording
 from jaxgather._program.chunks.measures import is_free
@@ -47,7 +48,7 @@ class Group(NamedTuple):
     @property
     def lookups(self) -> list[tuple[str, str]]:
         """The name and the source line of each gather and scatter in the group."""
-        originals = (step.original for step in self.steps if step.eqn.primitive.name in LOOKUPS)
+        originals = (step.original for step in self.steps if step.eqn.primitive in LOOKUPS)
         return [*{(wording.operation(x), wording.source(x.source_info)): None for x in originals}]
 
     def describe(self) -> str:
@@ -137,7 +138,7 @@ class Unrolling:
             return
         unrolled = [(x, own) for x, own in zip(eqn.invars, split.operands, strict=True) if own]
         makers = [self._makers[x] for x, _ in unrolled if isinstance(x, Var) and x in self._makers]
-        is_gain = eqn.primitive.name in LOOKUPS or any(link.reducer for link in split.links)
+        is_gain = eqn.primitive in LOOKUPS or any(link.reducer for link in split.links)
         keeps_whole = (
             any(split.results) and not is_gain and all(maker.keeps_whole for maker in makers)
         )
@@ -173,7 +174,7 @@ class Unrolling:
         return list(groups.values())
 
     def _gains(self, graph: Graph, group: list[Step]) -> bool:
-        if not any(step.eqn.primitive.name in LOOKUPS for step in group):
+        if not any(step.eqn.primitive in LOOKUPS for step in group):
             return False
         if any(map(_is_float_extreme, group)) or sum(x.planes for x in group) > MOST_OPERATIONS:
             return False
@@ -187,13 +188,13 @@ class Unrolling:
                 self._joined.update([var] * is_joined)
                 fraction = ROW_JOIN_FRACTION if all(map(self._is_unrolled_lookup, whole)) else 1
                 joined += type_of(var).size * is_joined * fraction
-                is_work = not (is_free(step.eqn) or step.eqn.primitive.name in MOVES)
+                is_work = not (is_free(step.eqn) or step.eqn.primitive in MOVES)
                 is_own = step.eqn is step.original or var in step.original.outvars
                 saved += type_of(var).size * (is_work and is_own and not whole)
         return saved > JOIN_COST * joined
 
     def _is_unrolled_lookup(self, eqn: JaxprEqn | None) -> bool:
-        return eqn is not None and eqn.primitive.name in LOOKUPS and id(eqn) in self._steps
+        return eqn is not None and eqn.primitive in LOOKUPS and id(eqn) in self._steps
 
     def _reads_planes(self, eqn: JaxprEqn | None, var: Var) -> bool:
         step = self._steps.get(id(eqn))
@@ -207,7 +208,7 @@ def _is_float_extreme(step: Step) -> bool:
     XLA might recompute a term with other rounding, and the term would no longer equal the maximum.
     """
     is_float = jnp.issubdtype(type_of(step.eqn.outvars[0]).dtype, jnp.floating)
-    return is_float and step.eqn.primitive.name in ("reduce_max", "reduce_min")
+    return is_float and step.eqn.primitive in (ops.reduce_max, ops.reduce_min)
 
 
 def _scatter_as_site(eqn: JaxprEqn) -> JaxprEqn:
@@ -215,7 +216,7 @@ def _scatter_as_site(eqn: JaxprEqn) -> JaxprEqn:
 
     A gather is left for XLA to fuse.
     """
-    if eqn.primitive.name != "scatter-add" or (site := site_of(as_site(eqn))) is None:
+    if eqn.primitive is not ops.scatter_add or (site := site_of(as_site(eqn))) is None:
         return eqn
     producers = site.inputs.map(lambda _: STORED)
     job = site.job.with_notes(is_planned=True, producers=producers, readers=Reader.MEMORY)

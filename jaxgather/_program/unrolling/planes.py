@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends.places import computed_once
-from jaxgather._compat import ClosedJaxpr
+from jaxgather._compat import ClosedJaxpr, ops
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike, varying_along
@@ -45,13 +45,13 @@ class Planes:
 
         With `keeps_whole` they come from `eqn` itself, and otherwise from joining the planes.
         """
-        name = eqn.primitive.name
+        op = eqn.primitive
         grids = list(map(functools.partial(self._grid, eqn), eqn.invars, split.operands))
         rule = (
-            self._reshaped if name == "reshape"
-            else self._moved if name in MOVES
-            else self._reduced if name in REDUCERS
-            else self._scattered if name == "scatter-add"
+            self._reshaped if op is ops.reshape
+            else self._moved if op in MOVES
+            else self._reduced if op in REDUCERS
+            else self._scattered if op is ops.scatter_add
             else self._mapped
         )  # fmt: skip
         self._grids.update(zip(eqn.outvars, rule(eqn, split, grids), strict=True))
@@ -67,9 +67,9 @@ class Planes:
 
     def _emit(self, at: JaxprEqn, key: Hashable, fn: Callable[..., Any], *args: Atom) -> Atom:
         """Emits `fn(*args)` unless it was emitted before. Equal keys must mean equal functions."""
-        call = key, *map(id, args)
+        call = key, at.ctx, *map(id, args)
         if call not in self._made:
-            if (kind := (key, *map(type_of, args))) not in self._programs:
+            if (kind := (key, at.ctx, *map(type_of, args))) not in self._programs:
                 self._programs[kind] = traced_at(at, fn, args)
             eqns, (self._made[call],) = on_arguments(self._programs[kind], args)
             self.eqns += (eqn.replace(source_info=at.source_info) for eqn in eqns)
@@ -78,11 +78,11 @@ class Planes:
 
     def _computes(self, eqn: JaxprEqn) -> bool:
         """Whether `eqn` does arithmetic, or only passes on constants and results of arithmetic."""
-        name = eqn.primitive.name
-        if name == "select_n" or is_free(eqn):
-            sources = eqn.invars[1:] if name == "select_n" else eqn.invars
+        op = eqn.primitive
+        if op is ops.select_n or is_free(eqn):
+            sources = eqn.invars[1:] if op is ops.select_n else eqn.invars
             return all(not isinstance(x, Var) or x in self._computed for x in sources)
-        return name in ("add", "add_any", "sub", "mul", "div")
+        return op in (ops.add, ops.add_any, ops.sub, ops.mul, ops.div)
 
     def _stored(self, at: JaxprEqn, grid: Grid) -> Grid:
         """Makes XLA store each computed plane.
@@ -141,7 +141,7 @@ class Planes:
         return self._emit(eqn, id(eqn), lambda *x: bind_resized(eqn, x, resizes)[0], *planes)
 
     def _reduced(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
-        reducer, axes, (grid,) = REDUCERS[eqn.primitive.name], eqn.params["axes"], grids
+        reducer, axes, (grid,) = REDUCERS[eqn.primitive], eqn.params["axes"], grids
         dtype = type_of(eqn.outvars[0]).dtype
         wide = sum_dtype(dtype) if reducer == SUM else dtype
 
@@ -165,16 +165,16 @@ class Planes:
         return [self._as_planes_of(eqn, var, grids[0].reshape(_grid_shape(var, axes)))]
 
     def _moved(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
-        name, params, grid = eqn.primitive.name, eqn.params, grids[0]
-        if name in ("concatenate", "stack"):
-            made = [getattr(np, name)(grids, params.get("dimension", params.get("axis")))]
-        elif name == "split":
+        op, params, grid = eqn.primitive, eqn.params, grids[0]
+        if op in (ops.concatenate, ops.stack):
+            made = [getattr(np, op.name)(grids, params.get("dimension", params.get("axis")))]
+        elif op is ops.split:
             made = np.split(grid, np.cumsum(params["sizes"])[:-1], params["axis"])
-        elif name == "unstack":
+        elif op is ops.unstack:
             made = [np.take(grid, n, params["axis"]) for n in range(len(eqn.outvars))]
-        elif name == "rev":
+        elif op is ops.rev:
             made = [np.flip(grid, params["dimensions"])]
-        elif name == "slice":
+        elif op is ops.slice:
             strides = params["strides"] or [1] * grid.ndim
             made = [grid[*map(slice, params["start_indices"], params["limit_indices"], strides)]]
         else:
@@ -241,7 +241,7 @@ def _fusion_barrier(terms: jax.Array) -> jax.Array:
     That library would take over the arithmetic before the sum, and each lookup that feeds the
     arithmetic would then be stored.
     """
-    if not jnp.issubdtype(terms.dtype, jnp.floating):
-        return terms
+    if not jnp.issubdtype(terms.dtype, jnp.floating) or terms.dtype.itemsize < 2:
+        return terms  # `reduce_precision` would change the largest values of a narrower float
     kind = jnp.finfo(terms.dtype)
     return lax.reduce_precision(terms, kind.nexp, kind.nmant)

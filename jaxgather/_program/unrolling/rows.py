@@ -31,7 +31,7 @@ def with_whole_rows(graph: Graph, candidates: Iterable[Var]) -> set[Var]:
 def _stays_whole(graph: Graph, region: Region) -> bool:
     def takes_apart(eqn: JaxprEqn) -> bool:
         if (link := region.link(eqn)) is None:
-            return eqn.primitive.name in MOVES or id(eqn) in region.crossed
+            return eqn.primitive in MOVES or id(eqn) in region.crossed
         return link.reducer is not None and has_points(type_of(eqn.outvars[0]).shape)
 
     return not any(

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ShapedArray
+from jaxgather._compat import ShapedArray, ops
 from jaxgather._core.access import Shape
 from jaxgather._core.reducers import REDUCERS
 from jaxgather._program.graph import is_explicitly_sharded
-from jaxgather._program.regions.axes import ELEMENTWISE, Link
+from jaxgather._program.regions.axes import Link
+from jaxgather._program.regions.elementwise import ELEMENTWISE
 from jaxgather._program.regions.slots import links_with_slots
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.unrolling.shapes import MOST_PLANES, SHORT, has_points, short_axes
 
 # These only move elements, so they can be unrolled even along an axis that they mix.
-MOVES = {"slice", "concatenate", "rev", "pad", "split", "stack", "unstack"}
-LOOKUPS = {"gather", "scatter-add"}  # with flat indices, as `expansions.py` makes them
-_LINKED = {*ELEMENTWISE, *REDUCERS, *MOVES, "broadcast_in_dim", "transpose", "squeeze"}
-_LINKED -= {"bitcast_convert_type", "reshard", "sharding_constraint"}
+MOVES = ops.named("slice concatenate rev pad split stack unstack")
+LOOKUPS = ops.named("gather scatter_add")  # with flat indices, as `expansions.py` makes them
+_LINKED = {*ELEMENTWISE, *REDUCERS, *MOVES, ops.broadcast_in_dim, ops.transpose, ops.squeeze}
+_LINKED -= ops.named("bitcast_convert_type reshard sharding_constraint")
 
 
 class Split(NamedTuple):
@@ -42,8 +43,8 @@ def split_of(
     `known` has the unrolled axes of earlier values. A lookup is unrolled only if `is_flat` says
     that it has flat indices.
     """
-    name, atoms, count = eqn.primitive.name, [*eqn.invars, *eqn.outvars], len(eqn.invars)
-    if not (name in _LINKED or name == "reshape" or (is_flat and name in LOOKUPS)):
+    op, atoms, count = eqn.primitive, [*eqn.invars, *eqn.outvars], len(eqn.invars)
+    if not (op in _LINKED or op is ops.reshape or (is_flat and op in LOOKUPS)):
         return None
     if any(type(atom.aval) is not ShapedArray for atom in atoms) or is_explicitly_sharded(atoms):
         return None
@@ -58,8 +59,9 @@ def split_of(
     if not any(wanted):
         return None
     links: list[Link] = []
-    if name == "reshape":
-        outer = [shape[:-1] for shape in shapes] if all(rows) else shapes
+    if op is ops.reshape:
+        keeps_rows = all(rows) and shapes[0][-1] == shapes[1][-1]
+        outer = [shape[:-1] for shape in shapes] if keeps_rows else shapes
         axes = None if eqn.params["dimensions"] else _common_tail(outer, wanted)
     else:
         axes, links = _along_links(eqn, shapes, wanted)
@@ -76,15 +78,15 @@ def _own_axes(shape: Shape, has_whole_rows: bool) -> frozenset[int]:
 def _along_links(
     eqn: JaxprEqn, shapes: Sequence[Shape], wanted: Sequence[frozenset[int]]
 ) -> tuple[list[frozenset[int]] | None, list[Link]]:
-    name, every = eqn.primitive.name, links_with_slots(eqn)
-    if name in LOOKUPS:
+    op, every = eqn.primitive, links_with_slots(eqn)
+    if op in LOOKUPS:
         every = [link for link in every if link.operands[0] is None]  # the table stays whole
     links = [x for x in every if any(a in own for a, own in zip(_axes(x), wanted, strict=True))]
     axes = [
         frozenset(a for link in links if (a := _axes(link)[n]) is not None)
         for n in range(len(shapes))
     ]
-    for n, shape in enumerate(shapes if name in MOVES else ()):
+    for n, shape in enumerate(shapes if op in MOVES else ()):
         mixed = set(range(len(shape))) - {_axes(link)[n] for link in every}
         if any(shape[d] > SHORT and d not in wanted[n] for d in mixed):
             return None, []

@@ -23,6 +23,7 @@ _OWN = {
     if isinstance(value, Primitive)
 }
 
+exported = frozenset(x for x in vars(primitives).values() if isinstance(x, Primitive))
 absent: set[str] = set()  # the names asked for so far that this version of JAX lacks
 
 

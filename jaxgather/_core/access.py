@@ -13,6 +13,7 @@ the slots of each of its segments do.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -147,6 +148,10 @@ class Access:
     @property
     def axes(self) -> list[Axis]:
         """The axes of the gathered array, before any sum."""
+        return list(self._axes)
+
+    @functools.cached_property
+    def _axes(self) -> list[Axis]:
         numbers = self.dimension_numbers
         unseen = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
         paired = dict(
@@ -188,7 +193,7 @@ class Access:
             return tuple(axis.extent for axis in self.dense_axes)
         return self.table_shape if output == "table" else self.batch_shape
 
-    @property
+    @functools.cached_property
     def gathered_size(self) -> int:
         return math.prod(axis.extent for axis in self.axes)
 
@@ -202,7 +207,7 @@ class Access:
         segments = () if self.segments is None else (self.segments.count,)
         return (*self.table_shape, *self.batch_shape, *self.slice_sizes, *segments)
 
-    @property
+    @functools.cached_property
     def is_static(self) -> bool:
         return all(isinstance(size, int) for size in self._sizes)
 

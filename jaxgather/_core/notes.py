@@ -31,7 +31,7 @@ class Reader(enum.Flag):
 
     MEMORY = enum.auto()  # it must be stored: a result of the program, or a loop's or sort's input
     MATRIX_PRODUCT = enum.auto()
-    REDUCTION = enum.auto()  # of floats, or a scatter's updates
+    REDUCTION = enum.auto()  # of floats or of many terms, or a scatter's updates
     ADDITION = enum.auto()  # of two arrays of the same shape
     ELEMENTWISE = enum.auto()  # and anything else that may fuse
     PART = enum.auto()  # a slice or a sparse gather, which needs only some elements
@@ -48,6 +48,7 @@ class Notes:
     # The job replaces a JAX scatter that rounds after each addition, so XLA may still do that.
     may_round_early: bool = False
     is_fused: bool = False  # `accelerate` made it, so that no row need be stored for each slot
+    keeps_memory: bool = False  # `chunk_bytes` was given, so a kernel may not take more than XLA
     was_addition: bool = False  # its base is an array that the program added to its result
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job; only `explain` reads it
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
@@ -74,6 +75,7 @@ class Notes:
             self.is_planned,
             readers=readers,
             is_fused=self.is_fused,
+            keeps_memory=self.keeps_memory,
             fused=self.fused,
             contraction=self.contraction,
             lookups_per_pick=self.lookups_per_pick,

@@ -34,15 +34,16 @@ PRIMITIVES: dict[Output, Primitive] = {
     "table": Primitive("jaxgather_scatter_add"),
     "weights": Primitive("jaxgather_gather_dot"),
 }
+_DEFAULTS = [(field.name, field.default) for field in dataclasses.fields(Access)]
+_NO_NOTES = Notes()
 
 
 def parameters(
     job: Job, roles: tuple[Role, ...], out_sharding: NamedSharding | None
 ) -> dict[str, object]:
     """The parameters of the job's equation. Defaults are left out, to keep jaxprs readable."""
-    values = {field: getattr(job.access, field.name) for field in dataclasses.fields(Access)}
-    given = {field.name: value for field, value in values.items() if value != field.default}
-    if job.notes != Notes():
+    given = {name: x for name, default in _DEFAULTS if (x := getattr(job.access, name)) != default}
+    if job.notes != _NO_NOTES:
         given["notes"] = job.notes
     return {**given, "dtype": job.dtype, "roles": roles, "out_sharding": out_sharding}
 
@@ -50,8 +51,11 @@ def parameters(
 def unpack(output: Output, args: Sequence[T], params: Params) -> tuple[Job, Inputs[T]]:
     """The inverse of `parameters`, apart from the sharding."""
     fields = {k: v for k, v in params.items() if k not in ("dtype", "roles", "out_sharding")}
-    notes = fields.pop("notes", Notes())
-    return Job(output, params["dtype"], Access(**fields), notes), with_roles(params["roles"], args)
+    notes = fields.pop("notes", _NO_NOTES)
+    return Job(output, params["dtype"], _access(**fields), notes), with_roles(params["roles"], args)
+
+
+_access = functools.lru_cache(1024)(Access)  # equal layers then share what an access caches
 
 
 def _varying(array: jax.Array) -> frozenset[str]:

@@ -27,6 +27,7 @@ LEAST_FRACTION_OF_BASE = 1 / 64
 # choose XLA.
 NEGLIGIBLE_BYTES = 64
 
+_GATHERED = "dense", "table_keys", "dense_keys"  # a ragged job looks these up by segment
 _INPUT_NAMES: dict[Role, str] = {
     "table": "operand",
     "dense": "updates",
@@ -65,28 +66,51 @@ def why_xla_is_faster(
     return max(forced).why if sum(f.bytes for f in forced) > spare else None
 
 
+def adds_memory(costs: Costs, job: Job, inputs: Inputs[Typed], workspace_bytes: int) -> bool:
+    """Whether a kernel with this workspace would store more than XLA's own operations."""
+    added = workspace_bytes + sum(_bytes(array) for _, array, _ in _unstored(costs, job, inputs))
+    if not _is_result_stored(costs, job):
+        added += _bytes(job)
+    stores_rows = job.access.summed and not costs.fuses_around_sums
+    rows = job.access.gathered_size * job.dtype_of("table", inputs).itemsize
+    return added > max(rows * stores_rows, NEGLIGIBLE_BYTES)
+
+
 def _bytes(array: Typed) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
 
+def _unstored(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[tuple[Role, Typed, str]]:
+    """The inputs that XLA's own operation would compute as it goes, each with its producer."""
+    assert job.notes.producers is not None
+    arrays = inputs.without_gates.replace(base=None)
+    made_by = job.notes.producers.without_gates.replace(base=None)
+    for (role, array), producer in zip(arrays.items(), made_by.flat, strict=True):
+        is_stored_anyway = job.output == "table" and not costs.fuses_around_sums
+        if job.access.segments and role in (*_GATHERED, "segment_ids"):
+            is_stored_anyway = False
+        if producer != STORED and not is_stored_anyway:
+            yield role, array, producer
+
+
+def _is_result_stored(costs: Costs, job: Job) -> bool:
+    assert job.notes.readers is not None
+    may_fuse = job.output != "table" and (job.only_copies or costs.fuses_around_sums)
+    return not may_fuse or bool(job.notes.readers & costs.stores_for)
+
+
 def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
     """What a custom call would store or pass over, and XLA's own operation would not."""
-    producers, readers = job.notes.producers, job.notes.readers
-    assert producers is not None
+    readers = job.notes.readers
     assert readers is not None
-    fuses_inputs = job.output != "table" or costs.fuses_around_sums
-    arrays, made_by = (
-        inputs.without_gates.replace(base=None),
-        producers.without_gates.replace(base=None),
-    )
-    for (role, array), producer in zip(arrays.items(), made_by.flat, strict=True):
-        is_gathered = role in ("dense", "table_keys", "dense_keys") and bool(job.access.segments)
-        if (fuses_inputs or is_gathered) and producer != STORED:
-            scale = (
-                UNSEEN_WEIGHT if producer == UNSEEN else INDEX_WEIGHT if role == "indices" else 1
-            )
-            name = _INPUT_NAMES.get("table" if is_gathered else role, role)
-            yield Forced(scale * _bytes(array), f"XLA need not store the {name}, from {producer}")
+    for role, array, producer in _unstored(costs, job, inputs):
+        if role == "segment_ids" and job.output == "table" and not costs.fuses_around_sums:
+            continue  # their copy takes no longer than XLA's own pass over them
+        scale = UNSEEN_WEIGHT if producer == UNSEEN else INDEX_WEIGHT if role == "indices" else 1
+        name = _INPUT_NAMES.get(
+            "table" if job.access.segments and role in _GATHERED else role, role
+        )
+        yield Forced(scale * _bytes(array), f"XLA need not store the {name}, from {producer}")
 
     if job.output == "table":
         if inputs.base is None and Reader.ADDITION in readers and not job.rounds_sums:
@@ -94,7 +118,7 @@ def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
             yield Forced(2 * _bytes(job), "XLA can add the updates straight into the gradient")
         if job.notes.was_addition and not job.rounds_sums:
             yield Forced(LEAST_FRACTION_OF_BASE * _bytes(job), "it is a small part of a large sum")
-    elif (job.only_copies or costs.fuses_around_sums) and not readers & costs.stores_for:
+    elif not _is_result_stored(costs, job):
         if readers == Reader.PART:
             yield Forced(math.inf, "only a part of the result is read, and XLA computes just that")
         yield Forced(_bytes(job), "XLA fuses it with what reads the result, and stores nothing")

@@ -44,9 +44,9 @@ def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Calla
     for `jax.jit`. It is not compiled as a whole unless it was before, so put `jax.jit` inside or
     outside.
 
-    `chunk_bytes` is about the most memory that the values of one chunk may take. By default a CPU
-    chunks where that is faster, and other devices only where memory would run short. `math.inf`
-    turns chunks off.
+    `chunk_bytes` is about the most memory that the values of one chunk may take. With it, nothing
+    spends memory to gain time. By default a CPU chunks where that is faster, and other devices only
+    where memory would run short. `math.inf` turns chunks off.
     """
     chunk_bytes = budget.checked(chunk_bytes)
     plan = functools.partial(default_plan, chunk_bytes=chunk_bytes)
@@ -57,9 +57,8 @@ def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Calla
 
 
 def default_plan(jaxpr: ClosedJaxpr, chunk_bytes: float | None = None) -> ClosedJaxpr:
-    planner = _planner(
-        _compat.is_being_mapped(), _compat.mapped_size(), budget.Options(chunk_bytes)
-    )
+    options, is_bounded = budget.Options(chunk_bytes), chunk_bytes not in (None, math.inf)
+    planner = _planner(_compat.is_being_mapped(), _compat.mapped_size(), options, is_bounded)
     return planned_here(planner, jaxpr)
 
 

@@ -12,7 +12,7 @@ from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.dtypes import allowing, needs_x64
 
 
-def types_in(eqns: Iterable[JaxprEqn]) -> Iterator[object]:
+def types_in(eqns: Iterable[JaxprEqn]) -> Iterator[Any]:
     return (atom.aval for eqn in eqns for atom in (*eqn.invars, *eqn.outvars))
 
 

@@ -34,9 +34,10 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
 
 def called_body(eqn: JaxprEqn) -> Jaxpr | None:
     """The program that `eqn` runs once on its operands, if it is a call that XLA will inline."""
-    if eqn.primitive in (ops.scan, ops.while_, ops.cond):
+    holders = _compat.CONSTRUCTS.get(eqn.primitive)
+    if holders is None or eqn.primitive in (ops.scan, ops.while_, ops.cond):
         return None
-    for name, holder in _compat.CONSTRUCTS.get(eqn.primitive, {}).items():
+    for name, holder in holders.items():
         if holder is Holder.JAXPR and eqn.params.get(name) is not None:
             body = open_jaxpr(eqn.params[name])
             fits = (len(body.invars), len(body.outvars)) == (len(eqn.invars), len(eqn.outvars))

@@ -1,12 +1,13 @@
 """Applies rules to a level of a program until none fits, and undoes those that gained nothing."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Var
+import jax
+from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jaxgather._compat import ClosedJaxpr
 from jaxgather._program.graph import Graph, Rewrite, live, on_arguments, traced_at
+from jaxgather._program.memo import once
 from jaxgather._program.signatures import signature
 from jaxgather._program.sites import Atom, site_of
 
@@ -35,8 +36,8 @@ class Draft(Graph):
         self.refusals: dict[Var, str] = {}  # for `explain`: why a reduction was not fused
         self._chosen: dict[Var, JaxprEqn] = {}
         self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
-        self._applied: set[Hashable] = set()  # a rule never reapplies to its result, so rules end
-        self._traces: dict[Hashable, ClosedJaxpr] = {}
+        # A rule never applies again to its own result, so the rules end.
+        self._applied: dict[tuple[Var, Primitive], tuple[Rule, ...]] = {}
         for eqn in program.eqns:
             self.add(eqn)
 
@@ -50,13 +51,16 @@ class Draft(Graph):
         if is_final:
             return
         self.note(eqn)
-        for rule in self._rules if len(eqn.outvars) == 1 else ():
-            (made,) = eqn.outvars
-            rewrite = None if (rule, made, eqn.primitive) in self._applied else rule(self, eqn)
+        if len(eqn.outvars) != 1:
+            return
+        (made,) = eqn.outvars
+        used = self._applied.get((made, eqn.primitive), ())
+        for rule in self._rules:
+            rewrite = None if rule in used else rule(self, eqn)
             if isinstance(rewrite, str):
                 self.refusals[made] = rewrite
             elif rewrite is not None:
-                self._applied.add((rule, made, eqn.primitive))
+                self._applied[made, eqn.primitive] = (*used, rule)
                 site = _largest_site(rewrite.eqns) if rewrite.needs_kernel else None
                 self._trials.setdefault(made, []).append(
                     _Trial(eqn, rewrite.must_become_dead, site)
@@ -69,10 +73,8 @@ class Draft(Graph):
         self, at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]
     ) -> tuple[list[JaxprEqn], list[Atom]]:
         """Caches the trace, so that equal layers share it. So `fn` must not query the draft."""
-        if (key := (at.ctx, signature(fn, args))) not in self._traces:
-            self._traces[key] = traced_at(at, fn, args)
-        eqns, results = on_arguments(self._traces[key], args)
-        return [eqn.replace(source_info=at.source_info) for eqn in eqns], results
+        key = at.ctx, jax.enable_x64.value, signature(fn, args)
+        return on_arguments(once(key, lambda: traced_at(at, fn, args)), args, at.source_info)
 
     def emit(self, at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> list[Atom]:
         """Adds `fn(*args)`, whose results several rewrites may then share."""

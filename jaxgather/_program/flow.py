@@ -16,13 +16,18 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
 from jaxgather import _compat
 from jaxgather._compat import ops
 from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._core.reducers import REDUCERS
 from jaxgather._program.borders import BORDER
 from jaxgather._program.constructs import called_body, is_stacked, open_jaxpr
 from jaxgather._program.graph import live
+from jaxgather._program.memo import per_kind
 from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
 
 NO_READER = Reader(0)
+# XLA:CPU stores the terms of a reduction if they are floats, or if an axis is longer than this.
+LONGEST_FUSED_AXIS = 32
 CHUNK_LOOP = Primitive("jaxgather_loop")  # stands for a loop in `chunks/`, until it is traced
+_AT_MOST_PART = Reader.PART, NO_READER
 _ANY_FUSION = Reader.ELEMENTWISE | Reader.ADDITION
 
 # These move no data, so the result shares its operand's buffer.
@@ -38,7 +43,7 @@ _UNFUSED = {CHUNK_LOOP} | ops.named(
 )
 _REDUCTIONS = ops.named("reduce_sum reduce_max reduce_min cumsum cummax cummin cumprod")
 # These may fuse with their operands, but their results are stored.
-_STORING = _REDUCTIONS | ops.named("dot_general argmax argmin dynamic_update_slice")
+_STORING = {*_REDUCTIONS, *REDUCERS} | ops.named("dot_general argmax argmin dynamic_update_slice")
 _SLICES = ops.named("slice dynamic_slice split unstack")
 
 
@@ -153,13 +158,15 @@ class Flow:
 
     def _note_operands(self, eqn: JaxprEqn) -> None:
         site = site_of(eqn)
-        in_part = all(self.readers(var) in (Reader.PART, NO_READER) for var in eqn.outvars)
-        for atom, reader in zip(eqn.invars, _readers(eqn, site, in_part), strict=True):
+        in_part = all(self._storage[var].readers in _AT_MOST_PART for var in eqn.outvars)
+        readers = _readers(eqn, site, in_part=True) if in_part else readers_of(eqn)
+        for atom, reader in zip(eqn.invars, readers, strict=True):
             storage = self._of(atom)
             storage.readers |= reader
             storage.is_only_gathered &= site is not None and atom is site.inputs.table
 
 
+@per_kind
 def is_view(eqn: JaxprEqn) -> bool:
     if eqn.primitive not in _VIEWS:
         return eqn.primitive is BORDER
@@ -186,11 +193,13 @@ def stores_result(eqn: JaxprEqn) -> bool:
     return STORED in _producers(eqn)
 
 
+@per_kind
 def readers_of(eqn: JaxprEqn) -> list[Reader]:
     """How `eqn` reads each of its operands."""
     return _readers(eqn, site_of(eqn), in_part=False)
 
 
+@per_kind
 def _producers(eqn: JaxprEqn) -> list[str]:
     if (body := called_body(eqn)) is not None:
         return _summary(body).producers
@@ -230,10 +239,18 @@ def _readers(eqn: JaxprEqn, site: Site | None, in_part: bool) -> list[Reader]:
 
 
 def _reduction_kind(eqn: JaxprEqn) -> Reader:
-    if not jnp.issubdtype(type_of(eqn.invars[0]).dtype, jnp.floating):
-        return Reader.ELEMENTWISE
+    operand = type_of(eqn.invars[0])
     if eqn.primitive is not ops.dot_general:
-        return Reader.REDUCTION if eqn.primitive in _REDUCTIONS else Reader.ELEMENTWISE
+        is_float = jnp.issubdtype(operand.dtype, jnp.floating)
+        if eqn.primitive not in _REDUCTIONS and eqn.primitive not in REDUCERS:
+            return Reader.ELEMENTWISE
+        sizes = [operand.shape[d] for d in eqn.params.get("axes", [eqn.params.get("axis")])]
+        is_long = any(not isinstance(n, int) or n > LONGEST_FUSED_AXIS for n in sizes)
+        return (
+            Reader.REDUCTION
+            if is_long or (is_float and eqn.primitive in _REDUCTIONS)
+            else Reader.ELEMENTWISE
+        )
     # If one dimension of a matrix product is 1, XLA emits a multiplication and a sum instead.
     contracted, batch = eqn.params["dimension_numbers"]
     shapes = [type_of(atom).shape for atom in eqn.invars]
@@ -243,7 +260,8 @@ def _reduction_kind(eqn: JaxprEqn) -> Reader:
     ]
     if math.prod(shapes[0][d] for d in contracted[0]) == 1:
         return Reader.ELEMENTWISE
-    return Reader.REDUCTION if 1 in free else Reader.MATRIX_PRODUCT
+    is_inexact = jnp.issubdtype(operand.dtype, jnp.inexact)
+    return Reader.REDUCTION if 1 in free or not is_inexact else Reader.MATRIX_PRODUCT
 
 
 class _Summary(NamedTuple):

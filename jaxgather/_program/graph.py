@@ -1,6 +1,7 @@
 """One level of a program as the rules see it: who makes each value, and who reads it."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jaxgather import _compat
-from jaxgather._compat import ClosedJaxpr, ops
+from jaxgather._compat import ClosedJaxpr, ShapedArray, ops
 from jaxgather._core.dtypes import allowing
 from jaxgather._program.binding import types_in
 from jaxgather._program.inlining import append_body
@@ -54,15 +55,18 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
     for eqn in reversed(eqns):
         if eqn.effects or not needed.isdisjoint(eqn.outvars):
             kept.append(eqn)
-            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+            needed.update([atom for atom in eqn.invars if isinstance(atom, Var)])
     return kept[::-1]
 
 
-def program_of(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> Jaxpr:
-    """A jaxpr of `eqns`, whose inputs are the variables that they read and do not define."""
-    made = {var for eqn in eqns for var in eqn.outvars}
-    read = (*(atom for eqn in eqns for atom in eqn.invars), *results)
-    inputs = dict.fromkeys(atom for atom in read if isinstance(atom, Var) and atom not in made)
+def program_of(
+    eqns: Sequence[JaxprEqn], results: Sequence[Atom], inputs: Iterable[Var] | None = None
+) -> Jaxpr:
+    """A jaxpr of `eqns`. By default its inputs are the variables that they read and do not make."""
+    if inputs is None:
+        made = {var for eqn in eqns for var in eqn.outvars}
+        read = (*(atom for eqn in eqns for atom in eqn.invars), *results)
+        inputs = dict.fromkeys(x for x in read if isinstance(x, Var) and x not in made)
     effects = frozenset().union(*(eqn.effects for eqn in eqns))
     about = DebugInfo("jaxgather", "a part of a program", None, None)
     return Jaxpr([], list(inputs), list(results), list(eqns), effects, about)
@@ -87,6 +91,13 @@ class Graph:
         """The equation that makes `atom`, if its primitive is `among` any that are given."""
         eqn = self._makers.get(atom) if isinstance(atom, Var) else None
         return eqn if eqn is not None and (not among or eqn.primitive in among) else None
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(eqn): n for n, eqn in enumerate(self.eqns)}
+
+    def position(self, eqn: JaxprEqn) -> int:
+        return self._positions[id(eqn)]
 
     def is_read_once(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and len(self._readers[atom]) == 1
@@ -214,7 +225,8 @@ def applied(
     return graph.eqns
 
 
-def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> ClosedJaxpr:
+def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> Jaxpr:
+    """`fn` as a template for `on_arguments`, traced with the line and the settings of `at`."""
     given = list(map(type_of, args))
     with (
         at.ctx.manager,
@@ -224,23 +236,45 @@ def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> 
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
         with _compat.tracking_varying_axes(any(a.manual_axis_type.varying for a in given)):
-            return jax.make_jaxpr(fn, axis_env=manual)(*given)
+            program = jax.make_jaxpr(fn, axis_env=manual)(*given)
+    return _as_template(program)
 
 
-def on_arguments(program: ClosedJaxpr, args: Sequence[Atom]) -> tuple[list[JaxprEqn], list[Atom]]:
-    """A fresh copy of `program`'s equations, applied to `args`, and their results."""
+def _as_template(program: ClosedJaxpr) -> Jaxpr:
+    """`program` with its calls inlined, and no constants or dead code."""
     eqns, constants = list[JaxprEqn](), list[Atom]()
     for value in program.consts:  # wrap each in a `jit`: the enclosing jaxpr cannot gain consts
         with allowing([value]):
             holder = jax.make_jaxpr(jax.jit(lambda value=value: value))()
         constants += append_body(eqns, holder.jaxpr, [])
-    results = append_body(eqns, program.jaxpr, [*constants, *args], is_copy=True)
-    return live(eqns, results), results
+    inputs = program.jaxpr.invars
+    results = append_body(eqns, program.jaxpr, [*constants, *inputs], is_copy=True)
+    return program_of(live(eqns, results), results, inputs)
+
+
+def on_arguments(
+    template: Jaxpr, args: Sequence[Atom], source: source_info_util.SourceInfo | None = None
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """A fresh copy of a template's equations, applied to `args`, and their results."""
+    names, eqns = dict(zip(template.invars, args, strict=True)), []
+    for eqn in template.eqns:
+        made = [Var(var.aval) for var in eqn.outvars]
+        eqns.append(eqn.replace(renamed(names, eqn.invars), made, source_info=source))
+        names.update(zip(eqn.outvars, made, strict=True))
+    return eqns, renamed(names, template.outvars)
 
 
 def is_explicitly_sharded(atoms: Iterable[Atom]) -> bool:
     """Whether one of `atoms` is sharded over Explicit mesh axes, which no rule may change."""
     return any(any(type_of(atom).sharding.spec.partitions) for atom in atoms)
+
+
+@functools.lru_cache(1024)
+def is_plain_array(aval: object) -> bool:
+    """Whether it is the type of an array with static, nonzero sizes and no Explicit sharding."""
+    if type(aval) is not ShapedArray or any(aval.sharding.spec.partitions):
+        return False
+    return all(isinstance(n, int) and n for n in aval.shape)
 
 
 def _type_key(atom: Atom) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ from typing import Protocol, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ops
 from jaxgather._core.dtypes import allowing
 from jaxgather._core.notes import STORED, UNSEEN, Reader
@@ -28,6 +29,7 @@ from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.form import indices, matches, select, simplify
 from jaxgather._program.graph import Graph, applied
 from jaxgather._program.hoisting import moves, tables
+from jaxgather._program.memo import planning
 from jaxgather._program.rules import casts, gradients, libraries, loops
 from jaxgather._program.sites import Atom, Site, as_site, needs_accurate_sums, site_of
 
@@ -73,6 +75,7 @@ class Planner:
     at_any_size: bool = False  # a `vmap` around the program will make every site larger
     copies: int = 1  # by this factor
     options: Options = Options()  # noqa: RUF009 (immutable)
+    keeps_memory: bool = False  # spend no memory to gain time, since the user has bounded it
     judge: Judge | None = None
     only_for_rounding: bool = False  # skip each level where JAX already rounds as we promise
 
@@ -92,6 +95,7 @@ class Planner:
             done[boundary] = new if new is None or body is jaxpr else jaxpr.replace(jaxpr=new)
         return cast(AnyJaxpr, done[boundary] or jaxpr)
 
+    @planning()
     def _plan_each(self, jaxpr: Jaxpr) -> Jaxpr | None:
         def whole(inner: AnyJaxpr) -> AnyJaxpr:
             return self.planned(inner, Boundary.around(open_jaxpr(inner), STORED, Reader.MEMORY))
@@ -105,9 +109,13 @@ class Planner:
         ]
         return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
 
+    @planning()
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr | None:
         is_skipped = self.only_for_rounding and not needs_accurate_sums(jaxpr)
-        if is_skipped or not inlining.holds_site(jaxpr):
+        has_site = inlining.holds_site(jaxpr)
+        if not (has_site or any(map(_compat.programs_held, jaxpr.eqns))):
+            return None
+        if is_skipped or not has_site:
             flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, boundary)
             eqns = [self._entered(eqn, flow) for eqn in jaxpr.eqns]
             eqns = self._deferred(jaxpr, eqns, jaxpr.outvars)
@@ -135,7 +143,9 @@ class Planner:
     ) -> Draft:
         """Applies `RULES` and undoes what gains nothing. `eqns` and `results` replace `jaxpr`'s."""
         expand = functools.partial(libraries.expand, boundary.platforms)
-        draft = tables.Tables(Graph(eqns, results), results, (expand, *RULES))
+        draft = tables.Tables(
+            Graph(eqns, results), results, (expand, *RULES), keeps_memory=self.keeps_memory
+        )
         while draft.undo_trials(None) or draft.undo_trials(
             functools.partial(self._why_no_gain, Flow(jaxpr, draft.program(), results, boundary))
         ):
@@ -167,6 +177,8 @@ class Planner:
         site = _with_surroundings(eqn, flow)
         if site is None:
             return eqn
+        if self.keeps_memory:
+            site = site._replace(job=site.job.with_notes(keeps_memory=True))
         if self.judge is not None and site.can_rewrite:
             site = site._replace(job=site.job.with_notes(tuned=self.judge.verdict(site)))
         return site.in_place_of(eqn)

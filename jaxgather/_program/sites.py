@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator
-from typing import NamedTuple, cast
+import operator
+from collections.abc import Callable, Container, Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +21,7 @@ from jaxgather._core.dtypes import bit_width, sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 from jaxgather._core.reducers import MAX, MIN
+from jaxgather._program.memo import per_equation
 
 Atom = Var | Literal
 
@@ -32,8 +34,7 @@ _JAX_INDEXING = ops.named(
 _EXTREMES = {lax.scatter_max_p: MAX, lax.scatter_min_p: MIN}
 
 
-def type_of(atom: Atom) -> ShapedArray:
-    return cast(ShapedArray, atom.aval)
+type_of: Callable[[Atom], ShapedArray] = operator.attrgetter("aval")
 
 
 class Site(NamedTuple):
@@ -71,8 +72,11 @@ class Site(NamedTuple):
 
 
 def site_of(eqn: JaxprEqn | None) -> Site | None:
-    if eqn is None or eqn.primitive not in _OUTPUTS:
-        return None
+    return None if eqn is None or eqn.primitive not in _OUTPUTS else _unpacked(eqn)
+
+
+@per_equation
+def _unpacked(eqn: JaxprEqn) -> Site:
     return Site(*primitives.unpack(_OUTPUTS[eqn.primitive], eqn.invars, eqn.params), eqn)
 
 

@@ -4,6 +4,7 @@ import math
 import numbers
 from typing import NamedTuple
 
+from jaxgather import _compat
 from jaxgather._backends import machine
 from jaxgather._backends.caches import Caches
 from jaxgather._backends.cpu import CACHES
@@ -40,6 +41,7 @@ class Budget(NamedTuple):
     stores_for: Reader  # the readers for which the platform's XLA stores a value
     is_given: bool = False  # the user set `chunk_bytes`, so a chunk may not grow for speed
     unrolls: bool = False  # whether to unroll short axes
+    widens_tables: bool = False  # XLA copies a bfloat16 table that a loop reads, as float32
     round_length: int = 1  # XLA's threads share a multiple of this many points equally
 
 
@@ -67,8 +69,9 @@ def budget_for(options: Options, platform: str, *, runs_here: bool = True) -> Bu
     # XLA:CPU uses all its threads, but at most the root of the cores for work that moves memory.
     shares = threads, min(threads, math.ceil(math.sqrt(cores)))
     round_length = math.lcm(*shares) if platform == "cpu" else 1
+    widens = platform == "cpu" and _compat.WIDENS_BFLOAT16
     budget = _sized_budget(options.chunk_bytes, platform, threads, runs_here)
-    return budget._replace(unrolls=unrolls, round_length=round_length)
+    return budget._replace(unrolls=unrolls, widens_tables=widens, round_length=round_length)
 
 
 def _sized_budget(
@@ -76,7 +79,7 @@ def _sized_budget(
 ) -> Budget:
     stores_for = (CpuCosts if platform == "cpu" else CudaCosts).stores_for
     if chunk_bytes is not None:
-        return Budget(chunk_bytes, chunk_bytes, chunk_bytes, stores_for, is_given=True)
+        return Budget(chunk_bytes, chunk_bytes, chunk_bytes, stores_for, chunk_bytes < math.inf)
     memory = memory_of_device(platform) if runs_here else USUAL_MEMORY
     large = memory * LARGE_FRACTION
     if platform != "cpu":

@@ -1,10 +1,11 @@
-"""Chooses the regions of a program that run in chunks, and the length of each loop's chunks."""
+"""Chooses the regions of a program that run in chunks, and puts their loops in its place."""
 
-import dataclasses
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -13,67 +14,25 @@ from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
 from jaxgather._program import events, flow
-from jaxgather._program.binding import bind_equation
-from jaxgather._program.chunks import sums
 from jaxgather._program.chunks.budget import LEAST_PAYBACK, Budget
-from jaxgather._program.chunks.loop import run_loop
-from jaxgather._program.chunks.measures import bytes_of, memory_of, miss_time_of, time_of
-from jaxgather._program.chunks.schedule import Loop, scheduled
+from jaxgather._program.chunks.measures import Lifetimes, Memory, bytes_of
+from jaxgather._program.chunks.schedule import schedules
+from jaxgather._program.chunks.sizing import SizedLoop, sized
 from jaxgather._program.chunks.slotwise import Slotwise, regions_of
-from jaxgather._program.chunks.stages import Stages
+from jaxgather._program.chunks.stages import Stages, Turn, base_of, in_order
+from jaxgather._program.chunks.ties import Ties
 from jaxgather._program.graph import Graph, Rewrite, applied, live
-from jaxgather._program.sites import Atom, site_of, type_of
-from jaxgather._program.unrolling.shapes import SHORT, has_points
+from jaxgather._program.sites import Atom, site_of
 
-STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`
-# In a loop the lookups take turns, and their tables evict each other. They wait this much longer.
-EVICTED_FRACTION = 0.15
-# A chunk grows until the partial sums that it makes are at most this fraction of its memory.
-LARGEST_PARTIAL_FRACTION = 1 / 4
-# A loop may take this many times the fewest steps that fit, to find a count that divides evenly.
-STEP_SLACK = 1.1
-# XLA:CPU does not vectorise a loop that its threads cannot share equally. So a chunk's length is a
-# multiple of the largest of these lengths that fits into it at least `LEAST_MULTIPLE` times.
-ROUND_LENGTHS, LEAST_MULTIPLE = (1, 2, 4, 12, 48, 240, 960, 6720), 16
 # Chunks along the outermost axis are contiguous, so that axis is preferred if it saves at least
 # this fraction of what the best axis saves.
 OUTER_FRACTION = 0.8
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SizedLoop:
-    region: Slotwise
-    loop: Loop
-    length: int  # in entries
-    chunk_bytes: int
-    partial_bytes: int  # of the partial sums that each chunk makes at the result's full size
-    fusions: int
-
-    @property
-    def steps(self) -> int:
-        return math.ceil(self.region.count / self.length)
-
-    @property
-    def added_time(self) -> float:
-        region, loop = self.region, self.loop
-        written = set(loop.results) & region.made
-        # A loop clears its results and then copies each chunk in, where XLA would make them in
-        # place. A result that only a later loop reads costs double, since the loops fail to avoid
-        # storing it.
-        writing = 2 * sum(map(bytes_of, written)) + 2 * sum(map(bytes_of, written - region.kept))
-        each_step = self.partial_bytes / 2 + STEP_TIME * self.fusions
-        repeating = sum(time_of(eqn) + miss_time_of(eqn) for eqn in loop.repeated)
-        # Lookups of one kind and size count once, since they mostly read one table.
-        waits = {(site.job.name, miss_time_of(x)) for x in loop.eqns if (site := site_of(x))}
-        evicting = EVICTED_FRACTION * sum(time for _, time in waits)
-        return repeating + evicting + writing + (self.steps - 1) * each_step
-
-
 class Chunked(NamedTuple):
-    """One region's loops, the program that holds them, and its values' peak before and after."""
+    """One region's loops, and its values' peak before and after."""
 
     loops: list[SizedLoop]
-    eqns: list[JaxprEqn]
     bytes_before: int
     bytes_after: int
 
@@ -82,73 +41,186 @@ class Chunked(NamedTuple):
         return self.bytes_before - self.bytes_after
 
 
+class _Option(NamedTuple):
+    """A program in which some regions run in loops."""
+
+    eqns: list[JaxprEqn]
+    regions: list[Chunked]
+
+    @property
+    def bytes_saved(self) -> int:
+        return sum(region.bytes_saved for region in self.regions)
+
+
 def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> list[JaxprEqn]:
     """`eqns` with loops for the regions that are worth chunking, or `eqns` itself if none is.
 
-    Run the result with `bind_step`, since nothing else can run a loop's equation.
+    Run the result with `sharing.binder`, since nothing else can run a loop's equation.
     """
     settled: set[int] = set()  # the extents whose regions are already chunked or rejected
     while True:
-        options = []
-        for region in regions_of(Graph(eqns, results), settled):
-            option = _chunked(region, results, budget)
+        chooser = _Chooser(Graph(eqns, results), results, budget, settled)
+        undecided = {region.extent for family in chooser.families for region in family}
+        options: list[_Option] = []
+        for n, family in enumerate(chooser.rivals):
+            if options and options[0].bytes_saved >= OUTER_FRACTION * chooser.most_saved(n):
+                break
+            option = chooser.option_for(family)
             options += [option] if option else []
-            settled.update([] if option else [region.extent])
-        if not options:
+            kept = {x.loops[0].region.extent for x in option.regions} if option else set()
+            settled.update({region.extent for region in family} - kept)
+        if options:
+            most = max(option.bytes_saved for option in options)
+            best = next(x for x in options if x.bytes_saved >= min(most, OUTER_FRACTION * most))
+            eqns = best.eqns
+            for region in best.regions:
+                events.announce(region)
+                settled.add(region.loops[0].region.extent)
+        if undecided <= settled:
             return eqns
-        most = max(option.bytes_saved for option in options)
-        best = next(x for x in options if x.bytes_saved >= min(most, OUTER_FRACTION * most))
-        events.announce(best)
-        eqns = best.eqns
-        settled.add(best.loops[0].region.extent)
-        if len(options) == 1:
-            return eqns
 
 
-def bind_step(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
-    if eqn.primitive is not flow.CHUNK_LOOP:
-        return bind_equation(eqn, operands)
-    sized: SizedLoop = eqn.params["loop"]
-    whole = {x: array for x, array in zip(eqn.invars, operands, strict=True) if isinstance(x, Var)}
-    return run_loop(sized.region, sized.loop, sized.length, whole)
+class _Chooser:
+    """Plans loops for a *family* at a time: regions that share no equation.
 
+    One pass over the program then serves them all, however many they are.
+    """
 
-def _chunked(region: Slotwise, results: Sequence[Atom], budget: Budget) -> Chunked | None:
-    avoidable = region.avoidable(budget.stores_for)
-    # XLA keeps temporaries in a result's buffer until it makes the result, and a loop cannot.
-    kept_bytes = sum(map(bytes_of, region.kept))
-    if avoidable.peak <= max(budget.least_bytes, kept_bytes / 2):
+    def __init__(
+        self, graph: Graph, results: Sequence[Atom], budget: Budget, settled: set[int]
+    ) -> None:
+        self._graph, self._results, self._budget = graph, results, budget
+        self._returned = {atom for atom in results if isinstance(atom, Var)}
+        self._lifetimes = functools.cache(lambda x: Lifetimes(x.eqns, budget.stores_for))
+        regions = [x for x in regions_of(graph, settled) if self._is_large(x)]
+        shared = collections.Counter(id(eqn) for region in regions for eqn in region.eqns)
+        alone = [x for x in regions if all(shared[id(eqn)] == 1 for eqn in x.eqns)]
+        others = _families([region for region in regions if region not in alone])
+        self.families = [alone] * bool(alone) + others
+        self.rivals = [alone] if alone else others  # of which one is to be chosen now
+
+    def most_saved(self, start: int) -> int:
+        """A bound on what any of the rivals from `start` on can save."""
+        return max(sum(map(self._bytes_before, family)) for family in self.rivals[start:])
+
+    def option_for(self, family: list[Slotwise]) -> _Option | None:
+        """The program with loops for those of `family` that gain, if any does."""
+        while family:
+            staged, order = self._staged(family)
+            ties = Ties(staged[0].region.graph)
+            plans = [self._loops_of(stages, ties) for stages in staged]
+            gains = [bool(loops) for loops, _ in plans]
+            if all(gains):
+                turns = {Turn(x.region, n): x for loops, _ in plans for n, x in loops.items()}
+                eqns = live([*_with_loops(order, turns)], self._results)
+                # A loop's inputs and results are stored, though XLA might have fused them. That may
+                # undo all the saving.
+                after = Lifetimes(eqns, self._budget.stores_for)
+                found = [
+                    self._chunked(x, plan[0], after) for x, plan in zip(family, plans, strict=True)
+                ]
+                gains = [self._gains(x, plan[1]) for x, plan in zip(found, plans, strict=True)]
+                if all(gains):
+                    # They also store whole tables, which can outweigh the rest.
+                    is_worse = after.peak > self._lifetimes(self._graph).peak
+                    return None if is_worse and self._budget.is_given else _Option(eqns, found)
+            family = list(itertools.compress(family, gains))
         return None
-    needs_fresh_memory = avoidable.peak > kept_bytes + budget.least_bytes
-    stages = Stages(region)
-    if late := set(map(id, stages.late)):
-        eqns = applied([functools.partial(_base_added_later, late)], region.graph.eqns, results)
-        # Keep the new additions of base and sum out of the region, where they would need a loop of
+
+    def _bytes_before(self, region: Slotwise) -> int:
+        return self._lifetimes(self._graph).memory(region.axes.keys() - self._returned).peak
+
+    def _avoidable(self, region: Slotwise) -> Memory:
+        return self._lifetimes(region.graph).memory(region.avoidable)
+
+    def _is_large(self, region: Slotwise) -> bool:
+        if sum(map(bytes_of, region.made)) <= self._budget.least_bytes:
+            return False
+        # XLA keeps temporaries in a result's buffer until it makes the result, and a loop cannot.
+        least = max(self._budget.least_bytes, sum(map(bytes_of, region.kept)) / 2)
+        return self._avoidable(region).peak > least
+
+    def _staged(self, family: list[Slotwise]) -> tuple[list[Stages], list[JaxprEqn | Turn]]:
+        staged = list(map(Stages, family))
+        order = in_order(self._graph, staged)
+        if not (late := {id(eqn) for stages in staged for eqn in stages.late}):
+            return staged, order
+        rule = functools.partial(_base_added_later, late)
+        graph = Graph(applied([rule], self._graph.eqns, self._results), self._results)
+        # Keep the new additions of base and sum out of the regions, where they would need a loop of
         # their own.
-        additions = {id(x) for x in eqns if not site_of(x)} - set(map(id, region.graph.eqns))
-        again = regions_of(Graph(eqns, results), whole=additions)
-        stages = Stages(region := next((x for x in again if x.extent == region.extent), region))
-    for stores_wide in (False, True):
-        schedule = scheduled(stages, stores_wide=stores_wide) or ()
-        steps = [_sized(region, x, budget) if isinstance(x, Loop) else x for x in schedule]
-        loops = [step for step in steps if isinstance(step, SizedLoop)]
-        added_time = sum(loop.added_time for loop in loops)
-        is_faster = needs_fresh_memory and avoidable.total > LEAST_PAYBACK * added_time
-        if any(x.steps > 1 for x in loops) and (is_faster or avoidable.peak > budget.most_bytes):
-            break
-    else:
-        return None
-    eqns = live([_as_equation(x) if isinstance(x, SizedLoop) else x for x in steps], results)
-    # A loop's inputs and results are stored, though XLA might have fused them. That may undo all
-    # the saving.
-    counted = region.axes.keys() - {atom for atom in results if isinstance(atom, Var)}
-    before, after = (
-        memory_of(x, budget.stores_for, counted.__contains__).peak
-        for x in (region.graph.eqns, eqns)
-    )
-    found = Chunked(loops, eqns, before, after + max(loop.chunk_bytes for loop in loops))
-    is_for_speed = is_faster and not budget.is_given and after <= before
-    return found if found.bytes_saved > 0 or is_for_speed else None
+        additions = {id(x) for x in graph.eqns if not site_of(x)} - set(map(id, self._graph.eqns))
+        again = {region.extent: region for region in regions_of(graph, whole=additions)}
+        regions = [again.get(region.extent) for region in family]
+        if None in regions or len(_families(list(filter(None, regions)))) > 1:
+            return staged, order
+        staged = list(map(Stages, filter(None, regions)))
+        return staged, in_order(graph, staged)
+
+    def _loops_of(self, stages: Stages, ties: Ties) -> tuple[dict[int, SizedLoop], bool]:
+        """A region's loops by stage, unless it should stay whole, and whether they are faster."""
+        region, budget = stages.region, self._budget
+        avoidable, kept_bytes = self._avoidable(region), sum(map(bytes_of, region.kept))
+        needs_fresh_memory = avoidable.peak > kept_bytes + budget.least_bytes
+        is_too_large = avoidable.peak > budget.most_bytes
+        if not (needs_fresh_memory or is_too_large):
+            return {}, False
+        most_time = math.inf if is_too_large else avoidable.total / LEAST_PAYBACK
+        for schedule in schedules(stages, ties, most_time):
+            loops = {stage: sized(region, loop, budget) for stage, loop in schedule.items()}
+            added_time = sum(loop.added_time for loop in loops.values())
+            is_faster = needs_fresh_memory and avoidable.total > LEAST_PAYBACK * added_time
+            if any(x.steps > 1 for x in loops.values()) and (is_faster or is_too_large):
+                return loops, is_faster
+        return {}, False
+
+    def _chunked(self, region: Slotwise, loops: dict[int, SizedLoop], after: Lifetimes) -> Chunked:
+        each = list(loops.values())
+        stored = after.memory(each[0].region.axes.keys() - self._returned).peak
+        stored += max(loop.widened_bytes for loop in each)
+        return Chunked(each, self._bytes_before(region), stored + _chunk_bytes(each))
+
+    def _gains(self, found: Chunked, is_faster: bool) -> bool:
+        chunk_bytes, region = _chunk_bytes(found.loops), found.loops[0].region
+        if not self._budget.is_given:
+            return found.bytes_saved > 0 or (is_faster and found.bytes_saved + chunk_bytes >= 0)
+        # A loop stores its results. XLA may have made an elementwise one in the place of its
+        # operand, or inside whatever reads it next.
+        results = (x for x in region.made & self._returned if not _has_own_buffer(region, x))
+        avoided = min(found.bytes_saved, self._avoidable(region).peak - chunk_bytes)
+        return avoided > sum(map(bytes_of, results))
+
+
+def _has_own_buffer(region: Slotwise, var: Var) -> bool:
+    while (eqn := region.maker(var)) and flow.is_view(eqn) and region.sliced(eqn):
+        (var,) = region.sliced(eqn)
+    return eqn is not None and flow.stores_result(eqn) and base_of(eqn) is None
+
+
+def _chunk_bytes(loops: Sequence[SizedLoop]) -> int:
+    return max(loop.chunk_bytes for loop in loops)
+
+
+def _families(regions: Sequence[Slotwise]) -> list[list[Slotwise]]:
+    """Puts each region into the first family with which it shares no equation."""
+    families: list[tuple[list[Slotwise], set[int]]] = []
+    for region in regions:
+        eqns = set(map(id, region.eqns))
+        if (family := next((x for x in families if x[1].isdisjoint(eqns)), None)) is None:
+            families.append(family := ([], set()))
+        family[0].append(region)
+        family[1].update(eqns)
+    return [members for members, _ in families]
+
+
+def _with_loops(
+    order: Sequence[JaxprEqn | Turn], loops: Mapping[Turn, SizedLoop]
+) -> Iterator[JaxprEqn]:
+    for step in order:
+        if not isinstance(step, Turn):
+            yield step
+        elif step in loops:
+            yield loops[step].as_equation()
 
 
 def _base_added_later(late: Container[int], graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -166,55 +238,3 @@ def _base_added_later(late: Container[int], graph: Graph, eqn: JaxprEqn) -> Rewr
         return (widened(inputs["base"], wide) + total).astype(site.job.dtype)
 
     return graph.rewrite(eqn, sum_then_add_base, eqn.invars)
-
-
-def _sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
-    count, made = region.count, {var for eqn in loop.eqns for var in eqn.outvars}
-    read = {var for eqn in loop.eqns for var in region.sliced(eqn) if var not in made}
-    memory = memory_of(loop.eqns, budget.stores_for, region.made.__contains__)
-    need = memory.peak + sum(map(bytes_of, read | region.made.intersection(loop.results)))
-    partial = (x for x in loop.eqns if region.reduces(x) and not sums.adds_in_place(x))
-    partial_bytes = sum(bytes_of(eqn.outvars[0]) for eqn in partial)
-    room = max(
-        budget.chunk_bytes, 0 if budget.is_given else partial_bytes / LARGEST_PARTIAL_FRACTION
-    )
-    length = _chunk_length(count, int(min(max(count * room / max(need, 1), 1), count)))
-    if length <= SHORT < count and _has_long_outer_axes(region, made):
-        length = 1  # or it would be a short axis, along which XLA:CPU does not vectorise
-    return SizedLoop(region, loop, length, need * length // count, partial_bytes, memory.fusions)
-
-
-def _has_long_outer_axes(region: Slotwise, values: set[Var]) -> bool:
-    """Whether some value has many elements along the axes before the region's axis."""
-    shapes = ((type_of(var).shape, region.axes[var]) for var in values & region.axes.keys())
-    return any(has_points(shape[:axis]) for shape, axis in shapes)
-
-
-def _chunk_length(count: int, longest: int) -> int:
-    """A round chunk length up to `longest`. A divisor of `count` is best, as it needs no mask."""
-    if longest == count:
-        return count
-    unit = max(n for n in ROUND_LENGTHS if n == 1 or n * LEAST_MULTIPLE <= longest)
-    fewest = math.ceil(count / (longest // unit * unit))
-    for steps in range(fewest, math.ceil(STEP_SLACK * fewest) + 1):
-        if count % (steps * unit) == 0:
-            return count // steps
-    return math.ceil(count / fewest / unit) * unit
-
-
-def _as_equation(sized: SizedLoop) -> JaxprEqn:
-    region, eqns = sized.region, sized.loop.eqns
-    made = {var for eqn in eqns for var in eqn.outvars}
-    read = {
-        atom: None
-        for eqn in eqns
-        for atom, axis in zip(eqn.invars, region.link(eqn).operands, strict=True)
-        # A broadcast or a view may be made both here, chunk by chunk, and whole outside the loop.
-        if isinstance(atom, Var) and (atom not in made or (axis is None and atom in region.made))
-    }
-    return eqns[-1].replace(
-        primitive=flow.CHUNK_LOOP,
-        invars=list(read),
-        outvars=sized.loop.results,
-        params={"loop": sized},
-    )

@@ -10,13 +10,13 @@ from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._compat import ShapedArray, ops
 from jaxgather._program.chunks import budget, pairs, primitive
 from jaxgather._program.chunks.budget import Options
-from jaxgather._program.chunks.measures import bytes_of
+from jaxgather._program.chunks.measures import Lifetimes, bytes_of
 from jaxgather._program.chunks.passes import body_of
 from jaxgather._program.chunks.slotwise import regions_of
 from jaxgather._program.graph import Graph, renamed
 from jaxgather._program.regions.flatten import flattened, opened_body
 from jaxgather._program.sites import Atom, can_be_site, site_of, type_of
-from jaxgather._program.unrolling.expansions import has_short_rows
+from jaxgather._program.unrolling.expansions import may_unroll
 from jaxgather._program.unrolling.groups import Unrolling
 
 
@@ -31,7 +31,7 @@ def deferred(
     least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
     is_large = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
     may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
-    has_points = any(has_short_rows(site) for site in map(site_of, nested) if site)
+    has_points = any(may_unroll(site) for site in map(site_of, nested) if site)
     if not ((has_points or (is_large and may_index)) and (span := _span(eqns, results, least))):
         return eqns
     ordered = eqns[span.stop :]
@@ -68,19 +68,22 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> ra
     opened = [flattened([eqn], names)[0] for eqn in eqns]
     graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
     large = Unrolling(graph.eqns, renamed(names, results)).values
-    for region in regions_of(graph):
+    lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
+    for region in regions_of(graph, covered=covered):
         # Compare the total and not the peak, since a backward pass would need all the values at
         # once.
-        if region.avoidable(CpuCosts.stores_for).total > least and not _are_on_a_mesh(region.axes):
+        if lifetimes.memory(region.avoidable).total > least and not _are_on_a_mesh(region.axes):
             large |= region.made
+            covered.update(region.axes)
     for pair in pairs.pairs_in(graph):
         large.update(pair.passed if sum(map(bytes_of, pair.passed)) > least else ())
-    found = [
-        n
-        for n, own in enumerate(opened if large else ())
-        if any(large & _variables([*eqn.invars, *eqn.outvars]) for eqn in own)
-    ]
-    return range(found[0], found[-1] + 1) if found else range(0)
+
+    def touches(n: int) -> bool:
+        return any(large & _variables([*eqn.invars, *eqn.outvars]) for eqn in opened[n])
+
+    positions = range(len(opened) if large else 0)
+    first, last = (next(filter(touches, x), None) for x in (positions, reversed(positions)))
+    return range(0) if first is None or last is None else range(first, last + 1)
 
 
 def _are_on_a_mesh(arrays: Iterable[Var]) -> bool:

@@ -93,7 +93,7 @@ def _transpose(
     positions = chosen(range(len(args)), are_used)
     are_linear = [isinstance(args[n], UndefinedPrimal) for n in positions]
     linear = chosen(positions, are_linear)
-    known = [args[n] for n in positions if n not in linear]
+    known = [args[n] for n in positions if not isinstance(args[n], UndefinedPrimal)]
     sums = {n: x for n in linear if (x := _sum_so_far(totals[n], args[n].aval)) is not None}
     given = [*known, *sums.values(), *chosen(cotangents, are_given)]
 

@@ -5,8 +5,8 @@ before, and sums mask out the overlap. Nothing is padded, since a made-up slot c
 """
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +15,18 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.random import threefry2x32_p
+from jax.extend.source_info_util import SourceInfo
 
 from jaxgather._compat import ops
 from jaxgather._core import primitives
 from jaxgather._core.access import Shape
 from jaxgather._program.binding import in_context_of, run_equations, value_of
 from jaxgather._program.chunks import sums
-from jaxgather._program.chunks.schedule import Loop
-from jaxgather._program.chunks.slotwise import Slotwise
+from jaxgather._program.chunks.sizing import SizedLoop
 from jaxgather._program.chunks.stages import base_of
 from jaxgather._program.regions.axes import Link
 from jaxgather._program.regions.evaluate import bind_resized
+from jaxgather._program.regions.find import linked_axes
 from jaxgather._program.sites import Atom, type_of
 
 
@@ -37,13 +38,16 @@ class Chunk:
     length: int
     start: jax.Array
     overlap: jax.Array | None  # how many of its first entries were in the chunk before
+    _offsets: dict[int, jax.Array] = dataclasses.field(default_factory=dict)
 
     def resized(self, size: Any) -> Any:
         """The size in this chunk of an axis that has `size` in the whole region."""
         return size // self.count * self.length
 
     def offset(self, size: int) -> jax.Array:
-        return self.start * (size // self.count)
+        if size not in self._offsets:
+            self._offsets[size] = self.start * (size // self.count)
+        return self._offsets[size]
 
     def shape_of(self, atom: Atom, axis: int | None) -> Shape:
         return tuple(self.resized(n) if d == axis else n for d, n in enumerate(type_of(atom).shape))
@@ -56,12 +60,14 @@ class Chunk:
 
 
 def run_loop(
-    region: Slotwise, loop: Loop, length: int, whole: Mapping[Var, Any]
+    sized: SizedLoop, sources: Sequence[SourceInfo], whole: Mapping[Var, Any]
 ) -> list[jax.Array]:
-    """Runs `loop` in chunks of `length` entries. `whole` holds the full arrays that it reads."""
-    count, steps = region.count, math.ceil(region.count / length)
+    """Runs a loop on the full arrays in `whole`. Its equations are attributed to `sources`."""
+    region, loop, length = sized.region, sized.loop, sized.length
+    count, steps = region.count, sized.steps
+    body = [eqn.replace(source_info=x) for eqn, x in zip(loop.eqns, sources, strict=True)]
     if steps == 1:
-        made = run_equations(loop.eqns, dict(whole))
+        made = run_equations(body, dict(whole))
         return [made[var] for var in loop.results]
     reductions = {eqn.outvars[0]: eqn for eqn in loop.eqns if region.reduces(eqn)}
     # For each reduction, the result that owns its accumulator. A scatter whose base is another
@@ -70,8 +76,10 @@ def run_loop(
     for var, eqn in reductions.items():
         base = base_of(eqn)
         owners[var] = owners.get(base, var) if isinstance(base, Var) else var
+    numbers = {var: n for n, var in enumerate(loop.results)}
     made_here = {var for eqn in loop.eqns for var in eqn.outvars}
-    largest = max(type_of(var).shape[axis] for var, axis in region.axes.items())
+    linked = (pair for eqn in loop.eqns for pair in linked_axes(eqn, region.link(eqn)))
+    largest = max(type_of(var).shape[axis] for var, axis in linked)
     counter = np.dtype(np.int32 if largest + length < 2**31 else np.int64)
 
     def step(number: jax.Array, state: dict[int, jax.Array]) -> dict[int, jax.Array]:
@@ -89,8 +97,7 @@ def run_loop(
                 parts[atom] = _slice(chunk, whole[atom], axis)
             return parts[atom]
 
-        for eqn in loop.eqns:
-            link = region.link(eqn)
+        for eqn, link in zip(body, map(region.link, loop.eqns), strict=True):
             if _is_plain_slice(eqn) and eqn.invars[0] not in made_here:
                 array = value_of(whole, eqn.invars[0])
                 with in_context_of(eqn):
@@ -102,7 +109,7 @@ def run_loop(
                 made = _bind_on_chunk(chunk, eqn, link, operands)
                 parts.update(zip(eqn.outvars, made, strict=True))
             else:
-                n = loop.results.index(owners[eqn.outvars[0]])
+                n = numbers[owners[eqn.outvars[0]]]
                 with in_context_of(eqn):
                     state[n] = sums.added(
                         state[n], eqn, link, operands, chunk.resized, chunk.is_new
@@ -117,12 +124,14 @@ def run_loop(
         return state
 
     def initial(var: Var) -> jax.Array:
-        aval = type_of(var)
-        if (eqn := reductions.get(var)) is None:
-            return _as_bits(jnp.zeros(aval.shape, aval.dtype))
-        base, link = base_of(eqn), region.link(eqn)
-        return sums.start(eqn, link, None if base is None else jnp.asarray(value_of(whole, base)))
+        aval, eqn = type_of(var), reductions.get(var)
+        if eqn is None:
+            return _as_bits(_late(never, jnp.zeros(aval.shape, aval.dtype)))
+        if (base := base_of(eqn)) is None:
+            return _late(never, sums.start(eqn, region.link(eqn), None))
+        return sums.start(eqn, region.link(eqn), jnp.asarray(value_of(whole, base)))
 
+    never = _false_after(array for var, array in whole.items() if var in sized.awaited)
     state = {
         n: _varying_like(var, initial(var))
         for n, var in enumerate(loop.results)
@@ -130,11 +139,30 @@ def run_loop(
     }
     state = lax.fori_loop(0, steps, step, state)
     return [
-        state[loop.results.index(owners[var])].astype(type_of(var).dtype)
+        state[numbers[owners[var]]].astype(type_of(var).dtype)
         if var in reductions
         else _from_bits(state[n], type_of(var).dtype)
         for n, var in enumerate(loop.results)
     ]
+
+
+def _false_after(arrays: Iterable[jax.Array]) -> jax.Array | None:
+    """False, in a way that XLA cannot know before it has made `arrays`."""
+    firsts = [lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()) for x in arrays]
+    counts = [lax.population_count(jnp.real(x).astype(np.uint8)) for x in firsts]
+    return functools.reduce(jnp.bitwise_or, counts) > 15 if counts else None
+
+
+def _late(never: jax.Array | None, start: jax.Array) -> jax.Array:
+    """The same array, which XLA cannot make before `never`.
+
+    XLA:CPU runs everything as early as it can. It would otherwise clear the results of all the
+    loops at the start of the program, and hold them all at once.
+    """
+    is_number = isinstance(start.dtype, np.dtype)
+    return (
+        jnp.where(never, jnp.ones_like(start), start) if never is not None and is_number else start
+    )
 
 
 def _varying_like(var: Var, array: jax.Array) -> jax.Array:

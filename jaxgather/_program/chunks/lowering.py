@@ -12,9 +12,10 @@ from jaxgather._compat import Equation
 from jaxgather._core.dtypes import allowing
 from jaxgather._program import events
 from jaxgather._program.binding import run_equations, types_in, value_of
-from jaxgather._program.chunks import chunking, pairs, peeling, primitive
+from jaxgather._program.chunks import chunking, pairs, peeling, primitive, sharing
 from jaxgather._program.chunks.budget import Budget, Options, budget_for
 from jaxgather._program.graph import live, renamed
+from jaxgather._program.memo import planning
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom
 from jaxgather._program.unrolling.groups import Unrolling
@@ -24,6 +25,7 @@ def register() -> None:
     _compat.set_lowering_rule(primitive.PRIMITIVE, _lower)
 
 
+@planning()
 def _lower(
     equation: Equation, *args: ir.Value, jaxpr: Jaxpr, options: Options
 ) -> Sequence[ir.Value]:
@@ -43,7 +45,7 @@ def _lower(
         if changed is not flat:
             eqns, results = live(changed, ends), ends
         values = dict(zip(jaxpr.invars, arrays, strict=True))
-        run_equations(eqns, values, chunking.bind_step)
+        run_equations(eqns, values, sharing.binder(eqns))
         return [value_of(values, atom) for atom in results]
 
     def on_each_platform(*arrays: jax.Array) -> Sequence[jax.Array] | jax.Array:

@@ -4,8 +4,7 @@ import collections
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -14,6 +13,7 @@ from jaxgather._compat import ShapedArray, ops
 from jaxgather._core.notes import Reader
 from jaxgather._program import flow
 from jaxgather._program.constructs import is_plain_scan, open_jaxpr
+from jaxgather._program.memo import per_kind
 from jaxgather._program.regions.elementwise import ELEMENTWISE
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom, site_of, type_of
@@ -28,16 +28,23 @@ LARGEST_CACHED_BYTES = 2 << 20
 
 
 def bytes_of(atom: Atom) -> int:
-    aval = atom.aval
-    is_known = isinstance(aval, ShapedArray) and isinstance(aval.size, int)
-    return type_of(atom).size * type_of(atom).dtype.itemsize if is_known else 0
+    return _bytes_of_type(atom.aval)
 
 
+@functools.lru_cache(1024)
+def _bytes_of_type(aval: object) -> int:
+    if not isinstance(aval, ShapedArray) or not isinstance(aval.size, int):
+        return 0
+    return aval.size * aval.dtype.itemsize
+
+
+@per_kind
 def is_free(eqn: JaxprEqn) -> bool:
     """Whether XLA makes the result at no cost, inside whatever reads it."""
     return eqn.primitive in (ops.broadcast_in_dim, ops.iota) or flow.is_view(eqn)
 
 
+@per_kind
 def time_of(eqn: JaxprEqn) -> float:
     if site := site_of(eqn):
         return LOOKUP_TIME * site.job.access.gathered_size
@@ -62,49 +69,74 @@ def miss_time_of(eqn: JaxprEqn) -> float:
 class Memory(NamedTuple):
     peak: int
     total: int
-    fusions: int  # the operations that XLA runs, each of which stores one value
 
 
-def memory_of(
-    eqns: Sequence[JaxprEqn], stores_for: Reader, is_counted: Callable[[Var], bool]
-) -> Memory:
-    """The bytes that XLA stores for the values that pass `is_counted`, if `eqns` run in order."""
-    readers: dict[Var, Reader] = collections.defaultdict(lambda: flow.NO_READER)
-    last_use: dict[Var, int] = {}
-    # The fusions that would compute each value, if it were not stored. At most two are listed,
-    # since it only matters whether there are several.
-    fused_into: dict[Var, list[int]] = collections.defaultdict(list)
-    changes, total, fusions = [0] * (len(eqns) + 1), 0, 0
-    for n, eqn in reversed(list(enumerate(eqns))):
-        onward, is_view = _union(readers[var] for var in eqn.outvars), flow.is_view(eqn)
-        consumers = [
-            *dict.fromkeys(consumer for var in eqn.outvars for consumer in fused_into[var])
-        ]
-        is_shared = len(consumers) > 1 and _is_never_repeated(eqn)
-        is_stored = not is_view and (
-            is_shared or flow.stores_result(eqn) or bool(onward & stores_for)
-        )
-        consumers, fusions = [n] if is_stored or not consumers else consumers, fusions + is_stored
-        for var in filter(is_counted, eqn.outvars if is_stored else ()):
-            changes[n] += bytes_of(var)
-            changes[last_use.get(var, n) + 1] -= bytes_of(var)
-            total += bytes_of(var)
-        # What is not stored is computed by its readers, which keep its operands alive.
-        end = n if is_stored else max((last_use.get(var, n) for var in eqn.outvars), default=n)
-        kinds = [onward] if is_view else flow.readers_of(eqn)
-        for atom, kind in zip(eqn.invars, kinds, strict=True):
-            if isinstance(atom, Var):
-                readers[atom] |= kind
-                last_use[atom] = max(last_use.get(atom, n), end)
-                fused_into[atom] = [*dict.fromkeys((*fused_into[atom], *consumers))][:2]
-    return Memory(max(itertools.accumulate(changes)), total, fusions)
+class _Habits(NamedTuple):
+    """How XLA treats an equation, whatever surrounds it."""
+
+    is_view: bool
+    stores_result: bool
+    is_never_repeated: bool  # it is too costly to recompute in each fusion that reads it
+    reads: list[int]  # for each operand, the bits of its `Reader`
 
 
-def _is_never_repeated(eqn: JaxprEqn) -> bool:
-    """Whether XLA finds `eqn` too costly to recompute in each fusion that reads it."""
+@per_kind
+def _habits(eqn: JaxprEqn) -> _Habits:
     is_lookup = eqn.primitive is ops.gather or site_of(eqn) is not None
-    return is_lookup or (eqn.primitive in ELEMENTWISE and arithmetic(eqn) > 0)
+    return _Habits(
+        flow.is_view(eqn),
+        flow.stores_result(eqn),
+        is_lookup or (eqn.primitive in ELEMENTWISE and arithmetic(eqn) > 0),
+        [reader.value for reader in flow.readers_of(eqn)],
+    )
 
 
-def _union(kinds: Iterable[Reader]) -> Reader:
-    return functools.reduce(operator.or_, kinds, flow.NO_READER)
+_SEVERAL = -1
+
+
+class Lifetimes:
+    """Which values XLA stores if `eqns` run in order, and from which equation to which."""
+
+    def __init__(self, eqns: Sequence[JaxprEqn], stores_for: Reader) -> None:
+        self.fusions = 0  # the operations that XLA runs, each of which stores one value
+        self._spans: dict[Var, tuple[int, int]] = {}
+        # For each value: the kinds of its readers, its last use, and the fusion that would compute
+        # it if it were not stored, or `_SEVERAL`.
+        uses: dict[Var, tuple[int, int, int]] = {}
+        storing = stores_for.value
+        for n in reversed(range(len(eqns))):
+            eqn, use = eqns[n], None
+            for var in eqn.outvars:
+                use = _joined(use, uses[var]) if var in uses else use
+            onward, end, fusion = use or (0, n, n)
+            is_view, stores_result, is_never_repeated, reads = _habits(eqn)
+            is_shared = fusion == _SEVERAL and is_never_repeated
+            if not is_view and (is_shared or stores_result or onward & storing):
+                for var in eqn.outvars:
+                    self._spans[var] = n, uses[var][1] if var in uses else n
+                self.fusions, end, fusion = self.fusions + 1, n, n
+            # What is not stored is computed by its readers, which keep its operands alive.
+            for atom, kind in zip(eqn.invars, reads, strict=True):
+                if isinstance(atom, Var):
+                    uses[atom] = _joined(uses.get(atom), (onward if is_view else kind, end, fusion))
+
+    @property
+    def peak(self) -> int:
+        return self.memory(self._spans).peak
+
+    def memory(self, values: Iterable[Var]) -> Memory:
+        """The bytes that those of `values` take that are stored."""
+        changes: collections.Counter[int] = collections.Counter()
+        total = 0
+        for var in filter(self._spans.__contains__, values):
+            (first, last), size = self._spans[var], bytes_of(var)
+            changes[first] += size
+            changes[last + 1] -= size
+            total += size
+        return Memory(
+            max(itertools.accumulate((changes[n] for n in sorted(changes)), initial=0)), total
+        )
+
+
+def _joined(a: tuple[int, int, int] | None, b: tuple[int, int, int]) -> tuple[int, int, int]:
+    return b if a is None else (a[0] | b[0], max(a[1], b[1]), a[2] if a[2] == b[2] else _SEVERAL)

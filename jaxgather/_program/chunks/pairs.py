@@ -49,11 +49,17 @@ def with_residuals_recomputed(
     tried: set[object] = set()
     while True:
         graph = Graph(eqns, results)
-        if (pair := next((x for x in pairs_in(graph) if x.bodies not in tried), None)) is None:
+        if not (pairs := [x for x in pairs_in(graph) if x.bodies not in tried]):
             return eqns, results
-        tried.add(pair.bodies)
-        if change := _rematerialised(graph, pair, budget, options):
-            new, names = change
+        new, names, waiting = dict[int, list[JaxprEqn]](), dict[Var, Atom](), set()
+        for pair in pairs:
+            if id(pair.first) in new or id(pair.second) in new:
+                waiting.add(pair.bodies)  # until that equation's replacement is in the program
+            elif change := _rematerialised(graph, pair, budget, options):
+                new |= change[0]
+                names |= change[1]
+        tried |= {pair.bodies for pair in pairs} - waiting
+        if new:
             eqns = [x for eqn in graph.eqns for x in new.get(id(eqn), [eqn])]
             eqns = [eqn.replace(invars=renamed(names, eqn.invars)) for eqn in eqns]
             results = renamed(names, results)

@@ -35,12 +35,12 @@ def peeled(
     movable, settled = _with_fused_readers(eqns, unrolled), set[int]()
     while True:
         others = {id(eqn) for eqn in eqns if id(eqn) not in movable}
-        if not (regions := regions_of(Graph(eqns, results), settled, others)):
+        if not (region := next(regions_of(Graph(eqns, results), settled, others), None)):
             return eqns
-        region, tail = regions[0], regions[0].count % budget.round_length
+        tail = region.count % budget.round_length
         settled.add(region.extent)
         # Joining the parts stores each kept value a second time.
-        fits = sum(map(bytes_of, region.kept)) <= budget.most_bytes
+        fits = sum(map(bytes_of, region.kept)) <= (0 if budget.is_given else budget.most_bytes)
         if 0 < tail <= LARGEST_TAIL_FRACTION * region.count and fits and _is_outermost(region):
             eqns = live(_Parts(region, tail).program(), results)
 

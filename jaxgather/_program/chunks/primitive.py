@@ -17,6 +17,7 @@ from jaxgather._program.compiled import run_compiled_if_eager
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.graph import program_of
 from jaxgather._program.inlining import CHUNKABLE
+from jaxgather._program.memo import planning
 from jaxgather._program.sites import Atom
 
 PRIMITIVE = CHUNKABLE
@@ -36,6 +37,7 @@ def bind(body: Jaxpr, args: Sequence[Any], options: Options) -> list[jax.Array]:
     return PRIMITIVE.bind(*args, jaxpr=body, options=options)
 
 
+@planning()
 def traced(fn: Callable[..., Sequence[Any]], args: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
     """The jaxpr of `fn(*args)`, and the constants that it takes as its first arguments."""
     closed = jax.make_jaxpr(fn)(*args)

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from jax.extend.core import JaxprEqn
 
 from jaxgather._program import wording
-from jaxgather._program.chunks.chunking import Chunked, SizedLoop
+from jaxgather._program.chunks.chunking import Chunked
 from jaxgather._program.chunks.measures import time_of
+from jaxgather._program.chunks.sizing import SizedLoop
 from jaxgather._program.sites import type_of
 from jaxgather._program.wording import counted, size, typed
 

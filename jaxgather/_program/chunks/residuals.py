@@ -7,12 +7,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._program.chunks.budget import LEAST_PAYBACK
-from jaxgather._program.chunks.measures import bytes_of, memory_of, time_of
+from jaxgather._program.chunks.measures import Lifetimes, bytes_of, time_of
 from jaxgather._program.chunks.schedule import NARROW_FRACTION
 from jaxgather._program.chunks.slotwise import Slotwise, regions_of
-from jaxgather._program.chunks.ties import ties_in
+from jaxgather._program.chunks.ties import Ties
 from jaxgather._program.constructs import carry_count, is_plain_scan, open_jaxpr
 from jaxgather._program.graph import Graph, live, renamed
+from jaxgather._program.memo import planning
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom
 from jaxgather._program.unrolling.groups import Unrolling
@@ -33,6 +34,7 @@ class Residuals(NamedTuple):
         return self.have_short_axes or self.bytes_stored > LEAST_PAYBACK * added
 
 
+@planning()
 def residuals_for(
     eqns: Sequence[JaxprEqn], results: Sequence[Atom], wanted: Sequence[Var], least_bytes: float
 ) -> Residuals:
@@ -52,7 +54,7 @@ def residuals_for(
             needed |= {atom: None for atom in eqn.invars if isinstance(atom, Var)}
             for var in eqn.outvars:
                 needed.pop(var, None)
-    stored = memory_of(graph.eqns, CpuCosts.stores_for, recomputed.__contains__).total
+    stored = Lifetimes(graph.eqns, CpuCosts.stores_for).memory(recomputed).total
     return Residuals(
         list(needed), live(repeated[::-1], wanted), BOTH_PASSES_FACTOR * stored, bool(unrolled)
     )
@@ -70,7 +72,7 @@ def _to_repeat(graph: Graph, least_bytes: float, more: Iterable[Var] = ()) -> se
             inner = _to_repeat(Graph(flat, results), least_bytes / eqn.params["length"])
             stacks = list(zip(eqn.outvars, results, strict=True))[carry_count(eqn) :]
             recomputed.update(var for var, x in stacks if isinstance(x, Var) and x in inner)
-    for tie in ties_in(graph, graph.eqns):
+    for tie in Ties(graph).among(graph.eqns):
         if not recomputed.isdisjoint(tie.sources):
             recomputed.update(tie.between)
     return recomputed

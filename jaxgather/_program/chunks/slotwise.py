@@ -1,21 +1,23 @@
 """Finds the regions that run along the slots of a program's gathers and scatters."""
 
+import collections
 import functools
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ShapedArray, ops
+from jaxgather._compat import ops
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE
-from jaxgather._core.notes import Reader
-from jaxgather._program.chunks.measures import Memory, bytes_of, memory_of
+from jaxgather._program.binding import types_in
+from jaxgather._program.chunks.measures import bytes_of
 from jaxgather._program.flow import is_view
-from jaxgather._program.graph import Graph, is_explicitly_sharded
+from jaxgather._program.graph import Graph, is_plain_array
+from jaxgather._program.memo import per_kind
 from jaxgather._program.regions.axes import Link
 from jaxgather._program.regions.find import LinkIndex, VarAxis, linked_axes
 from jaxgather._program.regions.slots import SCATTERS, links_with_slots, site_links
-from jaxgather._program.sites import Atom, site_of, type_of
+from jaxgather._program.sites import site_of, type_of
 from jaxgather._program.unrolling.shapes import LONGEST_ROW
 
 FEW_BYTES = 32  # for each slot; so little may as well be stored, to run one kernel on all slots
@@ -36,44 +38,47 @@ class Slotwise:
 
         self.graph, self.extent, self._region = graph, extent, axes.region(seeds, fits=fits)
         self.axes = self._region.axes
-        self.count = math.gcd(*(type_of(var).shape[axis] for var, axis in self.axes.items()))
-        self.eqns = [eqn for eqn in graph.eqns if self._region.link(eqn)]
-        self._positions = {id(eqn): n for n, eqn in enumerate(self.eqns)}
+        self.count = math.gcd(*{type_of(var).shape[axis] for var, axis in self.axes.items()})
+        self.eqns = sorted(filter(self._region.link, self._region.eqns), key=graph.position)
+        self._sliced: dict[int, list[Var]] = {}  # by the `id` of the equation
+        self._makers: dict[Var, JaxprEqn] = {}
+        for eqn in self.eqns:
+            link = self.link(eqn)
+            pairs = zip(eqn.invars, link.operands, strict=True)
+            self._sliced[id(eqn)] = [x for x, a in pairs if a is not None and isinstance(x, Var)]
+            self._makers.update(dict.fromkeys(() if link.reducer else eqn.outvars, eqn))
+        self.made = set(self._makers)  # the values that the region makes entry by entry
 
     def __contains__(self, eqn: JaxprEqn | None) -> bool:
-        return id(eqn) in self._positions
+        return id(eqn) in self._sliced
 
     def link(self, eqn: JaxprEqn) -> Link:
         return self._region.links[id(eqn)]
 
-    def reduces(self, eqn: JaxprEqn | None) -> bool:
-        return eqn is not None and eqn in self and self.link(eqn).reducer is not None
+    def reduces(self, eqn: JaxprEqn) -> bool:
+        return id(eqn) in self._sliced and self._region.links[id(eqn)].reducer is not None
 
-    def maker(self, atom: Atom) -> JaxprEqn | None:
-        """The equation that makes `atom` entry by entry in this region, if there is one."""
-        eqn = self.graph.maker(atom)
-        return eqn if eqn in self and not self.reduces(eqn) else None
+    def maker(self, var: Var) -> JaxprEqn | None:
+        """The equation that makes `var` entry by entry in this region, if there is one."""
+        return self._makers.get(var)
 
-    def sliced(self, eqn: JaxprEqn) -> list[Var]:
+    def sliced(self, eqn: JaxprEqn) -> Sequence[Var]:
         """The operands of which each entry needs only its own part."""
-        pairs = zip(eqn.invars, self.link(eqn).operands, strict=True) if eqn in self else ()
-        return [atom for atom, axis in pairs if axis is not None and isinstance(atom, Var)]
+        return self._sliced.get(id(eqn), ())
 
-    def needed_by(self, wanted: Iterable[JaxprEqn], given: Container[Var]) -> list[JaxprEqn]:
-        """The `wanted` equations and all in the region that they need beyond `given`, in order."""
+    def needed_by(
+        self, wanted: Iterable[JaxprEqn], is_given: Callable[[Var], bool]
+    ) -> Iterator[JaxprEqn]:
+        """The `wanted` equations and all in the region that they need, in no particular order."""
         found = {id(eqn): eqn for eqn in wanted}
         waiting = list(found.values())
         while waiting:
-            for var in self.sliced(waiting.pop()):
-                if var not in given and (maker := self.maker(var)) and id(maker) not in found:
+            yield (eqn := waiting.pop())
+            for var in self._sliced[id(eqn)]:
+                maker = self._makers.get(var)
+                if maker is not None and id(maker) not in found and not is_given(var):
                     found[id(maker)] = maker
                     waiting.append(maker)
-        return sorted(found.values(), key=lambda eqn: self._positions[id(eqn)])
-
-    @functools.cached_property
-    def made(self) -> set[Var]:
-        """The values that the region makes entry by entry."""
-        return {var for eqn in self.eqns if not self.reduces(eqn) for var in eqn.outvars}
 
     @functools.cached_property
     def widest(self) -> int:
@@ -84,27 +89,32 @@ class Slotwise:
         """The values in `made` that something reads whole, so that they must be stored anyway."""
 
         def reads_whole(eqn: JaxprEqn | None, var: Var) -> bool:
-            return eqn is None or self.sliced(eqn).count(var) < sum(x is var for x in eqn.invars)
+            return eqn is None or self.sliced(eqn).count(var) < eqn.invars.count(var)
 
         return {x for x in self.made if any(reads_whole(eqn, x) for eqn in self.graph.readers(x))}
 
-    def avoidable(self, stores_for: Reader) -> Memory:
-        """The memory for values that XLA would store whole, but that loops need not."""
+    @functools.cached_property
+    def avoidable(self) -> set[Var]:
+        """The values that loops need not store whole."""
         kept = set(self.kept)
         for eqn in reversed(self.eqns):
             if is_view(eqn) and eqn.outvars[0] in kept:
                 kept.update(self.sliced(eqn))
             elif (site := site_of(eqn)) and eqn.outvars[0] in kept:  # it adds to its base in place
                 kept.update(x for x in self.sliced(eqn) if x is site.inputs.base)
-        return memory_of(self.eqns, stores_for, (self.made - kept).__contains__)
+        return self.made - kept
 
 
 def regions_of(
-    graph: Graph, skipped: Container[int] = (), whole: Container[int] = ()
-) -> list[Slotwise]:
+    graph: Graph,
+    skipped: Container[int] = (),
+    whole: Container[int] = (),
+    covered: Container[Var] = (),
+) -> Iterator[Slotwise]:
     """A region for each extent that the slots of some gather or scatter have, the outermost first.
 
-    Extents in `skipped` get none. `whole` has the `id`s of equations that no region may hold.
+    Extents in `skipped` get none, and neither do those whose lookups only have `covered` values
+    when their turn comes. `whole` has the `id`s of equations that no region may hold.
     """
     seeds: dict[int, list[VarAxis]] = {}
     for eqn in graph.eqns:
@@ -117,10 +127,20 @@ def regions_of(
             if extent > 1 and extent not in skipped:
                 seeds.setdefault(extent, []).extend(places)
     axes = LinkIndex((eqn for eqn in graph.eqns if seeds and id(eqn) not in whole), links=_links)
-    found = (Slotwise(graph, axes, places, extent) for extent, places in seeds.items())
-    return [region for region in found if region.count > 1 and region.eqns]
+    holding: dict[Var, list[Slotwise]] = collections.defaultdict(list)
+    for extent, places in seeds.items():
+        if all(var in covered for var, _ in places):
+            continue
+        region = Slotwise(graph, axes, places, extent)
+        # Reshapes may join the axes of several extents into one region.
+        is_new = all(region.axes != other.axes for other in holding[places[0][0]])
+        if region.count > 1 and region.eqns and is_new:
+            yield region
+            for var in region.axes:
+                holding[var].append(region)
 
 
+@per_kind
 def _along_slots(eqn: JaxprEqn) -> list[Link]:
     """The links of a gather or a scatter that run along its indices."""
     site, op = site_of(eqn), eqn.primitive
@@ -134,13 +154,10 @@ def _along_slots(eqn: JaxprEqn) -> list[Link]:
 
 
 def _has_plain_arrays(eqn: JaxprEqn) -> bool:
-    atoms = [*eqn.invars, *eqn.outvars]
-    if not eqn.outvars or not all(type(atom.aval) is ShapedArray for atom in atoms):
-        return False
-    are_static = all(isinstance(n, int) and n for atom in atoms for n in type_of(atom).shape)
-    return are_static and not is_explicitly_sharded(atoms)
+    return bool(eqn.outvars) and all(map(is_plain_array, types_in([eqn])))
 
 
+@per_kind
 def _links(eqn: JaxprEqn) -> list[Link]:
     """The links along which `eqn` may be chunked.
 

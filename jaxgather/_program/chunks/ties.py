@@ -37,32 +37,47 @@ class Tie(NamedTuple):
     between: list[Var]  # the values on the paths from `sources` to the comparison
 
 
-def ties_in(graph: Graph, eqns: Iterable[JaxprEqn]) -> Iterator[Tie]:
-    @functools.cache
-    def operands(var: Var) -> list[Var]:
-        eqn = graph.maker(var)
+class Ties:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._operands = functools.cache(self._find_operands)
+        self._selected_from = functools.cache(self._find_selected_from)
+        self._ties: dict[int, Tie | None] = {}  # by the `id` of the equation
+
+    def among(self, eqns: Iterable[JaxprEqn]) -> Iterator[Tie]:
+        for eqn in eqns:
+            if eqn.primitive in _COMPARING:
+                if id(eqn) not in self._ties:
+                    self._ties[id(eqn)] = self._find_tie(eqn)
+                yield from filter(None, [self._ties[id(eqn)]])
+
+    def _find_tie(self, eqn: JaxprEqn) -> Tie | None:
+        if len(sides := _floats(eqn.invars)) != 2:
+            return None
+        first, second = map(self._selected_from, sides)
+        if not (common := first.keys() & second.keys()):
+            return None
+        later = (var for var in first | second if var not in common)
+        between = [var for var in later if not common.isdisjoint(self._selected_from(var))]
+        nearest = dict.fromkeys(x for var in between for x in self._operands(var))
+        return Tie([var for var in nearest if var in common], between)
+
+    def _find_operands(self, var: Var) -> list[Var]:
+        eqn = self._graph.maker(var)
         site = site_of(eqn)
         selects = site is not None and (site.job.only_copies or site.job.access.reducer != SUM)
         if eqn is None or not (selects or eqn.primitive in _SELECTING):
             return []
-        return [x for x in _floats(eqn.invars) if graph.constant(x) is None]
+        # What is selected from a constant cannot have been rounded in two ways.
+        return [x for x in _floats(eqn.invars) if self._graph.constant(x) is None]
 
-    @functools.cache
-    def selected_from(var: Var) -> dict[Var, None]:
+    def _find_selected_from(self, var: Var) -> dict[Var, None]:
         """`var`, and the values from which its elements may have been selected."""
         found = [var]
         for each in found:
-            found += [x for x in operands(each) if x not in found and len(found) < _SEARCH_LIMIT]
+            if len(found) < _SEARCH_LIMIT:
+                found += [x for x in self._operands(each) if x not in found]
         return dict.fromkeys(found)
-
-    for eqn in eqns:
-        if eqn.primitive in _COMPARING and len(sides := _floats(eqn.invars)) == 2:
-            first, second = map(selected_from, sides)
-            if common := first.keys() & second.keys():
-                later = (var for var in first | second if var not in common)
-                between = [var for var in later if not common.isdisjoint(selected_from(var))]
-                nearest = dict.fromkeys(x for var in between for x in operands(var))
-                yield Tie([var for var in nearest if var in common], between)
 
 
 def _floats(atoms: Iterable[Atom]) -> list[Var]:

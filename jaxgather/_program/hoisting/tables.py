@@ -20,8 +20,17 @@ from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._program import wording
+from jaxgather._program.binding import types_in
 from jaxgather._program.draft import Draft, Rule
-from jaxgather._program.graph import Graph, Labelled, Rewrite, arranged, is_explicitly_sharded
+from jaxgather._program.flow import stores_result
+from jaxgather._program.graph import (
+    Graph,
+    Labelled,
+    Rewrite,
+    arranged,
+    is_explicitly_sharded,
+    is_plain_array,
+)
 from jaxgather._program.hoisting.distinct import (
     Axes,
     Distinct,
@@ -41,6 +50,7 @@ LEAST_RATIO = 2  # of slots to bins, since hoisting copies the table once and co
 FUSED_RATIO = 8  # the same for a function such as `tanh`, which XLA computes as it gathers
 LEAST_SLOTS = 2048  # fewer do not repay the kernels that assign slots to bins
 LEAST_SAVED_WORK = 16  # counting the slots in each bin costs about half of this
+LEAST_SAVED_BYTES = 16  # for each slot; its bin and its term of the count may take half of this
 LONGEST_CHAIN = 100  # of equations whose tables are not made yet; making them recurses
 
 
@@ -55,6 +65,7 @@ class PerIndex:
     links: Sequence[Link] = ()  # of `eqn`, unless that is the lookup
     pending_depth: int = 0  # the longest chain of equations before it whose tables are not made yet
     is_light: bool = True  # it is elementwise all the way, with nothing as slow as `sin`
+    stores_rows: bool = False  # XLA would, for a matrix product or a reduction on the way
 
 
 def width(atom: Atom, index: Index) -> float:
@@ -70,9 +81,15 @@ class Tables(Draft):
     """A draft that tracks the values that depend only on an index, and makes tables on demand."""
 
     def __init__(
-        self, program: Graph, results: Sequence[Atom], rules: Sequence[Rule], hoists: bool = True
+        self,
+        program: Graph,
+        results: Sequence[Atom],
+        rules: Sequence[Rule],
+        *,
+        hoists: bool = True,
+        keeps_memory: bool = False,
     ) -> None:
-        self._hoists = hoists
+        self._hoists, self.keeps_memory = hoists, keeps_memory
         self._per_index: dict[Atom, PerIndex] = {}
         self._tables: dict[Atom, Atom] = {}
         self._lookups: dict[Atom, Site] = {}
@@ -95,6 +112,9 @@ class Tables(Draft):
         if any(each.bins is found[0].array for each in self._distinct.values()):
             return None
         index, mesh = found[0], type_of(found[0].array).sharding.mesh
+        row_bytes = site.job.access.gathered_size * site.job.dtype.itemsize / math.prod(index.shape)
+        if self.keeps_memory and row_bytes < LEAST_SAVED_BYTES:
+            return None
         # On a mesh the slots may be split among the devices, while each computes the whole table.
         devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
         are_many = index.slots >= LEAST_RATIO * devices * (index.rows + 2)
@@ -122,9 +142,12 @@ class Tables(Draft):
         )
         is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive in SLOW)
         is_light = not is_heavy and all(found.is_light for found in known.values())
+        stores_rows = stores_result(eqn) or any(found.stores_rows for found in known.values())
         for n, var in enumerate(eqn.outvars if pending_depth < LONGEST_CHAIN else ()):
             axes = tuple(link.results[n] or 0 for link in links)
-            self._per_index[var] = PerIndex(index, axes, cost, eqn, links, pending_depth, is_light)
+            self._per_index[var] = PerIndex(
+                index, axes, cost, eqn, links, pending_depth, is_light, stores_rows
+            )
 
     def follows(self, eqn: JaxprEqn, position: int, index: Index, links: Sequence[Link]) -> bool:
         """Whether an operand depends only on the index along `links`, or is equal for all slots."""
@@ -233,6 +256,8 @@ def hoist(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         return None
     if found.is_light and found.index.slots < FUSED_RATIO * found.index.rows:
         return None
+    if draft.keeps_memory and not found.stores_rows:
+        return None  # the bins would be stored, and nothing else is
     site = draft.lookup(made)
 
     def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:
@@ -244,7 +269,4 @@ def hoist(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
 
 def can_resize(eqn: JaxprEqn) -> bool:
     """Whether `eqn`'s arrays have static, nonzero sizes, NumPy types and no Explicit sharding."""
-    atoms = [*eqn.invars, *eqn.outvars]
-    are_plain = all(isinstance(type_of(atom).dtype, np.dtype) for atom in atoms)
-    are_static = all(isinstance(n, int) and n for atom in atoms for n in type_of(atom).shape)
-    return are_plain and are_static and not is_explicitly_sharded(atoms)
+    return all(is_plain_array(x) and isinstance(x.dtype, np.dtype) for x in types_in([eqn]))

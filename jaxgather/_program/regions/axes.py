@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jaxgather._compat import ops
 from jaxgather._core.access import Shape
 from jaxgather._core.reducers import REDUCERS, SUM, Reducer
+from jaxgather._program.memo import per_kind
 from jaxgather._program.regions.elementwise import is_elementwise
 from jaxgather._program.sites import is_jax_indexing
 
@@ -56,11 +57,11 @@ def links_through(eqn: JaxprEqn, position: int, axes: Sequence[int | None]) -> l
     return [found[axis] for axis in axes] if found.keys() >= set(axes) else None
 
 
+@per_kind
 def links_of(eqn: JaxprEqn) -> list[Link]:
     op, params = eqn.primitive, eqn.params
-    before, after = (
-        [getattr(atom.aval, "shape", ()) for atom in atoms] for atoms in (eqn.invars, eqn.outvars)
-    )
+    before = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
+    after = [getattr(atom.aval, "shape", ()) for atom in eqn.outvars]
     if is_elementwise(eqn):
         return list(_elementwise(before, after))
     if op in _MIXED:

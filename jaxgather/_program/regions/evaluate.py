@@ -51,7 +51,8 @@ def resized_job(site: Site, resizes: Mapping[Link, Callable[[int], int]]) -> Job
             axes[d] = axis = axes[d]._replace(extent=resizes[link](axes[d].extent))
             if axis.table is not None:
                 table[axis.table] = axis.extent
-    return site.job.with_access(access.with_axes(axes, access.indexed, tuple(table)))
+    job = site.job.with_notes(keeps_memory=False)  # a part takes little memory either way
+    return job.with_access(access.with_axes(axes, access.indexed, tuple(table)))
 
 
 def _resized(eqn: JaxprEqn, link: Link, resize: Callable[[int], int], name: str, value: Any) -> Any:

@@ -10,6 +10,7 @@ from jaxgather._program.regions.axes import Link, links_of
 from jaxgather._program.sites import type_of
 
 VarAxis = tuple[Var, int]  # a variable and one of its axes
+_Joint = tuple[JaxprEqn, Link, list[VarAxis]]  # an equation, its link, and the axes that it joins
 
 
 class Region(NamedTuple):
@@ -19,6 +20,7 @@ class Region(NamedTuple):
     links: dict[int, Link]  # by the `id` of the equation
     # The equations that hold the axis twice, as `x @ x.T` does, and so mix its entries after all.
     crossed: set[int]
+    eqns: list[JaxprEqn]  # all those in `links`, in no particular order
 
     def link(self, eqn: JaxprEqn) -> Link | None:
         """None if the equation mixes the entries, or does not have the axis."""
@@ -35,11 +37,12 @@ class LinkIndex:
         links: Callable[[JaxprEqn], list[Link]] = links_of,
     ) -> None:
         """Each pair in `same` shares all its axes, as a loop's input and output do."""
-        self._links: dict[VarAxis, list[tuple[JaxprEqn, Link]]] = collections.defaultdict(list)
+        self._links: dict[VarAxis, list[_Joint]] = collections.defaultdict(list)
         for eqn in eqns:
             for link in links(eqn):
-                for var_axis in linked_axes(eqn, link):
-                    self._links[var_axis].append((eqn, link))
+                joint = eqn, link, linked_axes(eqn, link)
+                for var_axis in joint[2]:
+                    self._links[var_axis].append(joint)
         self._twins: dict[Var, list[Var]] = collections.defaultdict(list)
         for first, second in same:
             self._twins[first].append(second)
@@ -56,27 +59,29 @@ class LinkIndex:
         From a value in `ends`, the search goes back to its maker, but not on to its other readers.
         It follows a reshape only to an axis whose size `fits`.
         """
-        region, waiting = Region(dict(seeds), {}, set()), collections.deque(seeds)
+        region, waiting = Region(dict(seeds), {}, set(), []), collections.deque(seeds)
         while waiting:
             var, axis = waiting.popleft()
             for twin in () if var in ends else self._twins.get(var, ()):
                 if twin not in region.axes:
                     region.axes[twin] = axis
                     waiting.append((twin, axis))
-            for eqn, link in self._links.get((var, axis), ()):
-                linked = linked_axes(eqn, link)
-                is_end = var in ends and var not in eqn.outvars
-                if is_end or not all(fits(type_of(other).shape[a]) for other, a in linked):
+            for eqn, link, linked in self._links.get((var, axis), ()):
+                known = region.links.get(id(eqn))
+                if known is link or (var in ends and var not in eqn.outvars):
                     continue
-                is_crossed = any(region.axes.get(other, a) != a for other, a in linked)
-                if region.links.setdefault(id(eqn), link) != link or is_crossed:
+                if not all(fits(type_of(other).shape[a]) for other, a in linked):
+                    continue
+                if known is None:
+                    region.links[id(eqn)] = link
+                    region.eqns.append(eqn)
+                if known is not None or any(region.axes.get(x, a) != a for x, a in linked):
                     region.crossed.add(id(eqn))
                     continue
-                new = [
-                    var_axis for var_axis in dict.fromkeys(linked) if var_axis[0] not in region.axes
-                ]
-                region.axes.update(new)
-                waiting += new
+                for other, a in linked:
+                    if other not in region.axes:
+                        waiting.append((other, a))
+                    region.axes[other] = a
         return region
 
 

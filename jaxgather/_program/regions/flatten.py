@@ -30,7 +30,7 @@ def flattened(
     for eqn in eqns:
         args, body = renamed(names, eqn.invars), opened_body(eqn)
         if body is None:
-            flat += _with_transpose_apart(eqn.replace(invars=args))
+            flat += _with_transpose_apart(eqn if args == eqn.invars else eqn.replace(invars=args))
             continue
         if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
             args = [_behind_barrier(flat, eqn, atom) for atom in args]

@@ -12,6 +12,7 @@ from jaxgather._compat import ops
 from jaxgather._core.access import Access
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE, Role
 from jaxgather._core.reducers import MAX, MIN, PRODUCT, SUM
+from jaxgather._program.memo import per_kind
 from jaxgather._program.regions.axes import Link, links_of
 from jaxgather._program.sites import Site, site_of, type_of
 
@@ -24,6 +25,7 @@ SCATTERS = {
 }
 
 
+@per_kind
 def links_with_slots(eqn: JaxprEqn) -> list[Link]:
     op = eqn.primitive
     if site := site_of(eqn):

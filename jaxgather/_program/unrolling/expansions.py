@@ -49,6 +49,11 @@ def has_short_rows(site: Site) -> bool:
     )
 
 
+def may_unroll(site: Site) -> bool:
+    """Whether `site` has short rows, and some axis that is short enough to be unrolled."""
+    return has_short_rows(site) and any(1 < x.extent <= MOST_PLANES for x in site.job.access.axes)
+
+
 def reads_short_rows(site: Site) -> bool:
     """Whether `site` gathers short rows, and its result's last axis is the table's last axis."""
     job = site.job

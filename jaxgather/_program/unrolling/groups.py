@@ -12,9 +12,10 @@ from jaxgather._compat import ops
 from jaxgather._core.notes import STORED, Reader
 from jaxgather._program import wording
 from jaxgather._program.chunks.measures import is_free
+from jaxgather._program.draft import Draft
 from jaxgather._program.graph import Graph, live
 from jaxgather._program.sites import Atom, as_site, site_of, type_of
-from jaxgather._program.unrolling.expansions import expansion, has_short_rows, reads_short_rows
+from jaxgather._program.unrolling.expansions import expansion, may_unroll, reads_short_rows
 from jaxgather._program.unrolling.planes import Planes
 from jaxgather._program.unrolling.rows import with_whole_rows
 from jaxgather._program.unrolling.splits import LOOKUPS, MOVES, Split, plane_count, split_of
@@ -72,7 +73,7 @@ class Unrolling:
         self._read_planes: dict[Var, int] = {}
         self._joined: set[Var] = set()  # the values that are also read whole
         self.groups: list[Group] = []
-        if any(has_short_rows(site) for site in map(site_of, eqns) if site):
+        if any(may_unroll(site) for site in map(site_of, eqns) if site):
             self._find()
 
     @property
@@ -97,29 +98,30 @@ class Unrolling:
                 else:
                     planes.eqns.append(eqn)
             if id(original) in changed:
-                planes.eqns[start:] = map(_scatter_as_site, planes.eqns[start:])
+                planes.eqns[start:] = [_scatter_as_site(original, x) for x in planes.eqns[start:]]
         return live(planes.eqns, self._results)
 
     def _parts(self, original: JaxprEqn) -> list[JaxprEqn]:
         return self._expansions.get(id(original), [original])
 
     def _find(self) -> None:
-        tracer = Graph([], [])
+        tracer = Draft(Graph([], []), [], [])  # which traces equal lookups once
         rows = [x.outvars[0] for x in self._eqns if (site := site_of(x)) and reads_short_rows(site)]
-        kept = with_whole_rows(Graph(self._eqns, self._results), rows)
+        kept = with_whole_rows(self._eqns, self._results, rows)
         expansions = {
             id(eqn): expansion(tracer, eqn, reads_rows=not kept.isdisjoint(eqn.outvars)) or [eqn]
             for eqn in self._eqns
         }
-        every = Graph([part for parts in expansions.values() for part in parts], self._results)
-        whole_rows = with_whole_rows(every, filter(kept.__contains__, rows))
+        every = [part for parts in expansions.values() for part in parts]
+        whole_rows = with_whole_rows(every, self._results, [x for x in rows if x in kept])
         for original in self._eqns:
             if self._may_expand(original):
                 self._expansions[id(original)] = expansions[id(original)]
             for eqn in self._parts(original):
                 self._add_step(eqn, original, whole_rows)
-        graph = Graph([eqn for own in self._eqns for eqn in self._parts(own)], self._results)
-        self.groups = [Group(x) for x in self._connected(graph) if self._gains(graph, x)]
+        if any(step.eqn.primitive in LOOKUPS for step in self._steps.values()):
+            graph = Graph([eqn for own in self._eqns for eqn in self._parts(own)], self._results)
+            self.groups = [Group(x) for x in self._connected(graph) if self._gains(graph, x)]
 
     def _may_expand(self, eqn: JaxprEqn) -> bool:
         """False for a scatter that gains nothing from being split into one for each plane.
@@ -211,7 +213,7 @@ def _is_float_extreme(step: Step) -> bool:
     return is_float and step.eqn.primitive in (ops.reduce_max, ops.reduce_min)
 
 
-def _scatter_as_site(eqn: JaxprEqn) -> JaxprEqn:
+def _scatter_as_site(original: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
     """Makes a plane's scatter a site, so that the cost rule can choose a kernel for it.
 
     A gather is left for XLA to fuse.
@@ -220,4 +222,6 @@ def _scatter_as_site(eqn: JaxprEqn) -> JaxprEqn:
         return eqn
     producers = site.inputs.map(lambda _: STORED)
     job = site.job.with_notes(is_planned=True, producers=producers, readers=Reader.MEMORY)
+    if (whole := site_of(original)) and whole.job.notes.keeps_memory:
+        job = job.with_notes(keeps_memory=True)
     return site._replace(job=job).in_place_of(eqn)

@@ -11,13 +11,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends.places import computed_once
-from jaxgather._compat import ClosedJaxpr, ops
+from jaxgather._compat import ops
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.primitives import varying_alike, varying_along
 from jaxgather._core.reducers import REDUCERS, SUM
 from jaxgather._program.chunks.measures import is_free
 from jaxgather._program.graph import on_arguments, traced_at
+from jaxgather._program.memo import once, per_kind
 from jaxgather._program.regions.evaluate import bind_resized
 from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.unrolling.splits import MOVES, Split
@@ -37,7 +38,6 @@ class Planes:
         self._grids: dict[Var, Grid] = {}
         self._whole: set[Var] = set()  # the unrolled values whose original equation is kept too
         self._computed: set[Var] = set()  # the planes that hold results of arithmetic
-        self._programs: dict[Hashable, ClosedJaxpr] = {}
         self._made: dict[Hashable, Atom] = {}
 
     def unroll(self, eqn: JaxprEqn, split: Split, keeps_whole: bool) -> None:
@@ -69,10 +69,10 @@ class Planes:
         """Emits `fn(*args)` unless it was emitted before. Equal keys must mean equal functions."""
         call = key, at.ctx, *map(id, args)
         if call not in self._made:
-            if (kind := (key, at.ctx, *map(type_of, args))) not in self._programs:
-                self._programs[kind] = traced_at(at, fn, args)
-            eqns, (self._made[call],) = on_arguments(self._programs[kind], args)
-            self.eqns += (eqn.replace(source_info=at.source_info) for eqn in eqns)
+            kind = Planes, key, at.ctx, *map(type_of, args)
+            program = once(kind, lambda: traced_at(at, fn, args))
+            eqns, (self._made[call],) = on_arguments(program, args, at.source_info)
+            self.eqns += eqns
             self._computed.update(var for x in eqns if self._computes(x) for var in x.outvars)
         return self._made[call]
 
@@ -138,7 +138,9 @@ class Planes:
 
     def _emit_plane(self, eqn: JaxprEqn, split: Split, *planes: Atom) -> Atom:
         resizes = dict.fromkeys(split.links, lambda _: 1)
-        return self._emit(eqn, id(eqn), lambda *x: bind_resized(eqn, x, resizes)[0], *planes)
+        return self._emit(
+            eqn, (_kind_of(eqn), *split.links), lambda *x: bind_resized(eqn, x, resizes)[0], *planes
+        )
 
     def _reduced(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
         reducer, axes, (grid,) = REDUCERS[eqn.primitive], eqn.params["axes"], grids
@@ -157,7 +159,7 @@ class Planes:
         terms = terms.reshape(-1, *terms.shape[len(axes) :])
         made = np.empty(terms.shape[1:], object)
         for position in np.ndindex(made.shape):
-            made[position] = self._emit(eqn, id(eqn), reduced, *terms[:, *position])
+            made[position] = self._emit(eqn, _kind_of(eqn), reduced, *terms[:, *position])
         return [made]
 
     def _reshaped(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
@@ -185,7 +187,7 @@ class Planes:
                     like.manual_axis_type.varying, lax.broadcast(value, like.shape)
                 )
 
-            plane = self._emit(eqn, id(eqn), padding, eqn.invars[1])
+            plane = self._emit(eqn, (_kind_of(eqn), like), padding, eqn.invars[1])
             made = [np.full(_grid_shape(eqn.outvars[0], split.results[0]), plane, object)]
             sides = params["padding_config"]
             for source in np.ndindex(grid.shape):
@@ -199,6 +201,12 @@ class Planes:
         return self._emit_each(
             at, ("reshape", shape), lambda plane: lax.reshape(plane, shape), grid
         )
+
+
+@per_kind
+def _kind_of(eqn: JaxprEqn) -> Hashable:
+    """A small key that equal equations share, such as those of each step in a Python loop."""
+    return object()
 
 
 def _unrolled(grid: Grid) -> frozenset[int]:

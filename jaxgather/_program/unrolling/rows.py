@@ -4,21 +4,26 @@ XLA:CPU computes an index and a weight once for a whole row, but would recompute
 plane. So a row that only goes through elementwise operations is not unrolled.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._program.graph import Graph
 from jaxgather._program.regions.find import LinkIndex, Region
 from jaxgather._program.regions.slots import links_with_slots
-from jaxgather._program.sites import type_of
+from jaxgather._program.sites import Atom, type_of
 from jaxgather._program.unrolling.shapes import has_points
 from jaxgather._program.unrolling.splits import MOVES
 
 
-def with_whole_rows(graph: Graph, candidates: Iterable[Var]) -> set[Var]:
+def with_whole_rows(
+    eqns: Sequence[JaxprEqn], results: Sequence[Atom], candidates: Sequence[Var]
+) -> set[Var]:
     """The values that share the last axis of a candidate, if nothing takes that axis apart."""
-    axes, seen, found = LinkIndex(graph.eqns, links=links_with_slots), set[Var](), set[Var]()
+    if not candidates:
+        return set()
+    graph, seen, found = Graph(eqns, results), set[Var](), set[Var]()
+    axes = LinkIndex(graph.eqns, links=links_with_slots)
     for var in candidates:
         if var not in seen:
             shape = type_of(var).shape

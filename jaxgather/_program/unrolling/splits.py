@@ -1,15 +1,16 @@
 """Chooses the axes along which an equation is unrolled. A slice at one position is a *plane*."""
 
+import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ShapedArray, ops
+from jaxgather._compat import ops
 from jaxgather._core.access import Shape
 from jaxgather._core.reducers import REDUCERS
-from jaxgather._program.graph import is_explicitly_sharded
+from jaxgather._program.graph import is_plain_array
 from jaxgather._program.regions.axes import Link
 from jaxgather._program.regions.elementwise import ELEMENTWISE
 from jaxgather._program.regions.slots import links_with_slots
@@ -46,11 +47,9 @@ def split_of(
     op, atoms, count = eqn.primitive, [*eqn.invars, *eqn.outvars], len(eqn.invars)
     if not (op in _LINKED or op is ops.reshape or (is_flat and op in LOOKUPS)):
         return None
-    if any(type(atom.aval) is not ShapedArray for atom in atoms) or is_explicitly_sharded(atoms):
+    if not all(is_plain_array(atom.aval) for atom in atoms):
         return None
     shapes = [type_of(atom).shape for atom in atoms]
-    if not all(isinstance(n, int) and n for shape in shapes for n in shape):
-        return None
     rows = [isinstance(atom, Var) and atom in whole_rows for atom in atoms]
     wanted = [
         known[atom] if isinstance(atom, Var) and atom in known else _own_axes(shape, is_whole)
@@ -70,6 +69,7 @@ def split_of(
     return Split(axes[:count], axes[count:], links)
 
 
+@functools.lru_cache(1024)
 def _own_axes(shape: Shape, has_whole_rows: bool) -> frozenset[int]:
     axes = short_axes(shape) if has_points(shape) else frozenset()
     return axes - {len(shape) - 1} if has_whole_rows else axes

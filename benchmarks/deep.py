@@ -115,3 +115,8 @@ MODELS: dict[str, Callable[[int], Model]] = {
     "types of edge": typed_edges,
     "particle-mesh steps": particle_mesh,
 }
+# How each is put around a loss, given `accelerate` or a function that does nothing.
+USES: dict[str, Callable[..., Loss]] = {
+    "grad inside": lambda change, loss: change(jax.grad(loss)),
+    "grad outside": lambda change, loss: jax.grad(change(loss)),
+}

@@ -13,12 +13,10 @@ import hypothesis
 import jax
 import pytest
 
-from tests import engines
+from tests import engines, settings
 
-if not engines.ON_GPU:
-    # Half of the suite's time would go to LLVM. XLA's own passes, which tests look at, still run.
-    quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
+# A third of the suite's time would go to LLVM. XLA's own passes, which tests look at, still run.
+jax.config.update("jax_disable_most_optimizations", not engines.ON_GPU)
 jax.config.update("jax_num_cpu_devices", 4)
 # A tenth of the time would go to recording pytest's deep stack in MLIR, and to garbage collection.
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -38,9 +36,9 @@ def pytest_addoption(parser):
     parser.addoption("--gpu-by-default", action="store_true", help=engines.gpu_by_default.__doc__)
     parser.addoption(
         "--cases",
-        choices=["sample", "usual", "all"],
-        default="usual",
-        help="usual leaves out those marked fuzz, and samples the tests marked sampled",
+        choices=["sample", "all"],
+        default="all",
+        help="sample runs a fixed quarter of each test's cases",
     )
 
 
@@ -59,21 +57,26 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.kernels)
     yield  # to the selection by `-m` and `-k`
-    wanted = config.getoption("--cases")
-    if wanted == "all":
-        return
-    usual = (item for item in items if not item.get_closest_marker("fuzz"))
-    kept = []
-    for name, group in itertools.groupby(usual, lambda item: item.nodeid.partition("[")[0]):
-        cases = list(group)
-        is_sampled = wanted == "sample" or cases[0].get_closest_marker("sampled")
-        kept += _seeded_quarter(name, cases) if is_sampled else cases
-    items[:] = kept
+    if config.getoption("--cases") == "sample":
+        tests = itertools.groupby(items, lambda item: item.nodeid.partition("[")[0])
+        items[:] = [case for name, cases in tests for case in _seeded_quarter(name, list(cases))]
 
 
 def _seeded_quarter(seed, cases):
     chosen = random.Random(seed).sample(range(len(cases)), math.ceil(len(cases) / 4))
     return [cases[n] for n in sorted(chosen)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def llvm(request):
+    """LLVM optimises in the planner's tests, since that is where two programs round differently."""
+    is_wanted = request.module.__name__.startswith("tests.program.")
+    with (
+        settings.changed(jax_disable_most_optimizations=False)
+        if is_wanted
+        else contextlib.nullcontext()
+    ):
+        yield
 
 
 @pytest.fixture(params=engines.MAIN)

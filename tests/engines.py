@@ -14,7 +14,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
 
 from jaxgather._backends import machine, platforms
 from jaxgather._backends.cpu import CpuBackend
@@ -32,8 +31,6 @@ ON_GPU = os.path.exists("/dev/nvidiactl") and (
 )
 CPU = platforms.NATIVE["cpu"].extension
 CUDA = ["cuda"] if ON_GPU else ["emulator"] if sys.platform == "linux" else []
-# Undoes conftest.py's flags for one compilation.
-OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 MAIN = ["xla", "cpu", *CUDA]
 FULL_LEVELS = [level for level in CPU.levels() if level != "avx512"]  # it has only the bag sums
 NATIVE = [
@@ -263,9 +260,3 @@ def threads(count):
         yield
     finally:
         CPU.set_threads(0)
-
-
-def usually(names, *chosen):
-    """For `parametrize`. Only `make fuzz` runs the others."""
-    assert set(chosen) <= set(names)
-    return [x if x in chosen else pytest.param(x, marks=pytest.mark.fuzz) for x in names]

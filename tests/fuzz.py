@@ -8,6 +8,7 @@ with and without `accelerate`. LLVM's optimisation is on.
 import argparse
 import contextlib
 import functools
+import itertools
 import random
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ import jax
 
 import jaxgather as jg
 from tests import cases, edge_work, engines, point_work, programs, sanitized
+from tests.program import test_jax_functions
 
 DRAWS = 30
 
@@ -72,6 +74,15 @@ def run_programs(count, seed):
     print(f"{count // len(ways)} programs with short axes agree", flush=True)
 
 
+def run_functions():
+    """All of JAX's functions in every type. The suite has that only for float32."""
+    names, parts = test_jax_functions.NAMES, test_jax_functions.PARTS
+    for dtype, part in itertools.product(test_jax_functions.TYPES[1:], range(parts)):
+        with engines.using("cpu"), jax.enable_x64(dtype == "float64"):
+            test_jax_functions.check_values(test_jax_functions.calls_of(names[part::parts], dtype))
+    print("JAX's functions agree in every type", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)
@@ -80,6 +91,7 @@ def main():
     parser.add_argument("--engines", nargs="+", default=["cpu", "cpu", "xla", *engines.NATIVE])
     given = parser.parse_args()
     run_programs(given.programs, given.seed)
+    run_functions()
     count = -(-given.cases // (DRAWS * len(given.engines)))
     for number, spec in enumerate(given.engines if count else ()):
         with tempfile.TemporaryDirectory() as folder:

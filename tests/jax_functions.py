@@ -3,7 +3,6 @@
 They are found by calling what the modules export, so a new JAX brings its new functions along.
 """
 
-import functools
 import inspect
 import warnings
 
@@ -12,6 +11,9 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 from jax import lax
+
+from jaxgather._program.inlining import inlined
+from jaxgather._program.regions.flatten import flattened
 
 MODULES = {"jnp": jnp, "lax": lax, "nn": jax.nn, "special": jax.scipy.special}
 SLOTS, ROWS, WIDTH, SEGMENTS = 37, 5, 2, 11
@@ -26,6 +28,7 @@ STATIC = {
 STATIC_IN_ONE = {
     "lax.integer_pow": {"y": 3},
     "lax.top_k": {"k": 1},
+    "jnp.clip": {"min": 0, "max": 1},
     "nn.one_hot": {"num_classes": 2},
     "special.multigammaln": {"d": 1},
     **{f"jnp.{x}": {"q": 0.3} for x in ("quantile", "nanquantile", "percentile", "nanpercentile")},
@@ -51,8 +54,12 @@ def _with_static_arguments(name):
         return fn, fn.nin
     static, parameters = STATIC | STATIC_IN_ONE.get(name, {}), inspect.signature(fn).parameters
     listed = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    required = [p.name for p in listed if p.default is p.empty]
-    options = {"axis": 1} if "axis" in parameters and "axis" not in required else {}
+    required = [p.name for p in listed if p.default is p.empty] or [p.name for p in listed[:1]]
+    required += ["x", "y"] * (name == "jnp.where")
+    options = {"axis": 1} if "axis" in parameters else {}
+    options = {
+        k: x for k, x in (options | STATIC_IN_ONE.get(name, {})).items() if k not in required
+    }
 
     def call(*arrays):
         given = iter(arrays)
@@ -64,23 +71,33 @@ def _with_static_arguments(name):
 def _keeps_slots(fn, types):
     try:
         with warnings.catch_warnings(action="error"):
-            results = jax.eval_shape(fn, *(jax.ShapeDtypeStruct((SLOTS, WIDTH), x) for x in types))
+            traced = jax.jit(fn).trace(*(jax.ShapeDtypeStruct((SLOTS, WIDTH), x) for x in types))
+            if np.dtype(types[0]).kind == "c":
+                traced.lower()  # some refuse complex numbers only now
     except Exception:  # JAX does not take these arguments
         return False
-    shapes = [x.shape for x in jax.tree.leaves(results)]
+    shapes = [getattr(x, "shape", ()) for x in traced.jaxpr.out_avals]
     return bool(shapes) and all(shape[:1] == (SLOTS,) for shape in shapes)
 
 
-def calls_of(name, dtypes):
-    """For each of `dtypes` that the function takes, itself and the types of its arguments."""
+def call_of(name, dtype):
+    """The function and the types of its arguments, or None if it does not take `dtype`."""
     fn, count = _with_static_arguments(name)
-    for dtype in dtypes if count else ():
-        same = [dtype] * count
-        # Some take a mask, an order or an exponent as their first or last argument.
-        mixed = [[x, *same[1:]] for x in ("bool", "int32")] + [[*same[1:], "int32"]]
-        options = [same, *mixed * (count > 1)]
-        if types := next((x for x in options if _keeps_slots(fn, x)), None):
-            yield fn, types
+    same = [dtype] * count
+    # Some take a mask, an order or an exponent as their first or last argument.
+    mixed = [[x, *same[1:]] for x in ("bool", "int32")] + [[*same[1:], "int32"]]
+    options = [same] * (count > 0) + mixed * (count > 1)
+    return next(((fn, types) for types in options if _keeps_slots(fn, types)), None)
+
+
+def kinds_of_equation(fn, types):
+    """Each primitive that the function uses, with the types and ranks of its arrays."""
+    program = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((SLOTS, WIDTH), x) for x in types))
+    eqns = [*inlined(program.jaxpr)[0], *flattened(program.eqns)[0]]
+    return {
+        (eqn.primitive, *((x.aval.dtype, x.aval.ndim) for x in (*eqn.invars, *eqn.outvars)))
+        for eqn in eqns
+    }
 
 
 def tables_of(types):
@@ -96,31 +113,42 @@ def tables_of(types):
     return [table(jnp.dtype(x)).astype(jnp.dtype(x)) for x in types]
 
 
-def _summed(results, r):
-    wide = (x.astype(np.complex64 if x.dtype.kind == "c" else np.float32) for x in results)
-    return [jax.ops.segment_sum(x, r, SEGMENTS) for x in wide]
+def between_gather_and_sum(functions):
+    """A program of a list of tables for each function. It returns the sums of each."""
 
-
-def of_one_row(fn, tables, s, r):
-    """This can be hoisted."""
-    return _summed(jax.tree.leaves(fn(*(table[s] for table in tables))), r)
-
-
-def of_two_rows(fn, tables, s, r):
-    """This cannot, and so is unrolled and runs in chunks."""
-    rows = (jnp.where(r[:, None] % 2 == 0, table[s], table[r % ROWS]) for table in tables)
-    return _summed(jax.tree.leaves(fn(*rows)), r)
-
-
-def with_derivative(program):
-    def run(tables, *ends):
-        results, backward = jax.vjp(lambda tables: program(tables, *ends), tables)
-        return results, [x for x in backward(results)[0] if x.dtype != jax.dtypes.float0]
+    def run(tables, s, r):
+        columns = []
+        for fn, own in zip(functions, tables, strict=True):
+            results = jax.tree.leaves(fn(*(table[s] for table in own)))
+            parts = [y for x in results for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
+            # The division makes even a cheap function worth hoisting.
+            columns.append([x.astype(np.float32).reshape(SLOTS, -1) / 3 for x in parts])
+        sums = jax.ops.segment_sum(jnp.hstack([x for own in columns for x in own]), r, SEGMENTS)
+        return jnp.split(sums, np.cumsum([sum(x.shape[1] for x in own) for own in columns])[:-1], 1)
 
     return run
 
 
-@functools.cache
+def with_gradients(program):
+    def run(tables, *ends):
+        sums, backward = jax.vjp(lambda tables: program(tables, *ends), tables)
+        (gradients,) = backward([jnp.ones_like(x) for x in sums])
+        return [
+            [x, *(y for y in own if y.dtype != jax.dtypes.float0)]
+            for x, own in zip(sums, gradients, strict=True)
+        ]
+
+    return run
+
+
+def is_differentiable(fn, types):
+    try:
+        jax.eval_shape(with_gradients(between_gather_and_sum([fn])), [tables_of(types)], *ends())
+    except Exception:  # JAX has no rule for it, or for one of its arguments
+        return False
+    return True
+
+
 def ends():
     rng = np.random.default_rng(0)
     return [rng.integers(0, n, SLOTS, np.int32) for n in (ROWS, SEGMENTS)]

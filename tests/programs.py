@@ -489,15 +489,15 @@ USES = {
 }
 
 
-def check(seed, use, accelerate, scale=1, options=None):
-    """Returns the accelerated program, traced. `options` are the compiler's."""
+def check(seed, use, accelerate, scale=1):
+    """Returns the accelerated program, traced."""
     program = Program(seed, scale)
     if scale > 1 and program.rounds_gradients:
         use = "values"  # JAX rounds each of the many steps of such a gradient
     args, has_gradient = (program.floats, program.indices), use.startswith("grad")
     traced, plain = (jax.jit(USES[use](f, program)).trace(*args) for f in (accelerate, lambda f: f))
     # XLA may itself drop a cast that another follows at once, in either program.
-    options = {**(options or {}), "xla_allow_excess_precision": False}
+    options = {"xla_allow_excess_precision": False}
     got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
     for a, b in zip(got, expected, strict=True):
         name = f"seed {seed}, {use}, scale {scale}, {program.values} values"

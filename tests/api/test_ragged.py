@@ -60,7 +60,6 @@ def test_derivatives_of_any_order(cpu, x64, name):
         ({"indices": PICKS.reshape(8, 1)}, [0, 0, 0, 1, 0, 0, 1, 0]),
     ],
 )
-@pytest.mark.sampled
 def test_the_value_of_a_segment_in_which_no_slot_counts(engine, reduce, segments, is_empty):
     def fn(table, **options):
         options |= {"indices": PICKS, **segments, "implementation": engine.implementation}

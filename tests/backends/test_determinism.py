@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ import pytest
 
 import jaxgather as jg
 from benchmarks import candidates
+from jaxgather import _compat
 from jaxgather._backends import determinism, platforms
 from jaxgather._backends.cuda import ATOMIC_SUMS
 from jaxgather._backends.cuda_costs import has_atomic_add
-from tests import engines, h100
+from tests import engines, h100, processes
 
 pytestmark = pytest.mark.skipif(
     not platforms.NATIVE["cuda"].extension, reason="needs the CUDA extension"
@@ -48,8 +50,6 @@ PROGRAMS = {
 
 @pytest.fixture
 def set_variable(monkeypatch):
-    jax.devices()  # XLA has then read the real flags
-
     def set_one(name, value):
         monkeypatch.setenv(name, value)
         jax.clear_caches()
@@ -58,24 +58,40 @@ def set_variable(monkeypatch):
     jax.clear_caches()
 
 
+def xla_has_read(flag):
+    jax.clear_caches()
+    return mock.patch.object(_compat, "true_xla_flags", return_value={flag.removeprefix("--")})
+
+
+ASK = """
+import os, jax
+jax.devices()
+os.chdir("/")
+os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops"  # too late
+from jaxgather._backends import determinism
+print(determinism.is_asked_for())
+"""
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("", False),
-        (FLAG, True),
-        (f"--xla_dump_to=x {OTHER_FLAG}=True", True),
-        (f'{FLAG}="1"', True),
+        (f'--xla_dump_hlo_as_text {OTHER_FLAG}="1"', True),
         (f"{FLAG}=true {FLAG}=false", False),
-        (f"{FLAG}=true {OTHER_FLAG}=0", True),
-        (f"{FLAG}_later=true", False),
+        (f"--xla_dump_hlo_as_text stop {FLAG}", False),
     ],
 )
-def test_the_flags_are_read_as_xla_reads_them(set_variable, tmp_path, flags, expected):
-    set_variable("XLA_FLAGS", flags)
-    assert determinism.is_asked_for() == expected
-    (tmp_path / "flags").write_text(flags.replace(" ", "\n"))
-    set_variable("XLA_FLAGS", str(tmp_path / "flags"))
-    assert determinism.is_asked_for() == expected
+def test_the_flags_are_those_that_xla_has_read(flags, expected):
+    assert processes.python("-c", ASK, XLA_FLAGS=flags) == f"{expected}\n"
+
+
+@pytest.mark.slow
+def test_a_file_of_flags_still_counts_after_a_change_of_directory(tmp_path):
+    (tmp_path / "flags").write_text(f"--xla_dump_hlo_as_text\n{FLAG}\n")
+    code = f"import os; os.chdir({str(tmp_path)!r})" + ASK
+    assert processes.python("-c", code, XLA_FLAGS="flags") == "True\n"
 
 
 def xla_sums_floats(fn):
@@ -84,13 +100,14 @@ def xla_sums_floats(fn):
     return any(re.search(r"stablehlo.(add|subtract) .*f32", each) for each in combiners)
 
 
-@pytest.mark.parametrize("variable", [("XLA_FLAGS", FLAG), (determinism.SWITCH, "1")])
+@pytest.mark.parametrize("asked_by", ["flag", "switch"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_sums_of_floats_are_then_native(set_variable, name, variable):
+def test_sums_of_floats_are_then_native(set_variable, name, asked_by):
     assert xla_sums_floats(PROGRAMS[name])
-    set_variable(*variable)
-    assert not xla_sums_floats(PROGRAMS[name])
-    assert "native: sums" in jg.explain(PROGRAMS[name], TABLE, PICKS, platform="cuda")
+    set_variable(determinism.SWITCH, str(int(asked_by == "switch")))
+    with xla_has_read(FLAG if asked_by == "flag" else ""):
+        assert not xla_sums_floats(PROGRAMS[name])
+        assert "native: sums" in jg.explain(PROGRAMS[name], TABLE, PICKS, platform="cuda")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -106,21 +123,21 @@ def test_the_results_are_then_the_same(set_variable, name):
 
 
 def test_integers_are_still_left_to_xla(set_variable):
-    set_variable("XLA_FLAGS", FLAG)
+    set_variable(determinism.SWITCH, "1")
     count = jg.accelerate(lambda i: jnp.bincount(i, length=1000))
     assert "XLA:    XLA adds int32" in jg.explain(count, PICKS, platform="cuda")
 
 
 @pytest.mark.parametrize("spec", engines.CUDA)
-def test_autotune_is_not_offered_the_atomic_kernel(set_variable, spec):
+def test_autotune_is_not_offered_the_atomic_kernel(spec):
     def offered():
         lower = jax.jit(lambda *args: PROGRAMS["a direct gradient"](*args)).lower
         return candidates.by_kernel(lambda: lower(TABLE, PICKS))
 
     with engines.using(spec):
         assert ATOMIC_SUMS in offered()
-        set_variable("XLA_FLAGS", OTHER_FLAG)
-        assert offered() and ATOMIC_SUMS not in offered()
+        with xla_has_read(OTHER_FLAG):
+            assert offered() and ATOMIC_SUMS not in offered()
 
 
 @pytest.mark.toolchain
@@ -140,9 +157,8 @@ def test_which_types_an_h100_adds_atomically(x64, tmp_path, dtype):
     """The PTX has an atomic addition of 16-bit floats too, so this reads the machine code."""
     table, rows = (jax.ShapeDtypeStruct((n, 16), jnp.dtype(dtype)) for n in (5000, len(PICKS)))
     dump = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "ptx"}
-    h100.compile_for(
-        lambda t, i, x: t.at[i].add(x), table, PICKS, rows, flags=dump | engines.OPTIMISED
-    )
+    optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    h100.compile_for(lambda t, i, x: t.at[i].add(x), table, PICKS, rows, flags=dump | optimised)
     code = "".join(map(h100.machine_code, tmp_path.glob("*.ptx")))
     assert re.search(r"\b(ATOM|RED)G?\.", code)
     assert has_atomic_add(jnp.dtype(dtype)) == (".CAS" not in code)

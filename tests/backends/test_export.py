@@ -116,7 +116,6 @@ def test_the_stored_cuda_program_runs(kernels, name):
         ),
     ],
 )
-@pytest.mark.sampled
 def test_symbolic_shapes(call):
     def both(x, i):
         result, backward = jax.vjp(lambda x: call(x, i), x)

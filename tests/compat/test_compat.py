@@ -6,6 +6,7 @@ constructs in test_accelerate.py, and several processes in test_autotune.py.
 """
 
 import ctypes
+import importlib
 import os
 import re
 import subprocess
@@ -21,6 +22,7 @@ from jax.extend.core import Primitive
 
 from jaxgather import _compat
 from jaxgather._backends import loading
+from jaxgather._compat import ops
 from tests import settings, toolchain
 
 
@@ -218,7 +220,28 @@ def test_the_axes_that_a_shard_map_makes_manual():
 
 @pytest.mark.parametrize("name", sorted(_compat.EXPANSIONS))
 def test_jax_has_the_expansion_of_each_sparse_primitive(name):
-    assert callable(_compat.expansion_of(name))
+    module = importlib.import_module(f"jax.experimental.sparse.{name.partition('_')[0]}")
+    assert callable(_compat.expansion_of(getattr(module, f"{name}_p")))
+    assert _compat.expansion_of(Primitive(name)) is None
+
+
+def test_jax_has_each_primitive_that_we_name():
+    for path in toolchain.ROOT.glob("jaxgather/**/*.py"):
+        for name in re.findall(r"(?<![\w.])ops\.(\w+)", path.read_text()):
+            getattr(ops, name)
+    calls = {"call", "closed_call"}  # which `eval_jaxpr` has replaced
+    new_functions = {
+        *("log2", "log2p1", "exp2m1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi"),
+        *("atan2pi", "fma", "fmuladd", "one_minus_square", "polynomial"),
+    }
+    assert ops.absent <= calls | {name for name in new_functions if not hasattr(lax, f"{name}_p")}
+    assert (ops.scatter_add, ops.while_) == (lax.scatter_add_p, lax.while_p)
+
+
+def test_pallas_call_is_known_by_its_module():
+    call = pytest.importorskip("jax.experimental.pallas").pallas_call_p
+    assert _compat.is_pallas_call(call)
+    assert not _compat.is_pallas_call(Primitive(call.name))
 
 
 def test_dynamic_slices():

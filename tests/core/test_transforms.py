@@ -102,7 +102,6 @@ def test_eager_scan_and_disable_jit_agree(cpu, name):
 
 
 @every_call
-@pytest.mark.sampled
 def test_derivatives_to_second_order(engine, name, x64):
     x, i, m = inputs()
     call = jax.jit(

@@ -148,7 +148,6 @@ def test_random_programs(seed):
 
 
 @pytest.mark.parametrize("name", sorted({*PROGRAMS} - {"scatter", "elements"}))
-@pytest.mark.sampled
 def test_under_value_and_sparse_grad(name):
     ours, plain = (f(loss(PROGRAMS[name])) for f in (jg.value_and_sparse_grad, jax.value_and_grad))
     assert reports(ours, KINDS[::2]) == reports(plain, KINDS[::2])

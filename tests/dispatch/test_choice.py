@@ -35,7 +35,7 @@ PRODUCERS = {
 )
 def test_a_table_is_not_made_for_a_few_rows(cpu, name, take):
     compiled = jax.jit(lambda x, i: take(PRODUCERS[name](x), i)).lower(TABLE, FEW).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4000 * 512 // 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 4000 * 512 // 8
 
 
 @pytest.mark.parametrize(

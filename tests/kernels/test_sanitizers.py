@@ -12,7 +12,7 @@ from tests import cases, engines, sanitized, spellings
 pytestmark = [pytest.mark.toolchain, pytest.mark.kernels]
 
 
-@pytest.mark.parametrize("sanitizer", engines.usually(sanitized.SANITIZERS, "address,undefined"))
+@pytest.mark.parametrize("sanitizer", sanitized.SANITIZERS)
 def test_random_calls_and_corrupt_plans(sanitizer, tmp_path):
     with engines.using("cpu") as cpu, sanitized.recording(tmp_path / "calls"):
         for seed in range(8):

@@ -8,7 +8,7 @@ import pytest
 import jaxgather as jg
 from tests import engines, sanitized
 
-pytestmark = [pytest.mark.toolchain, pytest.mark.kernels, pytest.mark.fuzz]
+pytestmark = [pytest.mark.toolchain, pytest.mark.kernels]
 
 THREADS = np.array([1, 2, 4, 8, 16, 32, 64])
 COUNT = 1_500_000

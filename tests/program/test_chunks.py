@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
 from jaxgather._program import events
-from tests import edge_work, engines, programs
+from tests import edge_work, programs
 from tests.edge_work import ALL, BOUNDED, messages
 from tests.program.chunked import (
     ARGS,
@@ -35,22 +35,22 @@ from tests.spellings import USES, assert_close, summed, with_gradients
 pytestmark = pytest.mark.usefixtures("cpu")
 
 
-@pytest.mark.parametrize("use", engines.usually(USES, "grad outside"))
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("name", ALL)
 def test_the_result_is_the_same_and_few_rows_are_stored(name, use):
     ours = compiled(USES[use](chunked, ALL[name]))
     theirs = plain(name, use.replace("outside", "inside"))
     assert_close(ours(*ARGS), theirs(*ARGS))
-    assert scratch(ours) < (0.9 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
+    assert scratch(ours) < (0.75 * ROWS_BYTES if name in BOUNDED else scratch(theirs))
 
 
-@pytest.mark.parametrize("first", engines.usually(range(0, 24, 6), 0))
+@pytest.mark.parametrize("first", range(0, 24, 6))
 def test_random_programs_with_barriers(first):
     checked = [edge_work.check(seed) for seed in range(first, first + 6)]
     assert any(len(loops(fn, *args)) > 1 for fn, args in checked)
 
 
-@pytest.mark.parametrize("use", engines.usually(programs.USES, "grad inside", "vmap outside"))
+@pytest.mark.parametrize("use", programs.USES)
 def test_the_planners_random_programs(at_any_cost, use):
     first, tiny = 300 + 8 * list(programs.USES).index(use), programs.TINY_CHUNKS
     accelerate = functools.partial(jg.accelerate, chunk_bytes=tiny)
@@ -60,7 +60,6 @@ def test_the_planners_random_programs(at_any_cost, use):
 
 @pytest.mark.parametrize("edges", [2, 3, 64, 97, 1024, 1031])
 @pytest.mark.parametrize("chunk_bytes", [1, 5000])
-@pytest.mark.sampled
 def test_any_number_of_slots_and_any_size_of_chunk(edges, chunk_bytes):
     args, fn = edge_work.arguments(12, edges, 16), with_gradients(ALL["radial filters"])
     ours = jax.jit(jg.accelerate(fn, chunk_bytes=chunk_bytes))(*args)
@@ -186,10 +185,7 @@ def test_no_term_exceeds_its_maximum(use):
         gaps = jnp.sqrt(lax.stop_gradient(segment_max(z, r, NODES)[r] - z))
         return summed(p, gaps * z + lax.stop_gradient(jax.nn.softmax(z * 1e10, 0)), r)
 
-    ours, theirs = (
-        jax.jit(USES[use](x, fn)).lower(*ARGS).compile(engines.OPTIMISED)(*ARGS)
-        for x in (chunked, unchanged)
-    )
+    ours, theirs = (jax.jit(USES[use](x, fn))(*ARGS) for x in (chunked, unchanged))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(ours))
     assert_close(ours, theirs, 1e-3)
 
@@ -258,6 +254,40 @@ def test_under_other_transformations(name):
     ours, theirs = (compiled(TRANSFORMS[name](x(ALL["mlp"]))) for x in (chunked, unchanged))
     assert_close(ours(*ARGS), theirs(*ARGS))
     assert scratch(ours) < scratch(theirs) / 4
+
+
+PER_EXAMPLE = {
+    "jacfwd": lambda f: jax.jacfwd(lambda x, p, *ends: f(p | {"w": p["w"] * x}, *ends)),
+    "hessian": lambda f: jax.hessian(
+        lambda x, p, *ends: (f(p | {"w": p["w"] * x}, *ends) ** 2).sum()
+    ),
+    "vmap of grad": lambda f: jax.vmap(
+        jax.grad(lambda x, p, *ends: (f(p | {"w": p["w"] * x}, *ends) ** 2).sum()),
+        (0, None, None, None),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PER_EXAMPLE)
+def test_derivatives_that_map_only_some_of_the_work(name):
+    def fn(p, s, r):
+        return summed(p, jnp.tanh(p["h"][s] @ p["w"] + p["h"][r]), r) / 99
+
+    args = np.float32([0.5, 2] if name == "vmap of grad" else [0.5]), *ARGS
+    ours, theirs = (PER_EXAMPLE[name](x(fn)) for x in (chunked, unchanged))
+    assert loops(ours, *args)
+    assert_close(jax.jit(ours)(*args), jax.jit(theirs)(*args))
+
+
+def test_an_unmapped_result_of_a_custom_derivative():
+    def fn(w, p, s, r):
+        rows = jax.nn.relu(p["h"][s] * p["h"][r])
+        return summed(p, jnp.tanh(rows @ w), r), rows
+
+    args = np.stack([ARGS[0]["w"], ARGS[0]["v"]]), *ARGS
+    ours, theirs = (jax.vmap(x(fn), (0, None, None, None)) for x in (chunked, unchanged))
+    assert loops(ours, *args)
+    assert_close(jax.jit(ours)(*args), jax.jit(theirs)(*args))
 
 
 def test_an_unmapped_result_stays_unmapped_and_small_members_add_up():

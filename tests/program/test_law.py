@@ -148,7 +148,6 @@ def spoiled(edges):
 
 @SIZES
 @pytest.mark.parametrize("name", ZERO_PRODUCTS)
-@pytest.mark.sampled
 def test_zero_times_infinity_is_nan_at_every_size(cpu, name, edges):
     fn = ZERO_PRODUCTS[name]
     plain = jax.jit(with_gradients(fn))
@@ -170,7 +169,6 @@ def test_on_each_back_end_too(engine, at_any_cost, name):
 
 @pytest.mark.parametrize("table", [jax.P(), jax.P("y"), jax.P(None, "y")], ids=str)
 @pytest.mark.parametrize("name", ["masked rows", "rows of zeros", "scores"])
-@pytest.mark.sampled
 def test_on_a_mesh_too(cpu, at_any_cost, name, table):
     kinds = (jax.sharding.AxisType.Auto,) * 2
     mesh, fn = (

@@ -20,9 +20,7 @@ ROWS_BYTES = 4096 * 32 * 64 * 4
 
 @pytest.mark.parametrize(
     "use",
-    engines.usually(
-        programs.USES, "grad inside", "grad outside", "grad of grad outside", "vmap outside"
-    ),
+    programs.USES,
 )
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
@@ -33,7 +31,7 @@ def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("use", engines.usually(programs.USES, "grad inside", "jvp outside"))
+@pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
     """As on a platform where the kernels lose, or in an export."""
     with engines.at_any_cost(), engines.hoisting_at_any_size(), engines.without_kernels():
@@ -44,11 +42,11 @@ def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("use", engines.usually(programs.USES, "grad outside", "vmap inside"))
-def test_large_random_programs_under_the_real_cost_rule_and_llvm(cpu, use):
+@pytest.mark.parametrize("use", programs.USES)
+def test_large_random_programs_under_the_real_cost_rule(cpu, use):
     first = 100 + 20 * list(programs.USES).index(use)
     traced = [
-        programs.check(seed, use, jg.accelerate, programs.LARGE, engines.OPTIMISED)
+        programs.check(seed, use, jg.accelerate, programs.LARGE)
         for seed in range(first, first + 10)
     ]
     assert any(engines.native_calls(each.lower().as_text()) for each in traced)

@@ -46,9 +46,8 @@ def awkward(is_wild):
         yield p, np.concatenate([wild, s[4:]]), np.concatenate([r[:-4], wild])
 
 
-@pytest.mark.parametrize("use", engines.usually(spellings.USES, "grad inside", "grad outside"))
+@pytest.mark.parametrize("use", spellings.USES)
 @pytest.mark.parametrize("name", spellings.ALL)
-@pytest.mark.sampled
 def test_no_row_is_stored(name, use):
     fn, around = spellings.ALL[name], spellings.USES[use]
     ours, plain = compiled(around(jg.accelerate, fn)), compiled(around(lambda f: f, fn))
@@ -205,7 +204,6 @@ def test_a_difference_of_rows_is_not_taken_apart(fn):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
 @pytest.mark.parametrize("name", ["mlp", "blocks", "segment_max", "max of a bag"])
-@pytest.mark.sampled
 def test_other_types(x64, name, dtype):
     p, s, r = ARGS
     fn, args = spellings.ALL[name], (jax.tree.map(lambda x: x.astype(dtype), p), s, np.int64(r))
@@ -220,7 +218,6 @@ def test_other_types(x64, name, dtype):
     "variant", ["cpu/miniature/baseline", "cpu/segments", "cpu/default/baseline", "xla"]
 )
 @pytest.mark.parametrize("width", [2, 13, 72])
-@pytest.mark.sampled
 def test_ties_share_the_gradient_on_each_path(at_any_cost, variant, width):
     def fn(p, s, r):
         return segment_max(p["h"][s], r, 40) + jnp.asarray(p["g"]).at[r].min(p["h"][s])

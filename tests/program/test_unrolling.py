@@ -38,7 +38,7 @@ def scratch(fn, points):
     return jax.jit(fn).lower(p | longer, cells).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("use", engines.usually(USES, "grad outside"))
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("name", ALL)
 def test_the_result_is_the_same(name, use):
     ours, theirs = (jax.jit(USES[use](x, ALL[name])) for x in (jg.accelerate, unchanged))
@@ -81,6 +81,45 @@ def test_rows_that_are_also_returned_keep_their_bits():
         assert is_unrolled(jg.accelerate(fn))
         rows, _ = jax.jit(jg.accelerate(fn))(p, cells)
     assert_array_equal(np.asarray(rows).view(np.int32), p["table"][cells].view(np.int32))
+
+
+def test_a_reshape_between_short_rows_of_two_widths():
+    def fn(t4, t2, a, b, u, v):
+        return ((t4[a] * u[..., None]).reshape(-1, 2, 2, 2) * t2[b] * v[..., None]).sum((1, 2))
+
+    rng = np.random.default_rng(0)
+    t4, t2, u, v = (rng.random(x, np.float32) for x in ((50, 4), (50, 2), (8192, 2), (8192, 2, 2)))
+    args = t4, t2, *(rng.integers(0, 50, x.shape, np.int32) for x in (u, v)), u, v
+    with point_work.unrolling_at_any_size():
+        assert is_unrolled(jg.accelerate(fn), *args)
+        assert_close(jax.jit(jg.accelerate(fn))(*args), fn(*args))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float16"])
+@pytest.mark.parametrize("end", ["a cast", "a product"])
+def test_floats_that_cannot_count_the_points(dtype, end):
+    def fn(p, cells):
+        if end == "a cast":
+            return jnp.round(read(p, cells)).astype(dtype) * 2
+        factors = jnp.where(
+            p["table"][cells][:, :2, 0] > 0, np.float32([jnp.finfo(dtype).max, 1]), 1
+        )
+        return lax.reduce_prod(factors.astype(dtype), [1])
+
+    args = point_work.arguments(70_000)
+    with point_work.unrolling_at_any_size():
+        assert is_unrolled(jg.accelerate(fn), *args)
+        got, expected = (np.float32(jax.jit(x(fn))(*args)) for x in (jg.accelerate, unchanged))
+    assert np.isfinite(got).all()
+    assert (got != expected).mean() < 1e-4  # a sum in another order may round to the next integer
+
+
+def test_a_product_of_booleans():
+    def fn(p, cells):
+        return jnp.dot(p["table"][cells] > 0, np.array([[True, False], [True, True]])).sum((1, 2))
+
+    assert is_unrolled(jg.accelerate(fn))
+    assert_array_equal(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS))
 
 
 def test_64_bits(x64):

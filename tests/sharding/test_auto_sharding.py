@@ -146,7 +146,6 @@ UNEVEN = {
 
 @pytest.mark.parametrize("implementation", [None, "ffi"])
 @pytest.mark.parametrize("name", UNEVEN)
-@pytest.mark.sampled
 def test_no_padding_reaches_a_result(name, implementation):
     def fn(t, i, w):
         call = functools.partial(UNEVEN[name], implementation=implementation)

@@ -168,7 +168,6 @@ def test_the_planner_rewrites_inside_shard_map():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
-@pytest.mark.sampled
 def test_no_collective_is_added(name, layout):
     ours, plain = CALLS[name]
     expected, mesh = with_gradient(plain)(TABLE, PICKS), mesh_of(AxisType.Explicit)
@@ -192,7 +191,6 @@ def test_no_collective_is_added(name, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.sampled
 def test_ffi_runs_under_any_explicit_layout(name, layout):
     ours, plain = CALLS[name]
     mesh = mesh_of(AxisType.Explicit)

@@ -46,6 +46,12 @@ class _Option(NamedTuple):
 
     eqns: list[JaxprEqn]
     regions: list[Chunked]
+    peak_before: int  # of all the program's values
+    peak_after: int
+
+    @property
+    def extents(self) -> set[int]:
+        return {region.loops[0].region.extent for region in self.regions}
 
     @property
     def bytes_saved(self) -> int:
@@ -58,26 +64,21 @@ def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> 
     Run the result with `sharing.binder`, since nothing else can run a loop's equation.
     """
     settled: set[int] = set()  # the extents whose regions are already chunked or rejected
+    chosen: list[_Option] = []
     while True:
-        chooser = _Chooser(Graph(eqns, results), results, budget, settled)
-        undecided = {region.extent for family in chooser.families for region in family}
-        options: list[_Option] = []
-        for n, family in enumerate(chooser.rivals):
-            if options and options[0].bytes_saved >= OUTER_FRACTION * chooser.most_saved(n):
-                break
-            option = chooser.option_for(family)
-            options += [option] if option else []
-            kept = {x.loops[0].region.extent for x in option.regions} if option else set()
-            settled.update({region.extent for region in family} - kept)
-        if options:
-            most = max(option.bytes_saved for option in options)
-            best = next(x for x in options if x.bytes_saved >= min(most, OUTER_FRACTION * most))
-            eqns = best.eqns
-            for region in best.regions:
-                events.announce(region)
-                settled.add(region.loops[0].region.extent)
-        if undecided <= settled:
-            return eqns
+        chooser = _Chooser(
+            Graph(chosen[-1].eqns if chosen else eqns, results), results, budget, settled
+        )
+        chosen += filter(None, [chooser.best()])
+        if chooser.extents <= settled:
+            break
+    # Loops also store whole tables, and may leave the peak of the program as high as it was.
+    if not chosen or (budget.is_given and chosen[-1].peak_after >= chosen[0].peak_before):
+        return eqns
+    for option in chosen:
+        for region in option.regions:
+            events.announce(region)
+    return chosen[-1].eqns
 
 
 class _Chooser:
@@ -96,14 +97,27 @@ class _Chooser:
         shared = collections.Counter(id(eqn) for region in regions for eqn in region.eqns)
         alone = [x for x in regions if all(shared[id(eqn)] == 1 for eqn in x.eqns)]
         others = _families([region for region in regions if region not in alone])
-        self.families = [alone] * bool(alone) + others
-        self.rivals = [alone] if alone else others  # of which one is to be chosen now
+        self._rivals = [alone] if alone else others  # the families of which one is chosen now
+        self._settled, self.extents = settled, {region.extent for region in regions}
 
-    def most_saved(self, start: int) -> int:
-        """A bound on what any of the rivals from `start` on can save."""
-        return max(sum(map(self._bytes_before, family)) for family in self.rivals[start:])
+    def best(self) -> _Option | None:
+        """The best family's loops. It adds to `settled` the extents that are taken or rejected."""
+        options: list[_Option] = []
+        for n, family in enumerate(self._rivals):
+            bounds = (sum(map(self._bytes_before, later)) for later in self._rivals[n:])
+            if options and options[0].bytes_saved >= OUTER_FRACTION * max(bounds):
+                break  # no other could save enough
+            option = self._option_for(family)
+            options += [option] if option else []
+            self._settled |= {x.extent for x in family} - (option.extents if option else set())
+        if not options:
+            return None
+        most = max(option.bytes_saved for option in options)
+        best = next(x for x in options if x.bytes_saved >= min(most, OUTER_FRACTION * most))
+        self._settled |= best.extents
+        return best
 
-    def option_for(self, family: list[Slotwise]) -> _Option | None:
+    def _option_for(self, family: list[Slotwise]) -> _Option | None:
         """The program with loops for those of `family` that gain, if any does."""
         while family:
             staged, order = self._staged(family)
@@ -121,9 +135,9 @@ class _Chooser:
                 ]
                 gains = [self._gains(x, plan[1]) for x, plan in zip(found, plans, strict=True)]
                 if all(gains):
-                    # They also store whole tables, which can outweigh the rest.
-                    is_worse = after.peak > self._lifetimes(self._graph).peak
-                    return None if is_worse and self._budget.is_given else _Option(eqns, found)
+                    before = self._lifetimes(self._graph).peak
+                    is_worse = self._budget.is_given and after.peak > before
+                    return None if is_worse else _Option(eqns, found, before, after.peak)
             family = list(itertools.compress(family, gains))
         return None
 

@@ -116,7 +116,6 @@ MUST_WORK = {
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("make", list(exported()))
-@pytest.mark.sampled
 def test_all_that_optax_exports(make, request):
     optimizer = make()
     try:

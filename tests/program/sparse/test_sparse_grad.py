@@ -204,7 +204,6 @@ EVERY_FUNCTION = {
 
 
 @pytest.mark.parametrize("name", EVERY_FUNCTION)
-@pytest.mark.sampled
 def test_every_float_argument_of_every_function(name, at_any_cost):
     fn, *args = EVERY_FUNCTION[name]
 

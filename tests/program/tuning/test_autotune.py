@@ -222,6 +222,23 @@ def test_concurrent_writers_keep_each_others_entries(tmp_path):
     assert sorted(json.loads(path.read_text())) == keys
 
 
+def test_a_reader_waits_for_a_writer(tmp_path):
+    path, key, entry = tmp_path / "cache", "0" * 64, {"about": "", "kernels": None}
+    cache.write(path, key, entry)
+    overwrite, reads = cache._overwrite, []
+
+    def with_a_read_midway(file, text):
+        file.truncate(0)
+        reads.append(reader.submit(cache.read, path, key))
+        concurrent.futures.wait(reads, timeout=0.2)
+        overwrite(file, text)
+
+    with concurrent.futures.ThreadPoolExecutor() as reader:
+        with mock.patch.object(cache, "_overwrite", with_a_read_midway):
+            cache.write(path, "1" * 64, entry)
+        assert [read.result() for read in reads] == [entry]
+
+
 def test_a_failed_write_keeps_the_result_and_the_file(tmp_path):
     before, limits = stored_once(path := tmp_path / "t.json"), resource.getrlimit(FILE_SIZE)
     write = cache.write

@@ -1,0 +1,123 @@
+"""All of JAX's elementwise functions and reductions between a gather and a sum, in every type."""
+
+import contextlib
+import functools
+import math
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgather as jg
+from jaxgather._program import events
+from jaxgather._program.chunks.chunking import Chunked
+from jaxgather._program.unrolling import groups
+from tests import engines, jax_functions, point_work
+from tests.jax_functions import between_gather_and_sum, with_gradients
+
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.slow]
+
+NAMES = jax_functions.exported()
+PARTS = 8  # a program holds at most one of this many parts of the functions
+TYPES = [
+    *("float32", "float64", "bfloat16", "float16", "float8_e4m3fn", "complex64"),
+    *("int32", "uint8", "bool"),
+]
+
+
+def calls_of(names, dtype):
+    """By name: the function and the types of its arguments, for those that take `dtype`."""
+    found = {name: call for name in names if (call := jax_functions.call_of(name, dtype))}
+    # XLA starts a maximum from an infinity that this type lacks, and is then wrong by itself.
+    avoided = {lax.reduce_max_p, lax.reduce_min_p} if dtype == "float8_e4m3fn" else set()
+    return {
+        name: call
+        for name, call in found.items()
+        if avoided.isdisjoint(kind[0] for kind in jax_functions.kinds_of_equation(*call))
+    }
+
+
+def covering(calls, dtype):
+    """Few of `calls` that still have every kind of equation on `dtype`. Most are compositions."""
+    kinds = {name: jax_functions.kinds_of_equation(*call) for name, call in calls.items()}
+    chosen, seen = {}, set()
+    for name in sorted(calls, key=lambda name: len(kinds[name])):
+        own = {kind for kind in kinds[name] if any(x == jnp.dtype(dtype) for x, _ in kind[1:])}
+        if new := {(kind[0], *(x for x, _ in kind[1:])) for kind in own} - seen:
+            chosen[name], seen = calls[name], seen | new
+    return chosen
+
+
+@contextlib.contextmanager
+def hoisted():
+    with engines.hoisting_at_any_size():
+        yield jg.accelerate
+
+
+@contextlib.contextmanager
+def unrolled_in_chunks():
+    with (
+        point_work.unrolling_at_any_size(),
+        mock.patch.object(groups, "MOST_OPERATIONS", math.inf),
+        events.recorded() as heard,
+    ):
+        yield functools.partial(jg.accelerate, chunk_bytes=600)
+    assert {type(event) for event in heard} == {groups.Group, Chunked}
+
+
+def check(calls, uses):
+    program = between_gather_and_sum([fn for fn, _ in calls.values()])
+    args = [jax_functions.tables_of(types) for _, types in calls.values()], *jax_functions.ends()
+    exact = {"xla_allow_excess_precision": False}
+    expected = jax.jit(uses[0](lambda f: f, program)).lower(*args).compile(exact)(*args)
+    wrong = []
+    for way, use in zip((hoisted, unrolled_in_chunks), uses, strict=True):
+        with way() as accelerate:
+            traced = jax.jit(use(accelerate, program)).trace(*args)
+            got = traced.lower().compile(exact)(*args)
+        assert way is not hoisted or "once for each row" in str(traced.jaxpr)
+        for name, *both in zip(calls, got, expected, strict=True):
+            for a, b in zip(*map(jax.tree.leaves, both), strict=True):
+                size = np.abs(b[np.isfinite(b)]).max(initial=1)
+                if not np.allclose(a, b, 0, 1e-5 * size, equal_nan=True):
+                    wrong.append(f"{name}, {way.__name__}: {a.ravel()[:4]} for {b.ravel()[:4]}")
+    assert wrong == []
+
+
+def check_values(calls):
+    check(calls, [lambda change, fn: change(fn)] * 2)
+
+
+@pytest.mark.parametrize("dtype", TYPES[1:])
+def test_every_kind_of_equation_in_other_types(dtype):
+    """`python -m tests.fuzz` also runs the functions that add no kind."""
+    with jax.enable_x64(dtype == "float64"):
+        check_values(covering(calls_of(NAMES, dtype), dtype))
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_function_and_its_gradient_in_float32(part):
+    calls = calls_of(NAMES[part::PARTS], "float32")
+    smooth = {name: call for name, call in calls.items() if jax_functions.is_differentiable(*call)}
+    outside, inside = (
+        lambda change, fn: with_gradients(change(fn)),
+        lambda change, fn: change(with_gradients(fn)),
+    )
+    check(smooth, [outside, inside])
+    if others := {name: call for name, call in calls.items() if name not in smooth}:
+        check_values(others | {"jnp.sin": jax_functions.call_of("jnp.sin", "float32")})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("jnp.hypot", "jnp.frexp", "jnp.where", "jnp.clip", "jnp.nanvar", "lax.reduce_sum"),
+        *("lax.argmax", "lax.integer_pow", "nn.logsumexp", "nn.relu", "special.polygamma"),
+    ],
+)
+def test_the_search_finds_functions_of_each_kind(name):
+    assert name in NAMES
+    assert jax_functions.call_of(name, "float32")

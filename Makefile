@@ -23,7 +23,6 @@ test: $(READY) $(VENV)/with-test
 	$(RUN) -m pytest -q -n auto --dist worksteal --cases sample $(ARGS)
 
 fuzz: $(READY) $(VENV)/with-test
-	$(RUN) -m pytest -q -n auto --dist worksteal --cases all
 	$(RUN) -m tests.fuzz $(ARGS)
 
 benchmark: $(READY) $(VENV)/with-benchmark

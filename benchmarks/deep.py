@@ -1,6 +1,9 @@
 """Deep models, for the time that tracing and lowering take. Nothing is compiled or run."""
 
+import gc
 import itertools
+import math
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ops import segment_max, segment_sum
+
+import jaxgather as jg
+from benchmarks.runs import Row
 
 Loss = Callable[..., jax.Array]
 
@@ -120,3 +126,31 @@ USES: dict[str, Callable[..., Loss]] = {
     "grad inside": lambda change, loss: change(jax.grad(loss)),
     "grad outside": lambda change, loss: jax.grad(change(loss)),
 }
+DEPTHS = 24, 48
+ROUNDS = 2
+
+
+class Case(NamedTuple):
+    model: str
+    depth: int
+    use: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} ({self.depth}), {self.use}"
+
+    def measure(self) -> Row:
+        """The least time of each side, from empty caches."""
+        changes = {"jax": lambda loss: loss, "ours": jg.accelerate}
+        seconds = dict.fromkeys(changes, math.inf)
+        for _, (side, change) in itertools.product(range(ROUNDS), changes.items()):
+            loss, args = MODELS[self.model](self.depth)
+            jax.clear_caches()
+            gc.collect()
+            start = time.perf_counter()
+            jax.jit(USES[self.use](change, loss)).lower(*args)
+            seconds[side] = min(seconds[side], time.perf_counter() - start)
+        return {"name": self.name, "seconds": seconds}
+
+
+CASES = [Case(*each) for each in itertools.product(MODELS, DEPTHS, USES)]

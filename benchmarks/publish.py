@@ -19,6 +19,7 @@ RUNS = {
     "cpu-warm": "CPU, warm",
     "cpu-newest": "CPU, newest JAX",
     "cpu-sharded": "Four CPU devices",
+    "cpu-deep": "Tracing and lowering",
     "gpu": "GPU",
 }
 PROGRAMS = {
@@ -109,6 +110,15 @@ def _example(published: Published) -> str:
     )
 
 
+def _deep(published: Published) -> str:
+    lines = [
+        [row["name"], f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.1f}x"]
+        for row in published["cpu-deep"]["groups"]["deep"]
+        for plain, ours in [(row["seconds"]["jax"], row["seconds"]["ours"])]
+    ]
+    return report.markdown(["model (depth)", "plain JAX, s", "accelerated, s", "as long"], lines)
+
+
 def _blocks(published: Published) -> dict[str, str]:
     cpu, gpu = published["cpu"], published["gpu"]
     return {
@@ -116,6 +126,7 @@ def _blocks(published: Published) -> dict[str, str]:
         "headline": _headline(published),
         "programs": _summaries(published, "whole programs", PROGRAMS),
         "calls": _summaries(published, "single calls", CALLS | MORE_CALLS),
+        "deep": _deep(published),
         "machines": f"The CPU is {cpu['hardware']}, and the GPU is one {gpu['hardware']}. The "
         f"GPU's figures are of commit {gpu['commit']}.",
         "last on a gpu": f"**The last commit that ran on a GPU is {gpu['commit']}, on one "

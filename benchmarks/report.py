@@ -38,7 +38,9 @@ def summary(rows: Sequence[Row], peer: str) -> str:
 
 
 def label(row: Row) -> str:
-    kind = " (unchanged)" if row.get("is_unchanged") else "" if row["native"] else " (XLA)"
+    kind = (
+        " (unchanged)" if row.get("is_unchanged") else "" if row.get("native", True) else " (XLA)"
+    )
     return row["name"] + kind
 
 

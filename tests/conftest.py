@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import random
+from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Which kernel is chosen depends on these, and the tests name the kernels.
@@ -40,6 +41,12 @@ def pytest_addoption(parser):
         default="all",
         help="sample runs a fixed quarter of each test's cases",
     )
+    parser.addoption(
+        "--skipped",
+        type=Path,
+        metavar="FILE",
+        help="also run the cases that it lists, and then list there those that were skipped again",
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -56,10 +63,24 @@ def pytest_collection_modifyitems(config, items):
         if "emulator" in item.name:
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.kernels)
+    wanted = _skipped_so_far(config)
+    owed = [item for item in items if item.nodeid in wanted]
     yield  # to the selection by `-m` and `-k`
     if config.getoption("--cases") == "sample":
         tests = itertools.groupby(items, lambda item: item.nodeid.partition("[")[0])
         items[:] = [case for name, cases in tests for case in _seeded_quarter(name, list(cases))]
+    items += [item for item in owed if item not in items]
+
+
+def _skipped_so_far(config):
+    path = config.getoption("--skipped")
+    return set(path.read_text().splitlines()) if path else set()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--skipped"):
+        skipped = {report.nodeid for report in terminalreporter.stats.get("skipped", ())}
+        path.write_text("\n".join(sorted(skipped & (_skipped_so_far(config) or skipped))))
 
 
 def _seeded_quarter(seed, cases):

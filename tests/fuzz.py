@@ -77,7 +77,8 @@ def run_programs(count, seed):
 def run_functions():
     """All of JAX's functions in every type. The suite has that only for float32."""
     names, parts = test_jax_functions.NAMES, test_jax_functions.PARTS
-    for dtype, part in itertools.product(test_jax_functions.TYPES[1:], range(parts)):
+    types = [*test_jax_functions.TYPES, "float16", "float64", "int8", "uint32"]
+    for dtype, part in itertools.product(types, range(parts)):
         with engines.using("cpu"), jax.enable_x64(dtype == "float64"):
             test_jax_functions.check_values(test_jax_functions.calls_of(names[part::parts], dtype))
     print("JAX's functions agree in every type", flush=True)

@@ -72,8 +72,8 @@ def _keeps_slots(fn, types):
     try:
         with warnings.catch_warnings(action="error"):
             traced = jax.jit(fn).trace(*(jax.ShapeDtypeStruct((SLOTS, WIDTH), x) for x in types))
-            if np.dtype(types[0]).kind == "c":
-                traced.lower()  # some refuse complex numbers only now
+            if not all(jnp.issubdtype(x, jnp.floating) for x in types):
+                traced.lower()  # some refuse other numbers only now
     except Exception:  # JAX does not take these arguments
         return False
     shapes = [getattr(x, "shape", ()) for x in traced.jaxpr.out_avals]
@@ -91,13 +91,10 @@ def call_of(name, dtype):
 
 
 def kinds_of_equation(fn, types):
-    """Each primitive that the function uses, with the types and ranks of its arrays."""
+    """Each primitive that the function uses, with the types of its operands."""
     program = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((SLOTS, WIDTH), x) for x in types))
     eqns = [*inlined(program.jaxpr)[0], *flattened(program.eqns)[0]]
-    return {
-        (eqn.primitive, *((x.aval.dtype, x.aval.ndim) for x in (*eqn.invars, *eqn.outvars)))
-        for eqn in eqns
-    }
+    return {(eqn.primitive, *(atom.aval.dtype for atom in eqn.invars)) for eqn in eqns}
 
 
 def tables_of(types):
@@ -113,6 +110,11 @@ def tables_of(types):
     return [table(jnp.dtype(x)).astype(jnp.dtype(x)) for x in types]
 
 
+def _summed(columns, r):
+    sums = jax.ops.segment_sum(jnp.hstack([x for own in columns for x in own]), r, SEGMENTS)
+    return jnp.split(sums, np.cumsum([sum(x.shape[1] for x in own) for own in columns])[:-1], 1)
+
+
 def between_gather_and_sum(functions):
     """A program of a list of tables for each function. It returns the sums of each."""
 
@@ -123,8 +125,8 @@ def between_gather_and_sum(functions):
             parts = [y for x in results for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
             # The division makes even a cheap function worth hoisting.
             columns.append([x.astype(np.float32).reshape(SLOTS, -1) / 3 for x in parts])
-        sums = jax.ops.segment_sum(jnp.hstack([x for own in columns for x in own]), r, SEGMENTS)
-        return jnp.split(sums, np.cumsum([sum(x.shape[1] for x in own) for own in columns])[:-1], 1)
+        # A few share each sum, which is quickest to compile.
+        return [x for n in range(0, len(columns), 4) for x in _summed(columns[n : n + 4], r)]
 
     return run
 

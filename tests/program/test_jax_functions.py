@@ -22,17 +22,19 @@ pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.slow]
 
 NAMES = jax_functions.exported()
 PARTS = 8  # a program holds at most one of this many parts of the functions
-TYPES = [
-    *("float32", "float64", "bfloat16", "float16", "float8_e4m3fn", "complex64"),
-    *("int32", "uint8", "bool"),
-]
+MOST_KINDS = 6  # of equation, in a function that stands for others
+TYPES = ["bfloat16", "float8_e4m3fn", "complex64", "int32", "uint8", "bool"]
 
 
 def calls_of(names, dtype):
     """By name: the function and the types of its arguments, for those that take `dtype`."""
     found = {name: call for name in names if (call := jax_functions.call_of(name, dtype))}
-    # XLA starts a maximum from an infinity that this type lacks, and is then wrong by itself.
-    avoided = {lax.reduce_max_p, lax.reduce_min_p} if dtype == "float8_e4m3fn" else set()
+    # For this type XLA cannot compile the first, and starts the others from NaN.
+    avoided = (
+        {lax.bessel_i1e_p, lax.reduce_max_p, lax.reduce_min_p}
+        if dtype == "float8_e4m3fn"
+        else set()
+    )
     return {
         name: call
         for name, call in found.items()
@@ -41,13 +43,13 @@ def calls_of(names, dtype):
 
 
 def covering(calls, dtype):
-    """Few of `calls` that still have every kind of equation on `dtype`. Most are compositions."""
+    """Few and short `calls` that still have each primitive on `dtype`. Most are compositions."""
     kinds = {name: jax_functions.kinds_of_equation(*call) for name, call in calls.items()}
     chosen, seen = {}, set()
     for name in sorted(calls, key=lambda name: len(kinds[name])):
-        own = {kind for kind in kinds[name] if any(x == jnp.dtype(dtype) for x, _ in kind[1:])}
-        if new := {(kind[0], *(x for x, _ in kind[1:])) for kind in own} - seen:
-            chosen[name], seen = calls[name], seen | new
+        own = {kind[0] for kind in kinds[name] if jnp.dtype(dtype) in kind[1:]}
+        if not own <= seen and len(kinds[name]) <= MOST_KINDS:
+            chosen[name], seen = calls[name], seen | own
     return chosen
 
 
@@ -91,11 +93,10 @@ def check_values(calls):
     check(calls, [lambda change, fn: change(fn)] * 2)
 
 
-@pytest.mark.parametrize("dtype", TYPES[1:])
-def test_every_kind_of_equation_in_other_types(dtype):
-    """`python -m tests.fuzz` also runs the functions that add no kind."""
-    with jax.enable_x64(dtype == "float64"):
-        check_values(covering(calls_of(NAMES, dtype), dtype))
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_primitive_in_other_types(dtype):
+    """`python -m tests.fuzz` also runs the functions that add none, and more types."""
+    check_values(covering(calls_of(NAMES, dtype), dtype))
 
 
 @pytest.mark.parametrize("part", range(PARTS))

@@ -34,6 +34,15 @@ def test_updates_that_are_cast_to_float8_stay_quantised():
     assert_array_equal(accelerated(fn, np.float32([1.06, 300, 17]), np.arange(3)), [1, 288, 16])
 
 
+@pytest.mark.parametrize("dtype", [F8, np.float16])
+def test_the_gradient_of_each_slot_is_quantised_and_not_their_sum(dtype):
+    def loss(h, s):
+        return (jnp.sin(h[s]).astype(dtype).astype(np.float32) * 256).sum()
+
+    h, s = np.zeros((4, WIDTH), np.float32), np.arange(8000) % 4
+    assert_array_equal(jax.jit(jax.grad(jg.accelerate(loss)))(h, s), 256 * 2000)
+
+
 CAST_TABLES = {
     "sum": lambda t, i: t.astype(BF16)[i].astype(np.float32).sum(1),
     "rows": lambda t, i: t.astype(BF16)[i[:, 0]].astype(np.float32) * 4,

@@ -46,8 +46,6 @@ class _Option(NamedTuple):
 
     eqns: list[JaxprEqn]
     regions: list[Chunked]
-    peak_before: int  # of all the program's values
-    peak_after: int
 
     @property
     def extents(self) -> set[int]:
@@ -72,9 +70,10 @@ def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> 
         chosen += filter(None, [chooser.best()])
         if chooser.extents <= settled:
             break
-    # Loops also store whole tables, and may leave the peak of the program as high as it was.
-    if not chosen or (budget.is_given and chosen[-1].peak_after >= chosen[0].peak_before):
-        return eqns
+    if not chosen or (
+        budget.is_given and chooser.peak_of(chosen[-1].eqns) >= chooser.peak_of(eqns)
+    ):
+        return eqns  # the loops would leave the peak of the program as high as it was
     for option in chosen:
         for region in option.regions:
             events.announce(region)
@@ -135,11 +134,17 @@ class _Chooser:
                 ]
                 gains = [self._gains(x, plan[1]) for x, plan in zip(found, plans, strict=True)]
                 if all(gains):
-                    before = self._lifetimes(self._graph).peak
-                    is_worse = self._budget.is_given and after.peak > before
-                    return None if is_worse else _Option(eqns, found, before, after.peak)
+                    return None if self._raises_peak(eqns) else _Option(eqns, found)
             family = list(itertools.compress(family, gains))
         return None
+
+    def peak_of(self, eqns: Sequence[JaxprEqn]) -> int:
+        """Of all the values of a program, with its tables and its results."""
+        return Lifetimes(live(eqns, self._results), self._budget.stores_for, self._returned).peak
+
+    def _raises_peak(self, eqns: Sequence[JaxprEqn]) -> bool:
+        """Whether `chunk_bytes` was given, and the tables that loops store outweigh the rest."""
+        return self._budget.is_given and self.peak_of(eqns) > self.peak_of(self._graph.eqns)
 
     def _bytes_before(self, region: Slotwise) -> int:
         return self._lifetimes(self._graph).memory(region.axes.keys() - self._returned).peak

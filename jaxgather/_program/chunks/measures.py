@@ -97,12 +97,15 @@ _SEVERAL = -1
 class Lifetimes:
     """Which values XLA stores if `eqns` run in order, and from which equation to which."""
 
-    def __init__(self, eqns: Sequence[JaxprEqn], stores_for: Reader) -> None:
+    def __init__(
+        self, eqns: Sequence[JaxprEqn], stores_for: Reader, results: Iterable[Var] = ()
+    ) -> None:
+        """Any `results` are stored, and live to the end."""
         self.fusions = 0  # the operations that XLA runs, each of which stores one value
         self._spans: dict[Var, tuple[int, int]] = {}
         # For each value: the kinds of its readers, its last use, and the fusion that would compute
         # it if it were not stored, or `_SEVERAL`.
-        uses: dict[Var, tuple[int, int, int]] = {}
+        uses = dict.fromkeys(results, (Reader.MEMORY.value, len(eqns), len(eqns)))
         storing = stores_for.value
         for n in reversed(range(len(eqns))):
             eqn, use = eqns[n], None

@@ -128,7 +128,7 @@ class Tables(Draft):
                 self._per_index[made] = PerIndex(*lookup, width(made, lookup[0]), eqn)
             return
         known = {n: found for n, atom in enumerate(eqn.invars) if (found := self.per_index(atom))}
-        if not known or eqn.primitive in (ops.sharding_constraint, ops.reshard):
+        if not known or eqn.primitive in (ops.sharding_constraint, ops.reshard) or _quantises(eqn):
             return
         position, first = next(iter(known.items()))
         index, links = first.index, links_through(eqn, position, first.axes)
@@ -265,6 +265,25 @@ def hoist(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
 
     operands = [] if work(eqn, found.index) else list(filter(draft.per_index, eqn.invars))
     return draft.rewrite(eqn, looked_up, site.inputs.flat, must_become_dead=operands, is_final=True)
+
+
+def _quantises(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` rounds floats to a narrow range, or to fewer bits than their type has.
+
+    It must stay with the slots. Its derivative rounds the gradient of each, and not their sum.
+    """
+    if eqn.primitive not in (ops.convert_element_type, ops.reduce_precision):
+        return False
+    dtypes = [type_of(atom).dtype for atom in (*eqn.invars, *eqn.outvars)]
+    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        return False
+    before, after = map(jnp.finfo, dtypes)
+    if eqn.primitive is ops.reduce_precision:
+        return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) != (
+            after.nexp,
+            after.nmant,
+        )
+    return after.bits < 32 and after.dtype not in (before.dtype, jnp.bfloat16)
 
 
 def can_resize(eqn: JaxprEqn) -> bool:

@@ -1,8 +1,10 @@
 """Where JAX's control flow, custom derivatives and sparse primitives keep their programs."""
 
+import contextlib
 import copy
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -131,7 +133,7 @@ HIJAX_CONSTRUCTS: dict[str, dict[str, Holder]] = {
 class Wrapped(Protocol):
     """A Python function, as an equation holds it."""
 
-    debug_info: core.DebugInfo
+    debug_info: object
 
     def call_wrapped(self, *args: object) -> Any: ...
 
@@ -140,6 +142,27 @@ def wrapped_like(original: Wrapped, fn: Callable[..., object]) -> Wrapped:
     """Wraps `fn` as equations hold derivative rules. Returns `original` if this JAX cannot."""
     wrap = optional("jax.extend.linear_util", "wrap_init")
     return original if wrap is None else wrap(fn, debug_info=original.debug_info)
+
+
+def is_jaxs_own_rule(rule: object, depth: int = 8) -> bool:
+    """Whether every function behind a derivative rule is JAX's.
+
+    The rule's `debug_info` would not do: for `defjvps` it names JAX's wrapper around the user's.
+    """
+    parts: list[object] = []
+    if isinstance(rule, tuple):
+        parts = [*rule]
+    elif isinstance(rule, functools.partial):
+        parts = [rule.func, *rule.args]
+    elif hasattr(rule, "call_wrapped"):
+        parts = [getattr(rule, "f", None)]
+    elif callable(rule):
+        if (getattr(rule, "__module__", None) or "").partition(".")[0] not in ("jax", "jaxlib"):
+            return False
+        for cell in getattr(rule, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # the cell is empty
+                parts.append(cell.cell_contents)
+    return not depth or all(is_jaxs_own_rule(part, depth - 1) for part in parts)
 
 
 def takes_accumulators(backward: object) -> bool:

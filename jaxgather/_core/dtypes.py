@@ -16,7 +16,7 @@ def needs_x64(arrays: Iterable[object]) -> bool:
     return not jax.enable_x64.value and any(getattr(x, "dtype", None) in _WIDE for x in arrays)
 
 
-def allowing(arrays: Iterable[object]) -> contextlib.AbstractContextManager[object]:
+def x64_if_needed(arrays: Iterable[object]) -> contextlib.AbstractContextManager[object]:
     """A context in which these arrays keep their types.
 
     An equation does not record that it was traced under `jax.enable_x64`. Only its types show that.

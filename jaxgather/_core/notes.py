@@ -48,7 +48,7 @@ class Notes:
     # The job replaces a JAX scatter that rounds after each addition, so XLA may still do that.
     may_round_early: bool = False
     is_fused: bool = False  # `accelerate` made it, so that no row need be stored for each slot
-    keeps_memory: bool = False  # `chunk_bytes` was given, so a kernel may not take more than XLA
+    bounds_memory: bool = False  # `chunk_bytes` was given, so a kernel may not take more than XLA
     was_addition: bool = False  # its base is an array that the program added to its result
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job; only `explain` reads it
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
@@ -75,7 +75,7 @@ class Notes:
             self.is_planned,
             readers=readers,
             is_fused=self.is_fused,
-            keeps_memory=self.keeps_memory,
+            bounds_memory=self.bounds_memory,
             fused=self.fused,
             contraction=self.contraction,
             lookups_per_pick=self.lookups_per_pick,

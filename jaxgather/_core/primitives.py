@@ -21,7 +21,7 @@ from jaxgather import _compat
 from jaxgather._compat import Params, ShapedArray, UndefinedPrimal, Zero
 from jaxgather._core import specs
 from jaxgather._core.access import Access, Fill, Output, Shape
-from jaxgather._core.dtypes import allowing, sum_dtype
+from jaxgather._core.dtypes import sum_dtype, x64_if_needed
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Notes
@@ -206,7 +206,7 @@ def _transpose(
         broadcast = [d for d, n in enumerate(aval.shape) if n != transposed.shape[d]]
         return _resharded(bind(transposed, others).sum(broadcast, keepdims=True), aval)
 
-    with allowing([job, *(getattr(arg, "aval", arg) for arg in args)]):
+    with x64_if_needed([job, *(getattr(arg, "aval", arg) for arg in args)]):
         return [
             cotangent_of(role, arg.aval, total) if isinstance(arg, UndefinedPrimal) else None
             for (role, arg), total in zip(inputs.items(), totals, strict=True)

@@ -78,8 +78,8 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
         loss = fastest.slower_than_xla or cost.why_xla_is_faster(backend.costs, job, inputs)
         if loss:
             return xla(loss)
-        keeps_memory = job.notes.keeps_memory and xla_keeps_promises and not job.rounds_sums
-        if keeps_memory and cost.adds_memory(backend.costs, job, inputs, fastest.workspace_bytes):
+        bounds_memory = job.notes.bounds_memory and xla_keeps_promises and not job.rounds_sums
+        if bounds_memory and cost.adds_memory(backend.costs, job, inputs, fastest.workspace_bytes):
             return xla("the kernel would take more memory, and chunk_bytes was given")
     return Choice(backend, fastest)
 

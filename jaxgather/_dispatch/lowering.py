@@ -15,7 +15,7 @@ from jaxgather._backends.platforms import native_backend
 from jaxgather._compat import Equation, ShapedArray
 from jaxgather._core import compact, primitives, specs
 from jaxgather._core.access import Output
-from jaxgather._core.dtypes import allowing
+from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
@@ -128,7 +128,7 @@ def _emit(
         if key not in equation.memo:
             equation.memo[key] = jax.jit(run, inline=_compat.INLINE_WHILE_TRACING)
         lowered = equation.memo[key]
-    with jax.enable_x64() if places.needs_int64(job.access) else allowing([job, *avals.flat]):
+    with jax.enable_x64() if places.needs_int64(job.access) else x64_if_needed([job, *avals.flat]):
         return equation.emit(lowered, values.flat, avals.flat)
 
 

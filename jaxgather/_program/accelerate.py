@@ -57,8 +57,8 @@ def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Calla
 
 
 def default_plan(jaxpr: ClosedJaxpr, chunk_bytes: float | None = None) -> ClosedJaxpr:
-    options, is_bounded = budget.Options(chunk_bytes), chunk_bytes not in (None, math.inf)
-    planner = _planner(_compat.is_being_mapped(), _compat.mapped_size(), options, is_bounded)
+    options = budget.Options(chunk_bytes, bounds_memory=chunk_bytes not in (None, math.inf))
+    planner = _planner(_compat.is_being_mapped(), _compat.mapped_size(), options)
     return planned_here(planner, jaxpr)
 
 

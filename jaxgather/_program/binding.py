@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from jaxgather._compat import ClosedJaxpr
-from jaxgather._core.dtypes import allowing, needs_x64
+from jaxgather._core.dtypes import needs_x64, x64_if_needed
 
 
 def types_in(eqns: Iterable[JaxprEqn]) -> Iterator[Any]:
@@ -23,7 +23,7 @@ def in_context_of(eqn: JaxprEqn) -> Iterator[None]:
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
         eqn.ctx.manager,
-        allowing(types_in([eqn])),
+        x64_if_needed(types_in([eqn])),
     ):
         yield
 

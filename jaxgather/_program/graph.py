@@ -14,7 +14,7 @@ from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ShapedArray, ops
-from jaxgather._core.dtypes import allowing
+from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._program.binding import types_in
 from jaxgather._program.inlining import append_body
 from jaxgather._program.sites import Atom, type_of
@@ -231,7 +231,7 @@ def traced_at(at: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom]) -> 
     with (
         at.ctx.manager,
         source_info_util.user_context(at.source_info.traceback),
-        allowing([*given, *types_in([at])]),
+        x64_if_needed([*given, *types_in([at])]),
     ):
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
@@ -244,7 +244,7 @@ def _as_template(program: ClosedJaxpr) -> Jaxpr:
     """`program` with its calls inlined, and no constants or dead code."""
     eqns, constants = list[JaxprEqn](), list[Atom]()
     for value in program.consts:  # wrap each in a `jit`: the enclosing jaxpr cannot gain consts
-        with allowing([value]):
+        with x64_if_needed([value]):
             holder = jax.make_jaxpr(jax.jit(lambda value=value: value))()
         constants += append_body(eqns, holder.jaxpr, [])
     inputs = program.jaxpr.invars

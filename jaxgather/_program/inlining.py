@@ -74,8 +74,8 @@ def append_body(
     return renamed(body.outvars)
 
 
-def is_jaxs_own(function: Jaxpr | _compat.Wrapped) -> bool:
-    return _JAX_FOLDER + os.sep in (function.debug_info.func_src_info or "")
+def is_jaxs_own(body: Jaxpr) -> bool:
+    return _JAX_FOLDER + os.sep in (body.debug_info.func_src_info or "")
 
 
 def placed_at(call: JaxprEqn, body: Jaxpr, eqn: JaxprEqn) -> JaxprEqn:

@@ -37,7 +37,8 @@ def planning() -> Iterator[None]:
         yield
         return
     token, collects = _facts.set({}), gc.isenabled()
-    gc.disable()
+    if collects:
+        gc.disable()
     try:
         yield
     finally:
@@ -57,7 +58,7 @@ def once(key: Hashable, find: Callable[[], T]) -> T:
 
 def per_equation(fn: Callable[[JaxprEqn], T]) -> Callable[[JaxprEqn], T]:
     """Under `planning`, `fn` runs once for each equation. Callers must not change its result."""
-    return _remembered(fn, 0)
+    return _remembered(fn, is_shared=False)
 
 
 def per_kind(fn: Callable[[JaxprEqn], T]) -> Callable[[JaxprEqn], T]:
@@ -65,10 +66,10 @@ def per_kind(fn: Callable[[JaxprEqn], T]) -> Callable[[JaxprEqn], T]:
 
     It then runs once for all the layers of a model.
     """
-    return _remembered(fn, 1)
+    return _remembered(fn, is_shared=True)
 
 
-def _remembered(fn: Callable[[JaxprEqn], T], which: int) -> Callable[[JaxprEqn], T]:
+def _remembered(fn: Callable[[JaxprEqn], T], is_shared: bool) -> Callable[[JaxprEqn], T]:
     @functools.wraps(fn)
     def remembered(eqn: JaxprEqn) -> T:
         if (facts := _facts.get()) is None:
@@ -77,7 +78,8 @@ def _remembered(fn: Callable[[JaxprEqn], T], which: int) -> Callable[[JaxprEqn],
         if records is None:
             # The equation is kept, so that no other gets its `id`.
             records = facts[id(eqn)] = {}, facts.setdefault(_kind_of(eqn), {}), eqn
-        known: dict[object, T] = records[which]
+        own, of_its_kind, _ = records
+        known: dict[object, T] = of_its_kind if is_shared else own
         if fn not in known:
             known[fn] = fn(eqn)
         return known[fn]

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ops
-from jaxgather._core.dtypes import allowing
+from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._dispatch import choice
 from jaxgather._program import inlining
@@ -75,7 +75,6 @@ class Planner:
     at_any_size: bool = False  # a `vmap` around the program will make every site larger
     copies: int = 1  # by this factor
     options: Options = Options()  # noqa: RUF009 (immutable)
-    keeps_memory: bool = False  # spend no memory to gain time, since the user has bounded it
     judge: Judge | None = None
     only_for_rounding: bool = False  # skip each level where JAX already rounds as we promise
 
@@ -123,7 +122,7 @@ class Planner:
 
         original, results = inlining.inlined(jaxpr)
         arguments = {*jaxpr.constvars, *jaxpr.invars}
-        with allowing(types_in(original)):
+        with x64_if_needed(types_in(original)):
             eqns = with_borders([as_site(eqn, arguments) for eqn in original])
             draft = self.drafted(jaxpr, applied(_BEFORE, eqns, results), results, boundary)
             eqns = without_borders(applied(_AFTER, draft.program(), results))
@@ -144,7 +143,10 @@ class Planner:
         """Applies `RULES` and undoes what gains nothing. `eqns` and `results` replace `jaxpr`'s."""
         expand = functools.partial(libraries.expand, boundary.platforms)
         draft = tables.Tables(
-            Graph(eqns, results), results, (expand, *RULES), keeps_memory=self.keeps_memory
+            Graph(eqns, results),
+            results,
+            (expand, *RULES),
+            bounds_memory=self.options.bounds_memory,
         )
         while draft.undo_trials(None) or draft.undo_trials(
             functools.partial(self._why_no_gain, Flow(jaxpr, draft.program(), results, boundary))
@@ -177,8 +179,8 @@ class Planner:
         site = _with_surroundings(eqn, flow)
         if site is None:
             return eqn
-        if self.keeps_memory:
-            site = site._replace(job=site.job.with_notes(keeps_memory=True))
+        if self.options.bounds_memory:
+            site = site._replace(job=site.job.with_notes(bounds_memory=True))
         if self.judge is not None and site.can_rewrite:
             site = site._replace(job=site.job.with_notes(tuned=self.judge.verdict(site)))
         return site.in_place_of(eqn)

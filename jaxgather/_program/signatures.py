@@ -74,7 +74,7 @@ def structure_of(jaxpr: Jaxpr) -> Hashable:
 
 
 def _key_of_params(eqn: JaxprEqn) -> Hashable:
-    """Leaves out custom derivative rules, which are new at each trace and never run eagerly."""
+    """Leaves out custom derivative rules, which are new at each trace and never run by now."""
     is_custom = eqn.primitive in (ops.custom_jvp_call, ops.custom_vjp_call)
     names = ["call_jaxpr"] if is_custom else sorted(eqn.params)
     return tuple((name, _key_of_value(eqn.params[name])) for name in names)

@@ -238,6 +238,18 @@ def test_jax_has_each_primitive_that_we_name():
     assert (ops.scatter_add, ops.while_) == (lax.scatter_add_p, lax.while_p)
 
 
+@pytest.mark.parametrize("fn", [jax.nn.relu, jax.nn.relu6, jax.nn.log1mexp])
+def test_whose_rule_a_custom_derivative_has(fn):
+    def is_jaxs(fn):
+        (eqn,) = jax.make_jaxpr(fn)(0.5).eqns
+        return _compat.is_jaxs_own_rule(eqn.params["jvp_jaxpr_fun"])
+
+    whole, by_argument = jax.custom_jvp(fn), jax.custom_jvp(fn)
+    whole.defjvp(lambda x, t: (fn(*x), *t))
+    by_argument.defjvps(lambda t, *_: t)
+    assert [is_jaxs(each) for each in (fn, whole, by_argument)] == [True, False, False]
+
+
 def test_pallas_call_is_known_by_its_module():
     call = pytest.importorskip("jax.experimental.pallas").pallas_call_p
     assert _compat.is_pallas_call(call)

@@ -57,7 +57,7 @@ def resources(*options):
 @pytest.mark.toolchain
 @pytest.mark.kernels
 def test_nothing_spills():
-    assert len(resources()) > 80
+    assert len(resources()) > 80  # only to show that the listing was read
     assert [name for name, _, stack, local in resources() if stack or local] == []
 
 

@@ -56,7 +56,11 @@ def test_buckets_split_the_work_however_the_indices_crowd(tmp_path):
     ("size", "width", "dtype"), [(1_000_000, 1, "float32"), (100_000, 8, "bfloat16")]
 )
 def test_a_section_is_split_among_up_to_sixteen_threads(size, width, dtype, tmp_path):
-    """Each of them still looks at every index, which bounds the gain."""
+    """Each of them still looks at every index, about a quarter of the work on one thread.
+
+    So the gain ends near four, where buckets go on gaining. Crowded indices may all fall to one
+    thread, and must then cost little more than with no threads.
+    """
     works = busiest_threads_work(size, width, dtype, spreads(size), tmp_path)
     uniform = works["uniform"]
     assert (uniform[1:] < 1.05 * uniform[:-1]).all()

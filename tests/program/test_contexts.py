@@ -66,6 +66,19 @@ def test_a_users_rule_for_one_of_jaxs_functions_stays_with_the_slots(define):
     assert "the rows go to tanh" in jg.explain(jg.accelerate(fn), *ARGS)
 
 
+def test_a_users_rule_is_not_run_for_the_values():
+    def refuse(*_):
+        raise NotImplementedError
+
+    tanh = jax.custom_jvp(jnp.tanh)
+    tanh.defjvps(refuse)
+
+    def fn(p, s, r):
+        return summed(p, tanh(p["h"][s]), r)
+
+    assert_close(jax.jit(jg.accelerate(fn))(*ARGS), jax.jit(fn)(*ARGS))
+
+
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("inside", [False, True])
 def test_random_bits_follow_the_setting_that_they_were_drawn_under(inside, use):

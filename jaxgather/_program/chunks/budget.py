@@ -32,6 +32,7 @@ class Options(NamedTuple):
 
     chunk_bytes: float | None = None
     unrolls: bool | None = None  # whether to unroll short axes, which XLA fuses well on a GPU
+    bounds_memory: bool = False  # the user gave `chunk_bytes`, so nothing may add memory
 
 
 class Budget(NamedTuple):
@@ -39,7 +40,8 @@ class Budget(NamedTuple):
     least_bytes: float  # a region that needs no more stays whole
     most_bytes: float  # one that needs more is chunked, even if that takes time
     stores_for: Reader  # the readers for which the platform's XLA stores a value
-    is_given: bool = False  # the user set `chunk_bytes`, so a chunk may not grow for speed
+    is_given: bool = False  # `chunk_bytes` was set, so a chunk may not grow for speed
+    bounds_memory: bool = False  # as in `Options`
     unrolls: bool = False  # whether to unroll short axes
     widens_tables: bool = False  # XLA copies a bfloat16 table that a loop reads, as float32
     round_length: int = 1  # XLA's threads share a multiple of this many points equally
@@ -71,6 +73,7 @@ def budget_for(options: Options, platform: str, *, runs_here: bool = True) -> Bu
     round_length = math.lcm(*shares) if platform == "cpu" else 1
     widens = platform == "cpu" and _compat.WIDENS_BFLOAT16
     budget = _sized_budget(options.chunk_bytes, platform, threads, runs_here)
+    budget = budget._replace(bounds_memory=options.bounds_memory)
     return budget._replace(unrolls=unrolls, widens_tables=widens, round_length=round_length)
 
 
@@ -79,7 +82,7 @@ def _sized_budget(
 ) -> Budget:
     stores_for = (CpuCosts if platform == "cpu" else CudaCosts).stores_for
     if chunk_bytes is not None:
-        return Budget(chunk_bytes, chunk_bytes, chunk_bytes, stores_for, chunk_bytes < math.inf)
+        return Budget(chunk_bytes, chunk_bytes, chunk_bytes, stores_for, is_given=True)
     memory = memory_of_device(platform) if runs_here else USUAL_MEMORY
     large = memory * LARGE_FRACTION
     if platform != "cpu":

@@ -71,7 +71,7 @@ def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> 
         if chooser.extents <= settled:
             break
     if not chosen or (
-        budget.is_given and chooser.peak_of(chosen[-1].eqns) >= chooser.peak_of(eqns)
+        budget.bounds_memory and chooser.peak_of(chosen[-1].eqns) >= chooser.peak_of(eqns)
     ):
         return eqns  # the loops would leave the peak of the program as high as it was
     for option in chosen:
@@ -139,12 +139,12 @@ class _Chooser:
         return None
 
     def peak_of(self, eqns: Sequence[JaxprEqn]) -> int:
-        """Of all the values of a program, with its tables and its results."""
+        """The most bytes that a program holds at once, counting its tables and its results."""
         return Lifetimes(live(eqns, self._results), self._budget.stores_for, self._returned).peak
 
     def _raises_peak(self, eqns: Sequence[JaxprEqn]) -> bool:
-        """Whether `chunk_bytes` was given, and the tables that loops store outweigh the rest."""
-        return self._budget.is_given and self.peak_of(eqns) > self.peak_of(self._graph.eqns)
+        """Whether the loops in `eqns` would raise the peak, though the user has bounded it."""
+        return self._budget.bounds_memory and self.peak_of(eqns) > self.peak_of(self._graph.eqns)
 
     def _bytes_before(self, region: Slotwise) -> int:
         return self._lifetimes(self._graph).memory(region.axes.keys() - self._returned).peak
@@ -201,8 +201,9 @@ class _Chooser:
 
     def _gains(self, found: Chunked, is_faster: bool) -> bool:
         chunk_bytes, region = _chunk_bytes(found.loops), found.loops[0].region
-        if not self._budget.is_given:
-            return found.bytes_saved > 0 or (is_faster and found.bytes_saved + chunk_bytes >= 0)
+        if not self._budget.bounds_memory:
+            is_for_speed = is_faster and not self._budget.is_given
+            return found.bytes_saved > 0 or (is_for_speed and found.bytes_saved + chunk_bytes >= 0)
         # A loop stores its results. XLA may have made an elementwise one in the place of its
         # operand, or inside whatever reads it next.
         results = (x for x in region.made & self._returned if not _has_own_buffer(region, x))

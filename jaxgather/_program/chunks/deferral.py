@@ -47,8 +47,11 @@ def deferred(
 def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
     """`options` with the least `chunk_bytes` given to it or to any `accelerate` inside `eqns`."""
     held = (x.params["options"] for x in _nested_eqns(eqns) if x.primitive is primitive.PRIMITIVE)
-    given = (each.chunk_bytes for each in (options, *held))
-    return options._replace(chunk_bytes=min(filter(None, given), default=None))
+    every = [options, *held]
+    return options._replace(
+        chunk_bytes=min(filter(None, (x.chunk_bytes for x in every)), default=None),
+        bounds_memory=any(x.bounds_memory for x in every),
+    )
 
 
 def _nested_eqns(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -126,12 +126,12 @@ def run_loop(
     def initial(var: Var) -> jax.Array:
         aval, eqn = type_of(var), reductions.get(var)
         if eqn is None:
-            return _as_bits(_late(never, jnp.zeros(aval.shape, aval.dtype)))
+            return _as_bits(_delayed(late_false, jnp.zeros(aval.shape, aval.dtype)))
         if (base := base_of(eqn)) is None:
-            return _late(never, sums.start(eqn, region.link(eqn), None))
+            return _delayed(late_false, sums.start(eqn, region.link(eqn), None))
         return sums.start(eqn, region.link(eqn), jnp.asarray(value_of(whole, base)))
 
-    never = _false_after(array for var, array in whole.items() if var in sized.awaited)
+    late_false = _false_after(array for var, array in whole.items() if var in sized.awaited)
     state = {
         n: _varying_like(var, initial(var))
         for n, var in enumerate(loop.results)
@@ -150,19 +150,18 @@ def _false_after(arrays: Iterable[jax.Array]) -> jax.Array | None:
     """False, in a way that XLA cannot know before it has made `arrays`."""
     firsts = [lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()) for x in arrays]
     counts = [lax.population_count(jnp.real(x).astype(np.uint8)) for x in firsts]
-    return functools.reduce(jnp.bitwise_or, counts) > 15 if counts else None
+    return functools.reduce(jnp.maximum, counts) > 8 if counts else None  # a byte has 8 bits
 
 
-def _late(never: jax.Array | None, start: jax.Array) -> jax.Array:
-    """The same array, which XLA cannot make before `never`.
+def _delayed(late_false: jax.Array | None, start: jax.Array) -> jax.Array:
+    """The same array, which XLA cannot make before it knows `late_false`.
 
     XLA:CPU runs everything as early as it can. It would otherwise clear the results of all the
     loops at the start of the program, and hold them all at once.
     """
-    is_number = isinstance(start.dtype, np.dtype)
-    return (
-        jnp.where(never, jnp.ones_like(start), start) if never is not None and is_number else start
-    )
+    if late_false is None or not isinstance(start.dtype, np.dtype):
+        return start
+    return jnp.where(late_false, jnp.ones_like(start), start)
 
 
 def _varying_like(var: Var, array: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 
 from jaxgather import _compat
 from jaxgather._compat import Equation
-from jaxgather._core.dtypes import allowing
+from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._program import events
 from jaxgather._program.binding import run_equations, types_in, value_of
 from jaxgather._program.chunks import chunking, pairs, peeling, primitive, sharing
@@ -56,7 +56,7 @@ def _lower(
             made = branches[equation.platforms[0]](*arrays)
         return made if len(made) > 1 else made[0]
 
-    with allowing(types_in(flat)):
+    with x64_if_needed(types_in(flat)):
         return equation.emit(on_each_platform, args, equation.inputs)
 
 

@@ -59,6 +59,9 @@ def with_residuals_recomputed(
                 new |= change[0]
                 names |= change[1]
         tried |= {pair.bodies for pair in pairs} - waiting
+        for var, atom in names.items():  # a pass may hand on what another has just replaced
+            while isinstance(atom, Var) and atom in names:
+                atom = names[var] = names[atom]
         if new:
             eqns = [x for eqn in graph.eqns for x in new.get(id(eqn), [eqn])]
             eqns = [eqn.replace(invars=renamed(names, eqn.invars)) for eqn in eqns]

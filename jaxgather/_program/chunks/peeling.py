@@ -40,7 +40,7 @@ def peeled(
         tail = region.count % budget.round_length
         settled.add(region.extent)
         # Joining the parts stores each kept value a second time.
-        fits = sum(map(bytes_of, region.kept)) <= (0 if budget.is_given else budget.most_bytes)
+        fits = sum(map(bytes_of, region.kept)) <= (0 if budget.bounds_memory else budget.most_bytes)
         if 0 < tail <= LARGEST_TAIL_FRACTION * region.count and fits and _is_outermost(region):
             eqns = live(_Parts(region, tail).program(), results)
 

@@ -67,7 +67,7 @@ class _Schedule:
         # Equations are known by their `id`.
         self._times = {id(eqn): time_of(eqn) for eqn in region.eqns}
         self._first_run: dict[int, int] = {}
-        self._made: set[Var] = set()  # the results of those
+        self._made: set[Var] = set()  # the results of the equations in `_first_run`
 
     def choose_stored(self, stores_wide: bool, most_time: float) -> bool:
         new_work, repeated = self._new_work() or [0], 0.0
@@ -200,7 +200,7 @@ class _Schedule:
         worth = {}
         for var, earlier in narrow.items():
             eqns, time = [], 0.0
-            for eqn in self._needed([var] * (var in read), stage, given):
+            for eqn in self._needed([var] if var in read else [], stage, given):
                 eqns.append(eqn)
                 if (time := time + self._repeated_time([eqn])) >= NARROW_GAIN * bytes_of(var):
                     worth[var] = earlier

@@ -52,13 +52,13 @@ class Stages:
         """Whether `eqn` and all that feed it in the region are only views and broadcasts."""
         return id(eqn) in self._free
 
-    def add(self, eqn: JaxprEqn, but_for_base: int) -> None:
-        """Puts `eqn` into the current stage. Without its base it could have had `but_for_base`."""
+    def add(self, eqn: JaxprEqn, stage_without_base: int) -> None:
+        """Puts `eqn` into the current stage. Its other operands allowed `stage_without_base`."""
         self._stages[id(eqn)] = self.count
-        if but_for_base < self.count and isinstance(self.continued_by(eqn), Var):
+        if stage_without_base < self.count and isinstance(self.accumulated_base(eqn), Var):
             self.late.append(eqn)
 
-    def continued_by(self, eqn: JaxprEqn) -> Atom | None:
+    def accumulated_base(self, eqn: JaxprEqn) -> Atom | None:
         """The base, if `eqn` is a site that adds to one from chunk to chunk."""
         site = site_of(eqn)
         adds_up = site and self.region.reduces(eqn) and not self.may_run_whole(eqn)
@@ -69,7 +69,7 @@ class Stages:
         region, atom = self.region, eqn.invars[position]
         if not region.reduces(maker):
             return eqn in region and region.link(eqn).operands[position] is not None
-        is_base = atom is self.continued_by(eqn) and region.graph.is_read_once(atom)
+        is_base = atom is self.accumulated_base(eqn) and region.graph.is_read_once(atom)
         return is_base and region.link(maker).reducer == SUM  # they share an accumulator
 
     def _classify(self, eqn: JaxprEqn) -> None:
@@ -119,12 +119,12 @@ def in_order(graph: Graph, regions: Sequence[Stages]) -> list[JaxprEqn | Turn]:
     whole: list[JaxprEqn] = []  # placed since the last loop ended
     open_loops: dict[Stages, list[JaxprEqn]] = {}
     ready = [eqn for eqn in graph.eqns if not missing[id(eqn)]]
-    but_for_base: dict[int, int] = {}
+    stage_without_base: dict[int, int] = {}
 
     def release(operands: Sequence[tuple[JaxprEqn, int]]) -> None:
         for eqn, position in operands:
             if position and (stages := owners.get(id(eqn))):  # a base comes first
-                but_for_base[id(eqn)] = stages.count
+                stage_without_base[id(eqn)] = stages.count
             missing[id(eqn)] -= 1
             if not missing[id(eqn)]:
                 ready.append(eqn)
@@ -133,7 +133,7 @@ def in_order(graph: Graph, regions: Sequence[Stages]) -> list[JaxprEqn | Turn]:
         while ready:
             eqn = ready.pop()
             if stages := owners.get(id(eqn)):
-                stages.add(eqn, but_for_base.get(id(eqn), 0))
+                stages.add(eqn, stage_without_base.get(id(eqn), 0))
             (open_loops.setdefault(stages, []) if stages and loop_of(eqn) else whole).append(eqn)
             release(followers[id(eqn)])
         order.extend(sorted(whole, key=graph.position))
@@ -148,8 +148,9 @@ def in_order(graph: Graph, regions: Sequence[Stages]) -> list[JaxprEqn | Turn]:
 
     place_ready()
     for eqn in graph.eqns:
-        for maker in map(graph.maker, eqn.invars):
-            if missing[id(eqn)] and id(maker) in readers and (stages := loop_of(maker)):
+        for position, maker in enumerate(map(graph.maker, eqn.invars)):
+            stages = loop_of(maker) if id(maker) in readers else None
+            if maker and stages and not stages.can_follow(maker, eqn, position):
                 end_loop(stages)
     for stages in list(open_loops):
         end_loop(stages)

@@ -65,7 +65,7 @@ class PerIndex:
     links: Sequence[Link] = ()  # of `eqn`, unless that is the lookup
     pending_depth: int = 0  # the longest chain of equations before it whose tables are not made yet
     is_light: bool = True  # it is elementwise all the way, with nothing as slow as `sin`
-    stores_rows: bool = False  # XLA would, for a matrix product or a reduction on the way
+    stores_rows: bool = False  # XLA stores rows on the way to it, for a product or a reduction
 
 
 def width(atom: Atom, index: Index) -> float:
@@ -87,9 +87,9 @@ class Tables(Draft):
         rules: Sequence[Rule],
         *,
         hoists: bool = True,
-        keeps_memory: bool = False,
+        bounds_memory: bool = False,
     ) -> None:
-        self._hoists, self.keeps_memory = hoists, keeps_memory
+        self._hoists, self.bounds_memory = hoists, bounds_memory
         self._per_index: dict[Atom, PerIndex] = {}
         self._tables: dict[Atom, Atom] = {}
         self._lookups: dict[Atom, Site] = {}
@@ -113,7 +113,7 @@ class Tables(Draft):
             return None
         index, mesh = found[0], type_of(found[0].array).sharding.mesh
         row_bytes = site.job.access.gathered_size * site.job.dtype.itemsize / math.prod(index.shape)
-        if self.keeps_memory and row_bytes < LEAST_SAVED_BYTES:
+        if self.bounds_memory and row_bytes < LEAST_SAVED_BYTES:
             return None
         # On a mesh the slots may be split among the devices, while each computes the whole table.
         devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
@@ -256,8 +256,8 @@ def hoist(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         return None
     if found.is_light and found.index.slots < FUSED_RATIO * found.index.rows:
         return None
-    if draft.keeps_memory and not found.stores_rows:
-        return None  # the bins would be stored, and nothing else is
+    if draft.bounds_memory and not found.stores_rows:
+        return None  # hoisting would store the bins, where XLA stores nothing
     site = draft.lookup(made)
 
     def looked_up(table: jax.Array, indices: jax.Array) -> jax.Array:

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jaxgather import _compat
 from jaxgather._compat import ops
 from jaxgather._core.access import Shape
-from jaxgather._core.dtypes import allowing
+from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._program.binding import bind_equation, run_equations, types_in, value_of
 from jaxgather._program.constructs import open_jaxpr
 from jaxgather._program.inlining import inlined, is_jaxs_own
@@ -64,7 +65,9 @@ def _has_elementwise_rule(call: JaxprEqn) -> bool:
     if not jnp.issubdtype(type_of(call.invars[0]).dtype, jnp.inexact):
         return True
     shape = type_of(call.outvars[0]).shape
-    return is_jaxs_own(call.params["jvp_jaxpr_fun"]) and _keeps_to(shape, _derivative(call))
+    return _compat.is_jaxs_own_rule(call.params["jvp_jaxpr_fun"]) and _keeps_to(
+        shape, _derivative(call)
+    )
 
 
 def _keeps_to(shape: Shape, body: Jaxpr) -> bool:
@@ -86,7 +89,7 @@ def _keeps_to(shape: Shape, body: Jaxpr) -> bool:
 def _derivative(call: JaxprEqn) -> Jaxpr:
     """From the operands and their tangents to the results and theirs."""
     types = tuple(map(type_of, call.invars))
-    with allowing(types_in([call])):
+    with x64_if_needed(types_in([call])):
         rule = jax.make_jaxpr(functools.partial(jax.jvp, lambda *x: bind_equation(call, x)))
         return rule(types, types).jaxpr
 

@@ -51,7 +51,7 @@ def resized_job(site: Site, resizes: Mapping[Link, Callable[[int], int]]) -> Job
             axes[d] = axis = axes[d]._replace(extent=resizes[link](axes[d].extent))
             if axis.table is not None:
                 table[axis.table] = axis.extent
-    job = site.job.with_notes(keeps_memory=False)  # a part takes little memory either way
+    job = site.job.with_notes(bounds_memory=False)  # a part takes little memory either way
     return job.with_access(access.with_axes(axes, access.indexed, tuple(table)))
 
 

@@ -75,7 +75,8 @@ class LinkIndex:
                 if known is None:
                     region.links[id(eqn)] = link
                     region.eqns.append(eqn)
-                if known is not None or any(region.axes.get(x, a) != a for x, a in linked):
+                own = dict(linked)  # a variable that is linked on two axes keeps only one here
+                if known is not None or any(region.axes.get(x, own[x]) != a for x, a in linked):
                     region.crossed.add(id(eqn))
                     continue
                 for other, a in linked:

@@ -222,6 +222,6 @@ def _scatter_as_site(original: JaxprEqn, eqn: JaxprEqn) -> JaxprEqn:
         return eqn
     producers = site.inputs.map(lambda _: STORED)
     job = site.job.with_notes(is_planned=True, producers=producers, readers=Reader.MEMORY)
-    if (whole := site_of(original)) and whole.job.notes.keeps_memory:
-        job = job.with_notes(keeps_memory=True)
+    if (whole := site_of(original)) and whole.job.notes.bounds_memory:
+        job = job.with_notes(bounds_memory=True)
     return site._replace(job=job).in_place_of(eqn)

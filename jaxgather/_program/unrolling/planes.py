@@ -139,7 +139,10 @@ class Planes:
     def _emit_plane(self, eqn: JaxprEqn, split: Split, *planes: Atom) -> Atom:
         resizes = dict.fromkeys(split.links, lambda _: 1)
         return self._emit(
-            eqn, (_kind_of(eqn), *split.links), lambda *x: bind_resized(eqn, x, resizes)[0], *planes
+            eqn,
+            (_token_of(eqn), *split.links),
+            lambda *x: bind_resized(eqn, x, resizes)[0],
+            *planes,
         )
 
     def _reduced(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
@@ -159,7 +162,7 @@ class Planes:
         terms = terms.reshape(-1, *terms.shape[len(axes) :])
         made = np.empty(terms.shape[1:], object)
         for position in np.ndindex(made.shape):
-            made[position] = self._emit(eqn, _kind_of(eqn), reduced, *terms[:, *position])
+            made[position] = self._emit(eqn, _token_of(eqn), reduced, *terms[:, *position])
         return [made]
 
     def _reshaped(self, eqn: JaxprEqn, split: Split, grids: Sequence[Grid]) -> list[Grid]:
@@ -187,7 +190,7 @@ class Planes:
                     like.manual_axis_type.varying, lax.broadcast(value, like.shape)
                 )
 
-            plane = self._emit(eqn, (_kind_of(eqn), like), padding, eqn.invars[1])
+            plane = self._emit(eqn, (_token_of(eqn), like), padding, eqn.invars[1])
             made = [np.full(_grid_shape(eqn.outvars[0], split.results[0]), plane, object)]
             sides = params["padding_config"]
             for source in np.ndindex(grid.shape):
@@ -204,8 +207,8 @@ class Planes:
 
 
 @per_kind
-def _kind_of(eqn: JaxprEqn) -> Hashable:
-    """A small key that equal equations share, such as those of each step in a Python loop."""
+def _token_of(eqn: JaxprEqn) -> Hashable:
+    """A token that equal equations share, such as those of each step in a Python loop."""
     return object()
 
 

@@ -226,7 +226,7 @@ def check(seed):
     name = draw.choice(list(spellings.USES))
     ours, plain = (jax.jit(spellings.USES[name](x, drawn(seed))) for x in (chunked, lambda f: f))
     try:
-        spellings.assert_close(ours(*args), plain(*args), 1e-3)
+        spellings.assert_close(ours(*args), plain(*args))
     except AssertionError as error:
         error.add_note(f"The seed is {seed}, with {name}.")
         raise

@@ -214,7 +214,7 @@ def check(seed):
     changes = lambda f: jg.accelerate(f, chunk_bytes=chunk_bytes), lambda f: f
     ours, plain = (jax.jit(spellings.USES[name](x, drawn(seed))) for x in changes)
     try:
-        spellings.assert_close(ours(*args), plain(*args), 1e-3)
+        spellings.assert_close(ours(*args), plain(*args))
     except Exception as error:
         error.add_note(f"The seed is {seed}, with {name}.")
         raise

@@ -187,7 +187,7 @@ def test_no_term_exceeds_its_maximum(use):
 
     ours, theirs = (jax.jit(USES[use](x, fn))(*ARGS) for x in (chunked, unchanged))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(ours))
-    assert_close(ours, theirs, 1e-3)
+    assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.complex64, np.int8, np.bool_])

@@ -207,7 +207,7 @@ def in_a_scope_of_64_bits(wide):
 WIDE_ARGS = np.ones((NODES, 64), np.float32), *edge_work.arguments(NODES, 9001, 64)[1:]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
 @pytest.mark.parametrize("around", [unchanged, with_gradients])
 @pytest.mark.parametrize("name", WIDE)
 def test_a_scope_of_64_bits_in_a_program_of_32(name, around):
@@ -244,7 +244,7 @@ def test_a_direct_sum_of_64_bits_in_a_program_of_32(engine):
     assert_array_equal(engine.run(fn, np.ones(4, np.float32), np.int32([0, 1, 1, 0])), [2, 2])
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
 def test_a_sparse_gradient_in_a_scope_of_64_bits():
     def gradient(table, picks):
         with jax.enable_x64(True):

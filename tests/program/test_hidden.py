@@ -50,7 +50,7 @@ def assert_native_and_right(fn, use):
     ours = jax.jit(USES[use](jg.accelerate, fn)).lower(*ARGS).compile()
     assert engines.native_calls(ours.as_text())
     expected = jax.jit(USES[use](lambda f: f, fn))(*ARGS)
-    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-3, 1e-3), ours(*ARGS), expected)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-4), ours(*ARGS), expected)
     return ours
 
 

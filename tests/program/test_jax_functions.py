@@ -15,10 +15,11 @@ import jaxgather as jg
 from jaxgather._program import events, flow
 from jaxgather._program.chunks import chunking
 from jaxgather._program.unrolling import groups
-from tests import engines, jax_functions, point_work
+from tests import edge_work, engines, jax_functions, point_work
 from tests.jax_functions import between_gather_and_sum, with_gradients
+from tests.spellings import USES, assert_close
 
-pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.slow]
+pytestmark = pytest.mark.usefixtures("cpu")
 
 NAMES = jax_functions.exported()
 PARTS = 8  # a program holds at most one of this many parts of the functions
@@ -100,17 +101,24 @@ def check_values(calls):
     check(calls, [lambda change, fn: change(fn)] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_primitive_in_other_types(dtype):
     """`python -m tests.fuzz` also runs the functions that add none, and more types."""
     check_values(covering(calls_of(NAMES, dtype), dtype))
 
 
+def differentiable(calls):
+    found = {name: call for name, call in calls.items() if jax_functions.is_differentiable(*call)}
+    found.pop("special.expn", None)  # its rule closes over its order, and fails in `grad(jit(f))`
+    return found
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_function_and_its_gradient_in_float32(part):
     calls = calls_of(NAMES[part::PARTS], "float32")
-    smooth = {name: call for name, call in calls.items() if jax_functions.is_differentiable(*call)}
-    smooth.pop("special.expn", None)  # its rule closes over its order, and fails in `grad(jit(f))`
+    smooth = differentiable(calls)
     outside, inside = (
         lambda change, fn: with_gradients(change(fn)),
         lambda change, fn: change(with_gradients(fn)),
@@ -118,6 +126,31 @@ def test_every_function_and_its_gradient_in_float32(part):
     check(smooth, [outside, inside])
     if others := {name: call for name, call in calls.items() if name not in smooth}:
         check_values(others | {"jnp.sin": jax_functions.call_of("jnp.sin", "float32")})
+
+
+def test_every_function_can_be_planned():
+    """Nothing is compiled, so that it is quick enough for each version of JAX."""
+    calls = calls_of(NAMES, "float32")
+    for chosen, around in ((calls, lambda f: f), (differentiable(calls), with_gradients)):
+        program = between_gather_and_sum([fn for fn, _ in chosen.values()])
+        args = [jax_functions.tables_of(x) for _, x in chosen.values()], *jax_functions.ends()
+        with hoisted() as accelerate:
+            planned = jax.jit(accelerate(around(program))).trace(*args)
+        assert "once for each row" in str(planned.jaxpr)
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    "fn",
+    [jnp.hypot, jnp.arctan2, lambda x, y: jnp.frexp(x)[0] * y],
+    ids=["hypot", "arctan2", "frexp"],
+)
+def test_a_function_of_several_results_on_an_edge_vector(fn, use):
+    def on_edges(p, s, r):
+        return sum(fn(*d.T[:2]) for d in (p["x"][s] - p["x"][r], p["x"][s]))
+
+    args = edge_work.arguments(100, 5000, 4)
+    assert_close(*(jax.jit(USES[use](x, on_edges))(*args) for x in (jg.accelerate, lambda f: f)))
 
 
 @pytest.mark.parametrize(

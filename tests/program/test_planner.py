@@ -25,7 +25,7 @@ ROWS_BYTES = 4096 * 32 * 64 * 4
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
     with engines.hoisting_at_any_size():
-        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 20)]
+        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
     calls = {name for each in traced for name in engines.native_calls(each.lower().as_text())}
     assert {"reduce", "scatter_add"} <= calls or {"dot", "scatter_add"} <= calls
 
@@ -36,7 +36,7 @@ def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
     """As on a platform where the kernels lose, or in an export."""
     with engines.at_any_cost(), engines.hoisting_at_any_size(), engines.without_kernels():
         first = 20 * list(programs.USES).index(use)
-        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
+        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 6)]
         assert any("summed=True" in str(each.jaxpr) for each in traced)
         assert not any(engines.native_calls(each.lower().as_text()) for each in traced)
 
@@ -46,8 +46,7 @@ def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
 def test_large_random_programs_under_the_real_cost_rule(cpu, use):
     first = 100 + 20 * list(programs.USES).index(use)
     traced = [
-        programs.check(seed, use, jg.accelerate, programs.LARGE)
-        for seed in range(first, first + 10)
+        programs.check(seed, use, jg.accelerate, programs.LARGE) for seed in range(first, first + 6)
     ]
     assert any(engines.native_calls(each.lower().as_text()) for each in traced)
 

@@ -43,7 +43,7 @@ def scratch(fn, points):
 def test_the_result_is_the_same(name, use):
     ours, theirs = (jax.jit(USES[use](x, ALL[name])) for x in (jg.accelerate, unchanged))
     assert is_unrolled(ours)
-    assert_close(ours(*ARGS), theirs(*ARGS), 1e-3)
+    assert_close(ours(*ARGS), theirs(*ARGS))
 
 
 @pytest.mark.slow
@@ -154,14 +154,14 @@ def test_each_shard_is_unrolled(use):
 
     ours, theirs = (jax.jit(USES[use](x, fn)) for x in (jg.accelerate, unchanged))
     assert is_unrolled(ours, p, cells)
-    assert_close(ours(p, cells), theirs(p, cells), 1e-3)
+    assert_close(ours(p, cells), theirs(p, cells))
 
 
 def test_an_export_needs_no_kernel():
     fn = jax.jit(jg.accelerate(deposit))
     exported = jax.export.export(fn, platforms=["cpu", "cuda"])(*ARGS)
     assert not engines.native_calls(exported.mlir_module())
-    assert_close(exported.call(*ARGS), jax.jit(deposit)(*ARGS), 1e-3)
+    assert_close(exported.call(*ARGS), jax.jit(deposit)(*ARGS))
 
 
 def test_only_a_cpu_unrolls_by_default_and_autotune_tries_both():
@@ -208,7 +208,7 @@ def test_the_threads_get_equal_shares_of_the_points(plan_for, threads, tail):
     args, ours = point_work.arguments(8407), jg.accelerate(lambda *args: jnp.tanh(read(*args)))
     corners = len(point_work.CORNERS)
     assert lookups(ours, args) == {8407 - tail: corners} | ({tail: 1} if tail else {})
-    assert_close(jax.jit(ours)(*args), jnp.tanh(read(*args)), 1e-3)
+    assert_close(jax.jit(ours)(*args), jnp.tanh(read(*args)))
 
 
 @pytest.mark.parametrize("use", USES)

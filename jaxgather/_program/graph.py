@@ -99,6 +99,15 @@ class Graph:
     def position(self, eqn: JaxprEqn) -> int:
         return self._positions[id(eqn)]
 
+    @functools.cached_property
+    def depths(self) -> dict[Var, int]:
+        """For each value that is made here, the longest chain of equations that leads to it."""
+        depths: dict[Var, int] = {}
+        for eqn in self.eqns:
+            before = (depths.get(atom, 0) for atom in eqn.invars if isinstance(atom, Var))
+            depths.update(dict.fromkeys(eqn.outvars, 1 + max(before, default=0)))
+        return depths
+
     def is_read_once(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and len(self._readers[atom]) == 1
 

@@ -5,8 +5,7 @@ before, and sums mask out the overlap. Nothing is padded, since a made-up slot c
 """
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -131,7 +130,7 @@ def run_loop(
             return _delayed(late_false, sums.start(eqn, region.link(eqn), None))
         return sums.start(eqn, region.link(eqn), jnp.asarray(value_of(whole, base)))
 
-    late_false = _false_after(array for var, array in whole.items() if var in sized.awaited)
+    late_false = None if sized.awaited is None else _false_after(whole[sized.awaited])
     state = {
         n: _varying_like(var, initial(var))
         for n, var in enumerate(loop.results)
@@ -146,11 +145,10 @@ def run_loop(
     ]
 
 
-def _false_after(arrays: Iterable[jax.Array]) -> jax.Array | None:
-    """False, in a way that XLA cannot know before it has made `arrays`."""
-    firsts = [lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()) for x in arrays]
-    counts = [lax.population_count(jnp.real(x).astype(np.uint8)) for x in firsts]
-    return functools.reduce(jnp.maximum, counts) > 8 if counts else None  # a byte has 8 bits
+def _false_after(array: jax.Array) -> jax.Array:
+    """False, in a way that XLA cannot know before it has made `array`."""
+    first = lax.slice(array, [0] * array.ndim, [1] * array.ndim).reshape(())
+    return lax.population_count(jnp.real(first).astype(np.uint8)) > 8  # a byte has 8 bits
 
 
 def _delayed(late_false: jax.Array | None, start: jax.Array) -> jax.Array:

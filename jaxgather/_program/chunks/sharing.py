@@ -60,7 +60,7 @@ def _run(
 def _key_of(loop: JaxprEqn) -> Hashable:
     sized = _sized(loop)
     body = program_of(sized.loop.eqns, loop.outvars, cast(list[Var], loop.invars))
-    awaited = tuple(var in sized.awaited for var in body.invars)
+    awaited = tuple(var is sized.awaited for var in body.invars)
     return (
         structure_of(body),
         awaited,

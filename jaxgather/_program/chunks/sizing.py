@@ -45,16 +45,18 @@ class SizedLoop:
         return math.ceil(self.region.count / self.length)
 
     @functools.cached_property
-    def awaited(self) -> set[Var]:
-        """The inputs that are computed, and that vary along no more mesh axes than any result."""
+    def awaited(self) -> Var | None:
+        """The input that is computed last, among those that the results may be made to wait for."""
+        graph = self.region.graph
         varying = frozenset.intersection(*(_varying(var) for var in self.loop.results))
-        return {
+        inputs = [
             var
             for var in self._inputs
-            if (maker := self.region.graph.maker(var)) and not is_free(maker)
+            if (maker := graph.maker(var)) and not is_free(maker)
             if is_plain_array(var.aval) and isinstance(type_of(var).dtype, np.dtype)
             if _varying(var) <= varying
-        }
+        ]
+        return max(inputs, key=graph.depths.__getitem__, default=None)
 
     @property
     def added_time(self) -> float:

@@ -12,9 +12,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxgather import _compat
 from jaxgather._compat import ops
 from jaxgather._core.access import Shape
-from jaxgather._core.dtypes import x64_if_needed
-from jaxgather._program.binding import bind_equation, run_equations, types_in, value_of
+from jaxgather._program.binding import bind_equation, run_equations, value_of
 from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.graph import traced_at
 from jaxgather._program.inlining import inlined, is_jaxs_own
 from jaxgather._program.sites import type_of
 
@@ -88,10 +88,12 @@ def _keeps_to(shape: Shape, body: Jaxpr) -> bool:
 
 def _derivative(call: JaxprEqn) -> Jaxpr:
     """From the operands and their tangents to the results and theirs."""
-    types = tuple(map(type_of, call.invars))
-    with x64_if_needed(types_in([call])):
-        rule = jax.make_jaxpr(functools.partial(jax.jvp, lambda *x: bind_equation(call, x)))
-        return rule(types, types).jaxpr
+    count = len(call.invars)
+
+    def both(*args: jax.Array) -> object:
+        return jax.jvp(lambda *x: bind_equation(call, x), args[:count], args[count:])
+
+    return traced_at(call, both, [*call.invars, *call.invars])
 
 
 def bind_at_shape(

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jaxgather as jg
+from jaxgather._compat import ops
 from jaxgather._program import events, flow
 from jaxgather._program.chunks import chunking
 from jaxgather._program.unrolling import groups
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("cpu")
 
 NAMES = jax_functions.exported()
 PARTS = 8  # a program holds at most one of this many parts of the functions
+WITH_LOOPS = ["jnp.sin", "jnp.cos", "jnp.tanh", "jnp.exp"]  # enough work for chunks by themselves
 MOST_KINDS = 6  # of equation, in a function that stands for others
 TYPES = ["bfloat16", "float8_e4m3fn", "complex64", "int32", "uint8", "bool"]
 
@@ -30,12 +31,11 @@ TYPES = ["bfloat16", "float8_e4m3fn", "complex64", "int32", "uint8", "bool"]
 def calls_of(names, dtype):
     """By name: the function and the types of its arguments, for those that take `dtype`."""
     found = {name: call for name in names if (call := jax_functions.call_of(name, dtype))}
-    # For this type XLA cannot compile the first, and starts the others from NaN.
-    avoided = (
-        {lax.bessel_i1e_p, lax.reduce_max_p, lax.reduce_min_p}
-        if dtype == "float8_e4m3fn"
-        else set()
+    # For this type XLA cannot compile these, or in a reduction starts from NaN.
+    faulty = ops.named(
+        "bessel_i1e erf erfc erf_inv lgamma digamma polygamma zeta reduce_max reduce_min",
     )
+    avoided = faulty if dtype == "float8_e4m3fn" else frozenset()
     return {
         name: call
         for name, call in found.items()
@@ -125,7 +125,7 @@ def test_every_function_and_its_gradient_in_float32(part):
     )
     check(smooth, [outside, inside])
     if others := {name: call for name, call in calls.items() if name not in smooth}:
-        check_values(others | {"jnp.sin": jax_functions.call_of("jnp.sin", "float32")})
+        check_values(others | calls_of(WITH_LOOPS, "float32"))
 
 
 def test_every_function_can_be_planned():

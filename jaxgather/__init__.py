@@ -23,7 +23,7 @@ from jaxgather._program.sparse.rows import SparseRows
 from jaxgather._program.sparse.update import sparse_update
 from jaxgather._program.tuning.autotune import autotune
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
 __all__ = [
     "GatherDimensionNumbers",

@@ -2,6 +2,7 @@
 
 import cProfile
 import gc
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 import jaxgather as jg
 from benchmarks import deep
 from jaxgather._backends import machine
+from jaxgather._program.chunks import sharing
 from tests import edge_work
 from tests.program.chunked import ARGS, chunked, loops, unchanged
 from tests.spellings import assert_close, summed
@@ -43,9 +45,12 @@ def layers(p, s, r):
 
 
 def test_equal_loops_are_lowered_once_and_keep_their_layers_names():
-    lowered = jax.jit(chunked(layers)).lower(*ARGS)
+    with mock.patch.object(sharing, "run_loop", wraps=sharing.run_loop) as traces:
+        lowered = jax.jit(chunked(layers)).lower(*ARGS)
     assert len(loops(chunked(layers))) == 4
-    assert lowered.as_text().count("stablehlo.dot_general") == 2  # the first layer, and the others
+    assert traces.call_count == 2  # the first layer, and the others
+    if jax.__version_info__ < (0, 11):  # later versions may paste the one lowering at each use
+        assert lowered.as_text().count("stablehlo.dot_general") == 2
     compiled = lowered.compile()
     dots = [line for line in compiled.as_text().splitlines() if "/dot_general" in line]
     assert {n for line in dots for n in range(4) if f"layer{n}" in line} == {0, 1, 2, 3}

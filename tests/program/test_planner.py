@@ -18,10 +18,7 @@ BAGS, WEIGHTS = (jax.ShapeDtypeStruct((4096, 32), dtype) for dtype in (np.int32,
 ROWS_BYTES = 4096 * 32 * 64 * 4
 
 
-@pytest.mark.parametrize(
-    "use",
-    programs.USES,
-)
+@pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
     with engines.hoisting_at_any_size():
@@ -44,11 +41,15 @@ def test_random_programs_that_are_rewritten_and_then_given_to_xla(cpu, use):
 @pytest.mark.slow
 @pytest.mark.parametrize("use", programs.USES)
 def test_large_random_programs_under_the_real_cost_rule(cpu, use):
+    """The rule gives most programs to XLA, so after six the draws go on until a kernel has run."""
     first = 100 + 20 * list(programs.USES).index(use)
-    traced = [
-        programs.check(seed, use, jg.accelerate, programs.LARGE) for seed in range(first, first + 6)
-    ]
-    assert any(engines.native_calls(each.lower().as_text()) for each in traced)
+    calls = []
+    for count, seed in enumerate(range(first, first + 10), 1):
+        traced = programs.check(seed, use, jg.accelerate, programs.LARGE)
+        calls += engines.native_calls(traced.lower().as_text())
+        if calls and count >= 6:
+            break
+    assert calls
 
 
 def temporary_bytes(fn, *args):

@@ -21,8 +21,9 @@ ROWS_BYTES = 4096 * 32 * 64 * 4
 @pytest.mark.parametrize("use", programs.USES)
 def test_random_programs_keep_their_values_and_types(cpu, at_any_cost, use):
     first = 20 * list(programs.USES).index(use)
+    seeds = range(first, first + (20 if use == "values" else 12))  # values reach fewer kernels
     with engines.hoisting_at_any_size():
-        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 12)]
+        traced = [programs.check(seed, use, jg.accelerate) for seed in seeds]
     calls = {name for each in traced for name in engines.native_calls(each.lower().as_text())}
     assert {"reduce", "scatter_add"} <= calls or {"dot", "scatter_add"} <= calls
 

@@ -14,6 +14,7 @@ from jaxgather._program.chunks.measures import Lifetimes, bytes_of
 from jaxgather._program.chunks.passes import body_of
 from jaxgather._program.chunks.slotwise import regions_of
 from jaxgather._program.graph import Graph, renamed
+from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.regions.flatten import flattened, opened_body
 from jaxgather._program.sites import Atom, can_be_site, site_of, type_of
 from jaxgather._program.unrolling.expansions import may_unroll
@@ -46,7 +47,7 @@ def deferred(
 
 def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
     """`options` with the least `chunk_bytes` given to it or to any `accelerate` inside `eqns`."""
-    held = (x.params["options"] for x in _nested_eqns(eqns) if x.primitive is primitive.PRIMITIVE)
+    held = (x.params["options"] for x in _nested_eqns(eqns) if x.primitive is CHUNKABLE)
     every = [options, *held]
     return options._replace(
         chunk_bytes=min(filter(None, (x.chunk_bytes for x in every)), default=None),

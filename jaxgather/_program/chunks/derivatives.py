@@ -18,6 +18,7 @@ from jaxgather._program.chunks.budget import Options
 from jaxgather._program.chunks.primitive import chosen, merged, traced
 from jaxgather._program.chunks.residuals import residuals_for
 from jaxgather._program.graph import Graph, applied, live, program_of
+from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.rules import gradients
 from jaxgather._program.sites import type_of
 
@@ -126,4 +127,4 @@ def _sum_so_far(total: _compat.Total | None, aval: Any) -> jax.Array | None:
 
 
 def register() -> None:
-    _compat.set_derivative_rules(primitive.PRIMITIVE, _jvp, _transpose)
+    _compat.set_derivative_rules(CHUNKABLE, _jvp, _transpose)

@@ -12,9 +12,10 @@ from jaxgather._compat import Equation
 from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._program import events
 from jaxgather._program.binding import run_equations, types_in, value_of
-from jaxgather._program.chunks import chunking, pairs, peeling, primitive, sharing
+from jaxgather._program.chunks import chunking, pairs, peeling, sharing
 from jaxgather._program.chunks.budget import Budget, Options, budget_for
 from jaxgather._program.graph import live, renamed
+from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.memo import planning
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.sites import Atom
@@ -22,7 +23,7 @@ from jaxgather._program.unrolling.groups import Unrolling
 
 
 def register() -> None:
-    _compat.set_lowering_rule(primitive.PRIMITIVE, _lower)
+    _compat.set_lowering_rule(CHUNKABLE, _lower)
 
 
 @planning()

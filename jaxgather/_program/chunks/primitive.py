@@ -20,8 +20,7 @@ from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.memo import planning
 from jaxgather._program.sites import Atom
 
-PRIMITIVE = CHUNKABLE
-PRIMITIVE.multiple_results = True
+CHUNKABLE.multiple_results = True
 
 
 def equation(eqns: Sequence[JaxprEqn], results: Sequence[Var], options: Options) -> JaxprEqn:
@@ -30,11 +29,11 @@ def equation(eqns: Sequence[JaxprEqn], results: Sequence[Var], options: Options)
     params = {"jaxpr": body, "options": options}
     inputs: list[Atom] = list(body.invars)
     context = _compat.without_attributes(eqns[0].ctx)  # or the whole body would inherit them
-    return new_jaxpr_eqn(inputs, list(results), PRIMITIVE, params, body.effects, ctx=context)
+    return new_jaxpr_eqn(inputs, list(results), CHUNKABLE, params, body.effects, ctx=context)
 
 
 def bind(body: Jaxpr, args: Sequence[Any], options: Options) -> list[jax.Array]:
-    return PRIMITIVE.bind(*args, jaxpr=body, options=options)
+    return CHUNKABLE.bind(*args, jaxpr=body, options=options)
 
 
 @planning()
@@ -104,8 +103,8 @@ def _check(_: object, *args: jax.Array, jaxpr: Jaxpr, **__: object) -> None:
     run_program(jaxpr, args)
 
 
-PRIMITIVE.def_impl(_run)
-PRIMITIVE.def_effectful_abstract_eval(_abstract_eval)
-_compat.set_batching_rule(PRIMITIVE, _batch)
-_compat.set_checkify_rule(PRIMITIVE, _check)
-_compat.set_pruning_rules(PRIMITIVE, _pruned)
+CHUNKABLE.def_impl(_run)
+CHUNKABLE.def_effectful_abstract_eval(_abstract_eval)
+_compat.set_batching_rule(CHUNKABLE, _batch)
+_compat.set_checkify_rule(CHUNKABLE, _check)
+_compat.set_pruning_rules(CHUNKABLE, _pruned)

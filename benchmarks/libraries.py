@@ -3,6 +3,7 @@
 The extra `libraries` installs them. Each is imported when its program runs.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -130,7 +131,8 @@ def _lennard_jones(side: int) -> Workload:
         return x, system()[0].allocate(x)
 
     forces = jax.grad(lambda x, near: system()[1](x, neighbor=near))
-    return accelerated("JAX MD: Lennard-Jones forces", inputs, forces)
+    work = accelerated("JAX MD: Lennard-Jones forces", inputs, forces)
+    return dataclasses.replace(work, needs_values=True)
 
 
 def _lattice(side: int) -> jax.Array:

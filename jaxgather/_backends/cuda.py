@@ -36,6 +36,7 @@ from jaxgather._core.job import Job
 LONG_BAG = 1024  # one thread adds a whole bag in turn, so a longer one is split like a segment
 ATOMIC_SUMS = "atomic sums, merged in each warp"
 LINE_SUMS = "sums by line in shared memory"
+UNTIMED = "no card has timed the kernel by segment, so it runs only where sums must repeat"
 
 _SORT_LIMITS = (
     "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of under 2**30 "
@@ -106,7 +107,9 @@ class CudaBackend(NativeBackend):
         access, by_segment = job.access, Offer()
         if cuda_segments.can_flatten(job):
             flat = cuda_segments.flat_job(job), cuda_segments.flat_types(job, inputs)
-            by_segment = super().offer(*flat)
+            kernels, why_none = super().offer(*flat)
+            untimed = (dataclasses.replace(x, slower_than_xla=UNTIMED) for x in kernels)
+            by_segment = Offer(tuple(untimed), why_none)
         usual = Offer() if access.segments else super().offer(job, inputs)
         offers = [usual, by_segment]
         if by_segment.candidates and (access.bag_size >= LONG_BAG or job.is_said_sorted):

@@ -10,6 +10,8 @@ from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
 
 LEAST_DENSITY = 1 / 8  # a pass over the table beats atomics if the updates touch this much of it
+# Atomic additions to one place take 1.8 ns each, in turn. More than this outlast a kernel's launch.
+CROWDED = 1024
 
 
 def has_atomic_add(dtype: np.dtype) -> bool:

@@ -92,17 +92,7 @@ def _dense_rows(job: Job, inputs: Inputs[jax.Array]) -> _RowNumbers:
     )
     if access.segments is None:
         return _RowNumbers(bags, None)
-    if inputs.offsets is None:
-        ids = segments.ids_of(job, inputs)
-    else:
-        # Search, since counting the offsets would make each run of empty segments contend for one
-        # atomic addition.
-        def search(offsets: jax.Array) -> jax.Array:
-            slots = lax.iota(np.int32, access.bag_size)
-            return jnp.searchsorted(offsets, slots, "right", method="scan_unrolled") - 1
-
-        ids = jnp.apply_along_axis(search, bag.start, inputs.offsets).astype(np.int32)
-    count = access.segments.count
+    ids, count = segments.ids_of(job, inputs), access.segments.count
     return _RowNumbers(bags * count + jnp.clip(ids, 0, count - 1), (ids >= 0) & (ids < count))
 
 

@@ -3,7 +3,6 @@
 from jaxgather._backends import cpu, cuda
 from jaxgather._backends.native import NativeBackend
 
-GPUS = ("cuda", "rocm")
 NATIVE: dict[str, NativeBackend] = {"cpu": cpu.load(), "cuda": cuda.load()}
 
 _NO_KERNELS = NativeBackend(problem="there are kernels for CPU and CUDA only")

@@ -15,7 +15,7 @@ from jaxgather._compat.optional import optional
 
 def is_mapped_here(value: object) -> bool:
     """Whether it differs between the members of the innermost `vmap`."""
-    is_own = isinstance(value, Tracer) and is_of_current_trace(value)
+    is_own = is_traced_here(value)
     return is_own and getattr(value, "batch_dim", None) is not None
 
 
@@ -38,8 +38,9 @@ def without_constants(program: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(body.replace(constvars=[], invars=inputs, debug_info=unnamed), ())
 
 
-def is_of_current_trace(tracer: Tracer) -> bool:
-    return tracer._trace is core.find_top_trace(())
+def is_traced_here(value: object) -> bool:
+    """Whether it is a tracer of the innermost trace."""
+    return isinstance(value, Tracer) and value._trace is core.find_top_trace(())
 
 
 def are_of_one_trace(a: jax.Array, b: jax.Array) -> bool:

@@ -50,7 +50,7 @@ class Notes:
     is_fused: bool = False  # `accelerate` made it, so that no row need be stored for each slot
     bounds_memory: bool = False  # `chunk_bytes` was given, so a kernel may not take more than XLA
     was_addition: bool = False  # its base is an array that the program added to its result
-    fused: tuple[str, ...] = ()  # what `accelerate` folded into the job; only `explain` reads it
+    fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in the words of `explain`
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
     contraction: tuple[lax.PrecisionLike] | None = None
     # Set on the gather of a max's or a min's winners, which has an index for each element: how many

@@ -50,10 +50,15 @@ def _likely_readers(job: Job) -> Reader:
         return Reader.MEMORY
     is_sparse = not access.may_collide and access.density < SPARSE_DENSITY
     enclosing = ir.InsertionPoint.current.block.owner.operation
-    while _name(enclosing) == "manual_computation":
+    while _name(enclosing) == "manual_computation" or _has_one_branch(enclosing):
         enclosing = enclosing.parent
     # The caller of a nested function may add its gradient to a total, even at each step of a loop.
     return Reader.ADDITION if is_sparse or not _is_main(enclosing) else Reader.MEMORY
+
+
+def _has_one_branch(operation: ir.Operation) -> bool:
+    """Whether it is what remains of `lax.platform_dependent`, which XLA will inline."""
+    return _name(operation) == "case" and len(operation.regions) == 1
 
 
 def _is_main(operation: ir.Operation) -> bool:
@@ -84,15 +89,17 @@ def _origin(
     if _name(operation) in _TRANSPARENT or _is_relabelling_broadcast(operation):
         return _origin(operation.operands[0], symbols, calls)
     if _name(operation) == "call":
-        body = (
-            symbols[ir.FlatSymbolRefAttr(operation.attributes["callee"]).value]
-            .regions[0]
-            .blocks[0]
-            .operations
-        )
-        returned = body[len(body) - 1].operands[ir.OpResult(value).result_number]
-        return _origin(returned, symbols, (*calls, operation))
+        callee = symbols[ir.FlatSymbolRefAttr(operation.attributes["callee"]).value]
+        return _origin(_returned(callee.operation, value), symbols, (*calls, operation))
+    if _has_one_branch(operation):
+        return _origin(_returned(operation, value), symbols, calls)
     return operation, value
+
+
+def _returned(holder: ir.Operation, result: ir.Value) -> ir.Value:
+    """What the body of a function or a branch returns as `result`."""
+    body = holder.regions[0].blocks[0].operations
+    return body[len(body) - 1].operands[ir.OpResult(result).result_number]
 
 
 def _is_relabelling_broadcast(operation: ir.Operation) -> bool:

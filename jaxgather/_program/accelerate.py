@@ -14,6 +14,7 @@ from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._program import flax_nnx
 from jaxgather._program.chunks import budget
+from jaxgather._program.devices.plans import Plans
 from jaxgather._program.flow import Boundary, Source
 from jaxgather._program.leaves import Leaves
 from jaxgather._program.planner import Planner
@@ -63,18 +64,21 @@ def default_plan(jaxpr: ClosedJaxpr, chunk_bytes: float | None = None) -> Closed
 
 
 _planner = functools.lru_cache(KEPT_PLANNERS)(Planner)
+_plans = functools.lru_cache(KEPT_PLANNERS)(Plans)
 
 
 def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Plans a program for the current context: to run eagerly, or inside an enclosing trace."""
-    if not _compat.is_being_compiled() and planner.options.chunk_bytes in (None, math.inf):
-        return planner.planned(jaxpr, None)
+    is_eager = not _compat.is_being_compiled()
+    plans = _plans(planner, jax.default_backend() == "cpu" if is_eager else None)
+    if is_eager and planner.options.chunk_bytes in (None, math.inf):
+        return plans.planned(jaxpr, None)
     sources = [
         Source(UNSEEN) if isinstance(value, _compat.Tracer) else Source(STORED, is_constant=True)
         for value in jaxpr.consts
     ]
     sources += [Source(UNSEEN)] * len(jaxpr.in_avals)
-    return planner.planned(jaxpr, Boundary(tuple(sources), (Reader.MEMORY,) * len(jaxpr.out_avals)))
+    return plans.planned(jaxpr, Boundary(tuple(sources), (Reader.MEMORY,) * len(jaxpr.out_avals)))
 
 
 def jitted_with_plan(

@@ -18,7 +18,7 @@ from jaxgather._compat import ops
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._core.reducers import REDUCERS
 from jaxgather._program.borders import BORDER
-from jaxgather._program.constructs import called_body, is_stacked, open_jaxpr
+from jaxgather._program.constructs import called_body, is_stacked
 from jaxgather._program.graph import live
 from jaxgather._program.memo import per_kind
 from jaxgather._program.sites import Atom, Site, is_jax_indexing, site_of, type_of
@@ -57,7 +57,6 @@ class Boundary(NamedTuple):
 
     sources: tuple[Source, ...]
     readers: tuple[Reader, ...]
-    platforms: tuple[str, ...] | None = None  # in `platform_dependent`; () is the default branch
 
     @classmethod
     def around(cls, jaxpr: Jaxpr, producer: str, reader: Reader) -> "Boundary":
@@ -110,12 +109,11 @@ class Flow:
     def is_only_gathered(self, atom: Atom) -> bool:
         return self._of(atom).is_only_gathered
 
-    def inside(self, eqn: JaxprEqn, body: Jaxpr) -> Boundary:
-        """The boundary of one of the programs that `eqn` holds."""
+    def inside(self, eqn: JaxprEqn, body: Jaxpr) -> Boundary | None:
+        """The boundary of one of the programs that `eqn` holds, if it is known."""
         op = eqn.primitive
-        if platforms := eqn.params.get("branches_platforms"):
-            own = platforms[[open_jaxpr(each) for each in eqn.params["branches"]].index(body)]
-            return Boundary.around(body, STORED, Reader.MEMORY)._replace(platforms=own or ())
+        if eqn.params.get("branches_platforms"):
+            return Boundary.around(body, STORED, Reader.MEMORY)
         if op is ops.scan:
             sources, readers = self._inside_scan(eqn, body)
         elif op is ops.while_ or (op is ops.cond and not self.is_constant(eqn.invars[0])):
@@ -124,7 +122,7 @@ class Flow:
             sources = list(map(self._passed, eqn.invars))
             readers = list(map(self.readers, eqn.outvars))
         else:
-            return Boundary.unknown(body)
+            return None
         return Boundary((*[Source(STORED, True)] * len(body.constvars), *sources), tuple(readers))
 
     def _passed(self, atom: Atom) -> Source:

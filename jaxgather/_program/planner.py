@@ -1,21 +1,25 @@
 """Plans a program: rewrites it where a kernel would gain, and notes each site's surroundings.
 
-Tracing does not know the platform, so lowering makes the final choice. It applies that platform's
-cost rule to the notes, and where XLA wins it emits XLA's own operation again.
+Lowering makes the final choice. It applies its platform's cost rule to the notes, and where XLA
+wins it emits XLA's own operation again. `devices/` decides which rewrites a GPU or a TPU gets.
 """
 
 import dataclasses
+import enum
 import functools
+import math
 import weakref
-from collections.abc import Sequence
-from typing import Protocol, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ops
 from jaxgather._core.dtypes import x64_if_needed
+from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import choice
 from jaxgather._program import inlining
 from jaxgather._program.binding import types_in
@@ -28,7 +32,7 @@ from jaxgather._program.draft import Draft, Rule
 from jaxgather._program.flow import Boundary, Flow
 from jaxgather._program.form import indices, matches, select, simplify
 from jaxgather._program.graph import Graph, applied
-from jaxgather._program.hoisting import moves, tables
+from jaxgather._program.hoisting import distinct, moves, tables
 from jaxgather._program.memo import planning
 from jaxgather._program.rules import casts, gradients, libraries, loops
 from jaxgather._program.sites import Atom, Site, as_site, needs_accurate_sums, site_of
@@ -63,8 +67,26 @@ RULES: tuple[Rule, ...] = (
 )
 
 
+class Caution(enum.Enum):
+    """What a plan leaves out. All but the first are for devices."""
+
+    NONE = enum.auto()
+    ANY_HOIST = enum.auto()  # only what no device has a kernel for
+    NO_CROWDED_HOISTS = enum.auto()
+    NO_HOISTS = enum.auto()
+    NO_RULES = enum.auto()
+
+
+def suits_devices(job: Job) -> bool:
+    """Whether a device may get this fused job. XLA takes more passes over a fused max or min."""
+    return job.access.reducer == SUM and job.access.match is None
+
+
 class Judge(Protocol):
     """Decides in place of the cost rule. `autotune` has one."""
+
+    @property
+    def platform(self) -> str: ...
 
     def verdict(self, site: Site) -> tuple[str, str] | None:
         """A platform and the kernel to run there, or None to leave it to the cost rule."""
@@ -77,6 +99,9 @@ class Planner:
     options: Options = Options()  # noqa: RUF009 (immutable)
     judge: Judge | None = None
     only_for_rounding: bool = False  # skip each level where JAX already rounds as we promise
+    caution: Caution = Caution.NONE
+    # Plans an inner program as a whole of its own, since its surroundings say nothing about it.
+    plan_apart: Callable[[Any, Boundary], Any] = lambda jaxpr, _: jaxpr
 
     # JAX caches compilations by the identity of a jaxpr, so each is planned once for each boundary,
     # and the result lives as long as the original. None means that nothing changed: an entry that
@@ -97,13 +122,14 @@ class Planner:
     @planning()
     def _plan_each(self, jaxpr: Jaxpr) -> Jaxpr | None:
         def whole(inner: AnyJaxpr) -> AnyJaxpr:
-            return self.planned(inner, Boundary.around(open_jaxpr(inner), STORED, Reader.MEMORY))
+            boundary = Boundary.around(open_jaxpr(inner), STORED, Reader.MEMORY)
+            return self.plan_apart(inner, boundary)
 
         flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, Boundary.around(jaxpr, STORED, Reader.MEMORY))
         eqns = [
             with_inner_rewritten(eqn, whole)
             if eqn.primitive is ops.jit
-            else self._entered(as_site(eqn), flow)
+            else self._entered(as_site(eqn), flow, is_apart=True)
             for eqn in jaxpr.eqns
         ]
         return None if _are_same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
@@ -141,11 +167,15 @@ class Planner:
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: list[Atom], boundary: Boundary
     ) -> Draft:
         """Applies `RULES` and undoes what gains nothing. `eqns` and `results` replace `jaxpr`'s."""
-        expand = functools.partial(libraries.expand, boundary.platforms)
+        caution = self.caution
+        expand = functools.partial(libraries.expand, caution is not Caution.NONE)
+        crowded_rows = {Caution.NONE: math.inf, Caution.ANY_HOIST: distinct.MOST_COMPARED_ROWS}
         draft = tables.Tables(
             Graph(eqns, results),
             results,
-            (expand, *RULES),
+            (expand,) if caution is Caution.NO_RULES else (expand, *RULES),
+            hoists=caution is not Caution.NO_HOISTS,
+            most_crowded_rows=crowded_rows.get(caution, 0),
             bounds_memory=self.options.bounds_memory,
         )
         while draft.undo_trials(None) or draft.undo_trials(
@@ -154,16 +184,22 @@ class Planner:
             pass
         return draft
 
-    def _entered(self, eqn: JaxprEqn, flow: Flow) -> JaxprEqn:
-        return with_inner_rewritten(
-            eqn, lambda inner: self.planned(inner, flow.inside(eqn, open_jaxpr(inner)))
-        )
+    def _entered(self, eqn: JaxprEqn, flow: Flow, is_apart: bool = False) -> JaxprEqn:
+        def planned(inner: AnyJaxpr) -> AnyJaxpr:
+            boundary = flow.inside(eqn, body := open_jaxpr(inner))
+            if boundary is None or is_apart:
+                return self.plan_apart(inner, boundary or Boundary.unknown(body))
+            return self.planned(inner, boundary)
+
+        return with_inner_rewritten(eqn, planned)
 
     def _why_no_gain(self, flow: Flow, eqn: JaxprEqn, needs_kernel: bool) -> str | None:
         if not flow.knows(eqn.outvars[0]) or (site := _with_surroundings(eqn, flow)) is None:
             return None
         if site.job.only_copies and site.job.notes.readers == Reader.PART:
             return "only a part of it is read"
+        if self.caution is not Caution.NONE and needs_kernel and not suits_devices(site.job):
+            return "only a CPU gains by fusing it"
         return "no kernel would gain" if needs_kernel and not self._may_gain(site) else None
 
     def _may_gain(self, site: Site) -> bool:

@@ -22,7 +22,7 @@ class TracedCall(Generic[Result]):
 
     def __init__(self, fn: Callable[..., Result], arrays: Sequence[object] = ()) -> None:
         def flat(*tracers: jax.Array) -> list[jax.Array]:
-            self._result: Leaves[Result] = Leaves(fn(*tracers), _is_traced_here)
+            self._result: Leaves[Result] = Leaves(fn(*tracers), _compat.is_traced_here)
             for part in (self._result.structure, *self._result.others):
                 _refuse_hidden_tracer(part)
             outputs, self._result.arrays = self._result.arrays, []
@@ -36,17 +36,13 @@ class TracedCall(Generic[Result]):
         return self._result.merge(run_program(jaxpr, self._arrays))
 
 
-def _is_traced_here(value: object) -> bool:
-    return isinstance(value, _compat.Tracer) and _compat.is_of_current_trace(value)
-
-
 def _refuse_hidden_tracer(root: object) -> None:
     """Raises if `root` holds a tracer, which would leak: the user gets `root` as it is."""
     waiting = [root]
     seen: dict[int, object] = {}  # keeps the objects alive, so that no id is reused
     while waiting:
         value = waiting.pop()
-        if _is_traced_here(value):
+        if _compat.is_traced_here(value):
             is_static_field = isinstance(root, jax.tree_util.PyTreeDef)
             holder = "a static field" if is_static_field else f"a {type(root).__name__}"
             raise TypeError(

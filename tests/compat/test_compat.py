@@ -267,7 +267,7 @@ def test_dynamic_slices():
 
 def test_a_tracer_knows_its_trace():
     def outer(x):
-        jax.make_jaxpr(lambda y: seen.extend(map(_compat.is_of_current_trace, (x, y))))(1)
+        jax.make_jaxpr(lambda y: seen.extend(map(_compat.is_traced_here, (x, y))))(1)
 
     seen = []
     jax.make_jaxpr(outer)(1)

@@ -188,7 +188,7 @@ def test_chunk_bytes_must_be_positive(value, error):
 def test_an_h100_needs_a_tenth_of_the_memory_and_is_left_alone_by_default(name, use):
     def for_h100(change):
         fn, args = USES[use](change, ALL[name]), abstract(4_000_037, 16_000)
-        return h100.compile_for(fn, *args, flags={"xla_gpu_autotune_level": 0})
+        return h100.compile_for(fn, *args)
 
     def given(chunk_bytes):
         return for_h100(functools.partial(jg.accelerate, chunk_bytes=chunk_bytes))

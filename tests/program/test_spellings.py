@@ -89,10 +89,7 @@ def test_so_does_an_h100_and_it_needs_less_memory(name, use):
         flops(jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))) for fn in programs
     )
     assert ours < plain / 3
-    ours, plain = (
-        h100.compile_for(fn, *args, flags={"xla_gpu_autotune_level": 0}).memory_analysis()
-        for fn in programs
-    )
+    ours, plain = (h100.compile_for(fn, *args).memory_analysis() for fn in programs)
     assert ours.temp_size_in_bytes < plain.temp_size_in_bytes
 
 

@@ -123,6 +123,9 @@ class Lifetimes:
                 if isinstance(atom, Var):
                     uses[atom] = _joined(uses.get(atom), (onward if is_view else kind, end, fusion))
 
+    def is_stored(self, var: Var) -> bool:
+        return var in self._spans
+
     @property
     def peak(self) -> int:
         return self.memory(self._spans).peak

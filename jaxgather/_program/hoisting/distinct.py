@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from jaxgather._backends import places
+from jaxgather._backends.cuda_costs import CROWDED
 from jaxgather._core import primitives
 from jaxgather._core.access import Access, Axis, Output, Shape, geometry_of
 from jaxgather._core.inputs import Inputs
@@ -28,6 +29,8 @@ from jaxgather._program.sites import Site, type_of
 
 T = TypeVar("T")
 Axes = tuple[int, ...]  # for each axis of an index, the axis of some array that it runs along
+COUNT = "a count for each row"
+MOST_COMPARED_ROWS = 128  # a device counts the slots of so few rows by comparing each with each
 
 
 class Index(NamedTuple):
@@ -46,6 +49,11 @@ class Index(NamedTuple):
     def slots(self) -> int:
         """The number of slots that read one table."""
         return math.prod(self.slot_axes(self.shape))
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a device's atomic additions for its slots would mostly wait for each other."""
+        return self.slots > CROWDED * self.rows
 
     def slot_axes(self, axes: Sequence[T]) -> list[T]:
         return [axis for axis, is_paired in zip(axes, self.paired, strict=True) if not is_paired]
@@ -100,18 +108,31 @@ class Distinct(NamedTuple, Generic[T]):
     indices: T
 
 
-def distinct(index: Index, array: jax.Array) -> Distinct[jax.Array]:
+def distinct(index: Index, by_comparing: bool, array: jax.Array) -> Distinct[jax.Array]:
     int32, rows, axes = np.dtype(np.int32), index.rows, tuple(range(len(index.shape)))
     (job, _), slot_axes = index.job("table", int32, index.shape, axes), index.slot_axes(axes)
     wrapping = dataclasses.replace(job.access, wrap_negative_indices=index.wraps)
     start = places.start_of(wrapping, array.reshape(index.shape), jnp.asarray(rows, int32))
     # XLA would take seconds to count constant indices while it compiles.
     at = lax.optimization_barrier(jnp.where(start < 0, rows + 1, jnp.minimum(start, rows)))
-    job = job.with_notes(is_fused=True).with_fused("a count for each row")
-    counts = primitives.bind(job, Inputs(indices=(at[..., None],), dense=jnp.ones_like(at)))
+    if by_comparing:
+        shape = (*at.shape, rows + 2)
+        are_equal = at[..., None] == lax.broadcasted_iota(int32, shape, at.ndim)
+        counts = are_equal.sum(slot_axes, int32, keepdims=True).swapaxes(slot_axes[0], -1)[..., 0]
+    else:
+        job = job.with_notes(is_fused=True).with_fused(COUNT)
+        counts = primitives.bind(job, Inputs(indices=(at[..., None],), dense=jnp.ones_like(at)))
     first = at[tuple(slice(1) if d in slot_axes else slice(None) for d in axes)]
     own = jnp.where(counts > 0, lax.broadcasted_iota(int32, counts.shape, slot_axes[0]), first)
     return Distinct(at, counts, jnp.where(own > rows, -1, own))
+
+
+def slots_per_row(job: Job) -> float:
+    """How crowded the hoisted table is whose slots `job` counts. It is 0 for any other job."""
+    if COUNT not in job.notes.fused:
+        return 0
+    bins = job.access.table_shape[job.access.indexed[0]]
+    return job.access.density * bins / max(bins - 2, 1)
 
 
 def job_on_bins(site: Site, index: Index, axes: Axes) -> tuple[Job, list[int | None]]:

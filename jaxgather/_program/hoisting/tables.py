@@ -87,9 +87,12 @@ class Tables(Draft):
         rules: Sequence[Rule],
         *,
         hoists: bool = True,
+        most_crowded_rows: float = math.inf,
         bounds_memory: bool = False,
     ) -> None:
+        """With a limit on the rows of a crowded table, its slots are counted with no scatter."""
         self._hoists, self.bounds_memory = hoists, bounds_memory
+        self._most_crowded_rows = most_crowded_rows
         self._per_index: dict[Atom, PerIndex] = {}
         self._tables: dict[Atom, Atom] = {}
         self._lookups: dict[Atom, Site] = {}
@@ -112,6 +115,8 @@ class Tables(Draft):
         if any(each.bins is found[0].array for each in self._distinct.values()):
             return None
         index, mesh = found[0], type_of(found[0].array).sharding.mesh
+        if index.is_crowded and index.rows > self._most_crowded_rows:
+            return None
         row_bytes = site.job.access.gathered_size * site.job.dtype.itemsize / math.prod(index.shape)
         if self.bounds_memory and row_bytes < LEAST_SAVED_BYTES:
             return None
@@ -163,7 +168,8 @@ class Tables(Draft):
 
     def distinct(self, index: Index, at: JaxprEqn) -> Distinct[Atom]:
         if index not in self._distinct:
-            made = self.emit(at, functools.partial(distinct, index), [index.array])
+            by_comparing = index.is_crowded and self._most_crowded_rows < math.inf
+            made = self.emit(at, functools.partial(distinct, index, by_comparing), [index.array])
             self._distinct[index] = Distinct(*made)
         return self._distinct[index]
 

@@ -7,35 +7,37 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._api.reduce import gather_reduce
-from jaxgather._backends.platforms import GPUS
+from jaxgather._backends import determinism
 from jaxgather._compat import ops
+from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.notes import Checked
-from jaxgather._program.binding import bind_equation
 from jaxgather._program.graph import Graph, Rewrite, applied, live, program_of
 from jaxgather._program.sites import as_site, site_of, type_of
 
 
-def expand(platforms: tuple[str, ...] | None, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    """Expands a library primitive into plain operations. `platforms` come from the `Boundary`."""
+def is_expanded_on_devices(eqn: JaxprEqn) -> bool:
+    """A device keeps JAX's own product, unless that breaks a promise on sums."""
+    if not _compat.can_expand(eqn.primitive) or _compat.uses_cusparse(eqn.primitive):
+        return False
+    dtype = type_of(eqn.outvars[0]).dtype
+    return determinism.is_asked_for() or sum_dtype(dtype) != dtype
+
+
+def expand(is_for_devices: bool, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """Expands a library primitive into plain operations."""
     op = eqn.primitive
     expansion = _compat.expansion_of(op)
-    if expansion is None or (
-        _compat.uses_cusparse(op) and not set(GPUS).isdisjoint(platforms or ())
-    ):
+    if expansion is None or (is_for_devices and not is_expanded_on_devices(eqn)):
         return None
-
-    is_off_gpu = platforms is not None or not _compat.uses_cusparse(op)
-    follows_offsets = is_off_gpu and _is_plain_csr_product(eqn)
+    # `gather_reduce` promises repeatable sums, which cost a device more.
+    may_repeat = not is_for_devices or determinism.is_asked_for()
+    follows_offsets = may_repeat and _is_plain_csr_product(eqn)
 
     def expanded(*args: jax.Array) -> jax.Array:
         if follows_offsets:
             data, columns, offsets, table = args
             return gather_reduce(table, columns, data, offsets=offsets)
-        if is_off_gpu:
-            return expansion(*args, **eqn.params)
-        # Each branch is planned later, and this rule then runs again, knowing its platforms.
-        branches = {key: lambda *x: bind_equation(eqn, x)[0] for key in (*GPUS, "default")}
-        return lax.platform_dependent(*args, **branches)
+        return expansion(*args, **eqn.params)
 
     if (rewrite := graph.rewrite(eqn, expanded, eqn.invars)) is None:
         return None

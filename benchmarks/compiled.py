@@ -1,0 +1,82 @@
+"""Compiles every whole program for an H100, with jaxgather and without. It needs no GPU.
+
+python -m benchmarks.compiled [GROUP or part of a name ...] [--out FILE]
+"""
+
+import argparse
+from pathlib import Path
+
+import jax
+
+from benchmarks import h100, program_sweep, programs, runs
+from benchmarks.h100 import Work
+from benchmarks.workloads import Workload
+
+SCALE = 16  # as on a GPU
+# More than this many atomic updates for each element of a table outlast a kernel's launch.
+CROWDED = 1024
+# XLA fuses and lays out the same operations a little differently if they come in another order.
+SLACK, SLACK_BYTES = 1.02, 64 << 10
+
+
+def groups(seed: int = 0) -> dict[str, list[Workload]]:
+    found = {name: works for name, works in programs.groups(SCALE).items() if name != "eager"}
+    return found | {"sweep-programs": program_sweep.workloads(SCALE, seed)}
+
+
+def compare(work: Workload) -> tuple[Work, Work]:
+    """What ours does, and what plain JAX's does."""
+    with jax.enable_x64(work.x64):
+        args = work.inputs() if work.needs_values else jax.eval_shape(work.inputs)
+        ours, plain = (
+            h100.work_of(h100.compile_for(fn, *args, donate_argnums=(0,) * work.carries))
+            for fn in (work.ours, work.plain[0])
+        )
+    return ours, plain
+
+
+def added(ours: Work, plain: Work) -> list[str]:
+    """The ways in which ours is worse."""
+    ways = {
+        "contended atomics": ours.contention > max(plain.contention, CROWDED),
+        "an unrepeatable sum": ours.unordered_sums and not plain.unordered_sums,
+        "a sort": ours.sorts > plain.sorts,
+        "traffic": ours.traffic > SLACK * plain.traffic + SLACK_BYTES,
+        "memory": ours.temporary_bytes > SLACK * plain.temporary_bytes + SLACK_BYTES,
+    }
+    return [way for way, is_so in ways.items() if is_so]
+
+
+def _sizes(work: Work) -> str:
+    return f"{work.traffic / 1e6:.0f} MB moved, {work.temporary_bytes / 2**20:.0f} MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("only", nargs="*", help="groups, or parts of workloads' names")
+    parser.add_argument("--seed", type=int, default=0, help="of the random programs")
+    parser.add_argument("--out", type=Path, default=Path("results/h100.json"))
+    given = parser.parse_args()
+    run = runs.Run(
+        commit=runs.commit(),
+        command="python -m benchmarks.compiled",
+        hardware="NVIDIA H100, compiled and not timed",
+        versions=runs.versions("jax"),
+        scale=SCALE,
+        groups={},
+    )
+    given.out.parent.mkdir(parents=True, exist_ok=True)
+    for group, works in groups(given.seed).items():
+        for work in works:
+            if given.only and not any(x == group or x in work.name for x in given.only):
+                continue
+            ours, plain = compare(work)
+            row = {"name": work.name, "ours": ours._asdict(), "jax": plain._asdict()}
+            run["groups"].setdefault(group, []).append(row | {"added": added(ours, plain)})
+            line = f"{group:14} {work.name}: {_sizes(plain)} -> {_sizes(ours)}"
+            print(line, *added(ours, plain), sep="; adds ", flush=True)
+            runs.write(run, given.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Chooses the plan for devices: the boldest one that is no worse there than the original.
+
+A gradient turns each hoisted lookup into atomic additions, which the original may not need. So
+where hoisting is possible, the choice is made again when the program is differentiated.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxgather import _compat
+from jaxgather._backends import determinism
+from jaxgather._backends.cuda_costs import CROWDED
+from jaxgather._program.binding import run_program
+from jaxgather._program.chunks.primitive import chosen, merged
+from jaxgather._program.devices.branches import as_function, with_branches_taken
+from jaxgather._program.devices.load import Load, load_of
+from jaxgather._program.graph import on_arguments, traced_at
+from jaxgather._program.hoisting.distinct import slots_per_row
+from jaxgather._program.planner import Caution, suits_devices
+from jaxgather._program.sites import site_of
+
+
+class DeviceChoice:
+    def __init__(
+        self,
+        original: Jaxpr,
+        cpu_plan: Jaxpr,
+        plan_with: Callable[[Caution, Jaxpr], Jaxpr],
+        may_share: bool,
+    ) -> None:
+        """`may_share` says whether `cpu_plan` can run on a device at all."""
+        # A copy, since the plan holds this object, and must not keep its key in the cache alive.
+        self._original = original.replace()
+        self._cpu_plan, self._plan_with = cpu_plan, plan_with
+        sites = filter(None, map(site_of, _nested(with_branches_taken(cpu_plan, on_cpu=False))))
+        fused = [site.job for site in sites if site.job.notes.is_fused]
+        crowding = max(map(slots_per_row, fused), default=0)
+        self._fuses, self._hoists, self._is_crowded = bool(fused), crowding > 0, crowding > CROWDED
+        has_library = any(_compat.can_expand(eqn.primitive) for eqn in _nested(original))
+        self._may_share = may_share and not has_library and all(map(suits_devices, fused))
+
+    def plan(self) -> Jaxpr | None:
+        """The plan, or None if the CPU's serves."""
+        if self._may_share and not self._fuses:
+            return None
+        plain = load_of(self._original)
+        plan = self._best(plain, ())
+        if plan is self._cpu_plan and (plain.is_unordered or not self._hoists):
+            return None
+        return self._choosing_again(plan) if self._hoists else plan
+
+    def _best(self, plain: Load, are_perturbed: Sequence[bool]) -> Jaxpr:
+        for plan in self._candidates(plain, any(are_perturbed)):
+            load = load_of(with_branches_taken(plan, on_cpu=False), are_perturbed)
+            if load.is_no_worse_than(plain):
+                return plan
+        return self._plan_with(Caution.NO_RULES, self._original)
+
+    def _candidates(self, plain: Load, is_differentiated: bool) -> Iterator[Jaxpr]:
+        """The plans from the boldest down, without those that cannot differ from an earlier one."""
+        may_scatter = plain.is_unordered or determinism.is_asked_for()
+        hoists = self._hoists and (may_scatter or not is_differentiated)
+        shares = self._may_share and not self._is_crowded and hoists == self._hoists
+        if shares:
+            yield self._cpu_plan
+        if hoists and self._is_crowded and not is_differentiated:
+            yield self._plan_with(Caution.ANY_HOIST, self._original)
+        if hoists and not shares:
+            yield self._plan_with(Caution.NO_CROWDED_HOISTS, self._original)
+        if self._hoists or not shares:
+            yield self._plan_with(Caution.NO_HOISTS, self._original)
+
+    def _choosing_again(self, plan: Jaxpr) -> Jaxpr:
+        """`plan`, with a derivative that is that of the best plan for the perturbed inputs."""
+        run = jax.custom_jvp(lambda *args: run_program(as_function(plan), args))
+        run.defjvp(self._jvp, symbolic_zeros=True)
+        first, inputs = self._original.eqns[0], [*plan.constvars, *plan.invars]
+        at = first.replace(ctx=_compat.without_attributes(first.ctx))
+        eqns, results = on_arguments(traced_at(at, run, inputs), inputs)
+        return plan.replace(eqns=eqns, outvars=results, debug_info=plan.debug_info)
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        flags = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+        plan = as_function(self._best(load_of(self._original, flags), flags))
+        fixed, have_tangents = chosen(primals, [not flag for flag in flags]), list[bool]()
+
+        def run(*perturbed: jax.Array) -> list[jax.Array]:
+            results = run_program(plan, merged(flags, perturbed, fixed))
+            have_tangents.extend(map(_compat.is_traced_here, results))
+            return results
+
+        results, made = jax.jvp(run, chosen(primals, flags), chosen(tangents, flags))
+        # An array of zeros would become NaN where the caller's derivative is infinite.
+        return results, [
+            tangent if has else zero_from_primal(result, symbolic_zeros=True)
+            for result, tangent, has in zip(results, made, have_tangents, strict=True)
+        ]
+
+
+def _nested(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> Iterator[JaxprEqn]:
+    seen = set() if seen is None else seen
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            if inner not in seen:
+                seen.add(inner)
+                yield from _nested(inner, seen)

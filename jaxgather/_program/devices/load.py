@@ -1,0 +1,134 @@
+"""Estimates what a program asks of a GPU, so that a plan can be held against the original."""
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+
+from jaxgather import _compat
+from jaxgather._backends import determinism
+from jaxgather._backends.cuda_costs import CROWDED, CudaCosts
+from jaxgather._compat import ops
+from jaxgather._core.job import Job
+from jaxgather._program.chunks.measures import Lifetimes, bytes_of
+from jaxgather._program.graph import live, renamed
+from jaxgather._program.regions.elementwise import is_elementwise
+from jaxgather._program.regions.flatten import flattened
+from jaxgather._program.rules import libraries
+from jaxgather._program.sites import as_site, site_of, type_of
+from jaxgather._program.work import arithmetic
+
+LAUNCH_BYTES = 1 << 20  # a GPU moves about this much in the time that it takes to start a kernel
+
+
+class Load(NamedTuple):
+    traffic: float = 0  # in bytes, if each kernel reads its operands and writes its results once
+    kernels: float = 0
+    memory: float = 0  # the peak of the temporary values
+    waits: float = 0  # the atomic additions to crowded tables that must follow one another
+    is_unordered: bool = False  # it adds floats atomically, so two runs may differ
+
+    def is_no_worse_than(self, other: "Load") -> bool:
+        extra_launches = max(self.kernels - other.kernels, 0)
+        return (
+            self.traffic + LAUNCH_BYTES * extra_launches <= other.traffic
+            and self.memory <= other.memory
+            and self.waits <= other.waits
+            and self.is_unordered <= other.is_unordered
+        )
+
+
+_UNLIMITED = Load(math.inf, 0, math.inf, math.inf, True)
+
+
+def load_of(jaxpr: Jaxpr, are_perturbed: Sequence[bool] = ()) -> Load:
+    """The load of `jaxpr`, whose gradient is taken for the inputs that `are_perturbed`.
+
+    Of a gradient, only two things count: the values that are stored for it, and whether it
+    scatters.
+    """
+    eqns, names = flattened(live(jaxpr.eqns, jaxpr.outvars))
+    results = {x for x in renamed(names, jaxpr.outvars) if isinstance(x, Var)}
+    eqns = list(map(as_site, live(eqns, list(results))))
+    if any(map(libraries.is_expanded_on_devices, eqns)):
+        return _UNLIMITED  # it is expanded to keep a promise, whatever that takes
+    inputs = itertools.compress([*jaxpr.constvars, *jaxpr.invars], are_perturbed)
+    perturbed = _perturbed(eqns, set(inputs))
+    residuals = {eqn.outvars[0] for eqn in eqns if _is_residual(eqn, perturbed)}
+    lifetimes = Lifetimes(eqns, CudaCosts.stores_for, results | residuals)
+    parts = [part for eqn in eqns for part in _inner_loads(eqn, perturbed)]
+    made = (var for eqn in eqns for var in eqn.outvars if var not in results)
+    return Load(
+        _traffic(eqns, lifetimes) + sum(map(bytes_of, residuals)) + sum(x.traffic for x in parts),
+        lifetimes.fusions + sum(x.kernels for x in parts),
+        lifetimes.memory(made).peak + max((x.memory for x in parts), default=0),
+        sum(x.waits for x in parts),
+        any(x.is_unordered for x in parts),
+    )
+
+
+def _perturbed(eqns: Sequence[JaxprEqn], found: set[Var]) -> set[Var]:
+    for eqn in eqns if found else ():
+        reads_one = any(isinstance(x, Var) and x in found for x in eqn.invars)
+        if reads_one and eqn.primitive is not ops.stop_gradient:
+            found.update(x for x in eqn.outvars if jnp.issubdtype(type_of(x).dtype, jnp.inexact))
+    return found
+
+
+def _is_residual(eqn: JaxprEqn, perturbed: Container[Var]) -> bool:
+    """Whether XLA stores its result for the gradient. It would compute a cheap one again."""
+    is_perturbed = bool(eqn.outvars) and eqn.outvars[0] in perturbed
+    return is_perturbed and is_elementwise(eqn) and arithmetic(eqn) > 0
+
+
+def _traffic(eqns: Sequence[JaxprEqn], lifetimes: Lifetimes) -> int:
+    sources: dict[Var, set[Var]] = {}  # for a value that is not stored: the stored ones it needs
+    total = 0
+    for eqn in eqns:
+        read = set[Var]().union(*(sources.get(x, (x,)) for x in eqn.invars if isinstance(x, Var)))
+        if any(map(lifetimes.is_stored, eqn.outvars)):
+            total += sum(map(bytes_of, (*read, *eqn.outvars)))
+        else:
+            sources.update(dict.fromkeys(eqn.outvars, read))
+    return total
+
+
+def _inner_loads(eqn: JaxprEqn, perturbed: Container[Var]) -> Iterator[Load]:
+    """What `eqn` asks for besides its operands and its results."""
+    flags = [isinstance(x, Var) and x in perturbed for x in eqn.invars]
+    if site := site_of(eqn):
+        table = site.inputs.table
+        yield _load_of_job(site.job, isinstance(table, Var) and table in perturbed)
+    elif eqn.primitive is ops.scatter_sub:
+        yield Load(is_unordered=not eqn.params["unique_indices"])
+    elif eqn.primitive in _compat.CONSTRUCTS:
+        steps = eqn.params["length"] if eqn.primitive is ops.scan else 1
+        steps = steps if isinstance(steps, int) else 1
+        for body in jaxprs_in_params(eqn.params):
+            count = len(body.constvars) + len(body.invars)  # its inputs are the last operands
+            load = load_of(body, flags[len(flags) - count :] if count <= len(flags) else ())
+            yield load._replace(
+                traffic=steps * load.traffic, kernels=steps * load.kernels, waits=steps * load.waits
+            )
+
+
+def _load_of_job(job: Job, is_table_perturbed: bool) -> Load:
+    access = job.access
+    if not access.is_static or access.is_empty:
+        return Load()
+    densities = [access.density] * (job.output == "table" and access.may_collide)
+    if job.output == "dense" and access.segments and access.segments.count > 1:
+        densities.append(access.bag_size / access.segments.count)
+    adds_atomically = (job.adds_floats and densities) or (is_table_perturbed and access.may_collide)
+    is_ordered = access.is_repeatable or determinism.is_asked_for()
+    rows = access.gathered_size * job.dtype.itemsize * bool(job.notes.contraction)
+    return Load(
+        traffic=2 * rows,
+        kernels=bool(rows),
+        memory=rows,
+        waits=sum(x for x in densities if x > CROWDED and not (job.adds_floats and is_ordered)),
+        is_unordered=bool(adds_atomically) and not is_ordered,
+    )

@@ -1,0 +1,73 @@
+"""Plans a whole program for every platform, since tracing cannot know where it will run."""
+
+import dataclasses
+import weakref
+from typing import Any, cast
+
+import jax
+from jax.extend.core import Jaxpr
+
+from jaxgather._program.constructs import AnyJaxpr, open_jaxpr
+from jaxgather._program.devices import branches
+from jaxgather._program.devices.choice import DeviceChoice
+from jaxgather._program.flow import Boundary
+from jaxgather._program.memo import planning
+from jaxgather._program.planner import Caution, Planner
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plans:
+    settings: Planner
+    on_cpu: bool | None = None  # where the program runs, if that is known
+
+    # As in `Planner`, None stands for a program that did not change.
+    _done: weakref.WeakKeyDictionary[object, dict[Boundary | None, Any]] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    _planners: dict[Caution, Planner] = dataclasses.field(default_factory=dict)
+
+    def planned(self, jaxpr: AnyJaxpr, boundary: Boundary | None) -> AnyJaxpr:
+        """The rewritten `jaxpr`. With no `boundary`, its equations will run eagerly, one by one."""
+        if boundary is None:
+            return self.planner(Caution.NONE).planned(jaxpr, None)
+        done = self._done.setdefault(jaxpr, {})
+        if boundary not in done:
+            body = open_jaxpr(jaxpr)
+            new = self._plan(body, boundary)
+            done[boundary] = None
+            if new is not body:
+                done[boundary] = new if body is jaxpr else jaxpr.replace(jaxpr=new)
+        return cast(AnyJaxpr, done[boundary] or jaxpr)
+
+    def planner(self, caution: Caution) -> Planner:
+        if caution not in self._planners:
+            judge = self.settings.judge
+            is_judged = judge is not None and (judge.platform == "cpu") == (caution is Caution.NONE)
+            self._planners[caution] = dataclasses.replace(
+                self.settings,
+                caution=caution,
+                judge=judge if is_judged else None,
+                plan_apart=self.planned,
+            )
+        return self._planners[caution]
+
+    @planning()
+    def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr:
+        on_cpu = self.on_cpu
+        if on_cpu is None and not branches.can_join(jaxpr):
+            on_cpu = jax.default_backend() == "cpu"
+        original = branches.with_branches_taken(jaxpr, on_cpu=True)
+        cpu_plan = self.planner(Caution.NONE).planned(original, boundary)
+        if on_cpu:
+            return cpu_plan
+        judge = self.settings.judge
+        choice = DeviceChoice(
+            branches.with_branches_taken(jaxpr, on_cpu=False),
+            cpu_plan,
+            lambda caution, program: self.planner(caution).planned(program, boundary),
+            may_share=original is jaxpr and (judge is None or judge.platform == "cpu"),
+        )
+        device_plan = choice.plan()
+        if device_plan is None:
+            return cpu_plan
+        return device_plan if on_cpu is False else branches.joined(jaxpr, cpu_plan, device_plan)

@@ -107,7 +107,7 @@ class Planner:
     # and the result lives as long as the original. None means that nothing changed: an entry that
     # held its own key would never be freed.
     _done: weakref.WeakKeyDictionary[object, dict[Boundary | None, Jaxpr | ClosedJaxpr | None]] = (
-        dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+        dataclasses.field(default_factory=weakref.WeakKeyDictionary, init=False)
     )
 
     def planned(self, jaxpr: AnyJaxpr, boundary: Boundary | None) -> AnyJaxpr:

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -71,7 +71,7 @@ class Memory(NamedTuple):
     total: int
 
 
-class _Habits(NamedTuple):
+class Habits(NamedTuple):
     """How XLA treats an equation, whatever surrounds it."""
 
     is_view: bool
@@ -81,9 +81,9 @@ class _Habits(NamedTuple):
 
 
 @per_kind
-def _habits(eqn: JaxprEqn) -> _Habits:
+def usual_habits(eqn: JaxprEqn) -> Habits:
     is_lookup = eqn.primitive is ops.gather or site_of(eqn) is not None
-    return _Habits(
+    return Habits(
         flow.is_view(eqn),
         flow.stores_result(eqn),
         is_lookup or (eqn.primitive in ELEMENTWISE and arithmetic(eqn) > 0),
@@ -98,7 +98,11 @@ class Lifetimes:
     """Which values XLA stores if `eqns` run in order, and from which equation to which."""
 
     def __init__(
-        self, eqns: Sequence[JaxprEqn], stores_for: Reader, results: Iterable[Var] = ()
+        self,
+        eqns: Sequence[JaxprEqn],
+        stores_for: Reader,
+        results: Iterable[Var] = (),
+        habits: Callable[[JaxprEqn], Habits] = usual_habits,
     ) -> None:
         """Any `results` are stored, and live to the end."""
         self.fusions = 0  # the operations that XLA runs, each of which stores one value
@@ -112,7 +116,7 @@ class Lifetimes:
             for var in eqn.outvars:
                 use = _joined(use, uses[var]) if var in uses else use
             onward, end, fusion = use or (0, n, n)
-            is_view, stores_result, is_never_repeated, reads = _habits(eqn)
+            is_view, stores_result, is_never_repeated, reads = habits(eqn)
             is_shared = fusion == _SEVERAL and is_never_repeated
             if not is_view and (is_shared or stores_result or onward & storing):
                 for var in eqn.outvars:

@@ -56,7 +56,7 @@ class DeviceChoice:
     def _best(self, plain: Load, are_perturbed: Sequence[bool]) -> Jaxpr:
         for plan in self._candidates(plain, any(are_perturbed)):
             load = load_of(with_branches_taken(plan, on_cpu=False), are_perturbed)
-            if load.is_no_worse_than(plain):
+            if load.is_no_worse_than(plain, must_save=self._hoists or plan is not self._cpu_plan):
                 return plan
         return self._plan_with(Caution.NO_RULES, self._original)
 

@@ -10,18 +10,19 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxgather import _compat
 from jaxgather._backends import determinism
-from jaxgather._backends.cuda_costs import CROWDED, CudaCosts
+from jaxgather._backends.cuda_costs import CROWDED
 from jaxgather._compat import ops
 from jaxgather._core.job import Job
+from jaxgather._core.reducers import REDUCERS
 from jaxgather._program.chunks.measures import Lifetimes, bytes_of
-from jaxgather._program.graph import live, renamed
-from jaxgather._program.regions.elementwise import is_elementwise
+from jaxgather._program.devices import storage
+from jaxgather._program.graph import Graph, live, renamed
 from jaxgather._program.regions.flatten import flattened
 from jaxgather._program.rules import libraries
 from jaxgather._program.sites import as_site, site_of, type_of
-from jaxgather._program.work import arithmetic
 
 LAUNCH_BYTES = 1 << 20  # a GPU moves about this much in the time that it takes to start a kernel
+LEAST_SAVING = 0.1  # of the traffic; a smaller one may be an error of the estimate
 
 
 class Load(NamedTuple):
@@ -30,11 +31,14 @@ class Load(NamedTuple):
     memory: float = 0  # the peak of the temporary values
     waits: float = 0  # the atomic additions to crowded tables that must follow one another
     is_unordered: bool = False  # it adds floats atomically, so two runs may differ
+    looked_up: float = 0  # in elements, each of which a gradient would scatter
 
-    def is_no_worse_than(self, other: "Load") -> bool:
+    def is_no_worse_than(self, other: "Load", must_save: bool) -> bool:
         extra_launches = max(self.kernels - other.kernels, 0)
+        saving = other.traffic * (1 - LEAST_SAVING)
         return (
-            self.traffic + LAUNCH_BYTES * extra_launches <= other.traffic
+            self.traffic + LAUNCH_BYTES * extra_launches <= (saving if must_save else other.traffic)
+            and (self.looked_up <= other.looked_up or self.traffic <= saving)
             and self.memory <= other.memory
             and self.waits <= other.waits
             and self.is_unordered <= other.is_unordered
@@ -52,21 +56,25 @@ def load_of(jaxpr: Jaxpr, are_perturbed: Sequence[bool] = ()) -> Load:
     """
     eqns, names = flattened(live(jaxpr.eqns, jaxpr.outvars))
     results = {x for x in renamed(names, jaxpr.outvars) if isinstance(x, Var)}
-    eqns = list(map(as_site, live(eqns, list(results))))
+    graph = Graph(list(map(as_site, eqns)), list(results))
+    eqns = graph.eqns
     if any(map(libraries.is_expanded_on_devices, eqns)):
         return _UNLIMITED  # it is expanded to keep a promise, whatever that takes
     inputs = itertools.compress([*jaxpr.constvars, *jaxpr.invars], are_perturbed)
     perturbed = _perturbed(eqns, set(inputs))
-    residuals = {eqn.outvars[0] for eqn in eqns if _is_residual(eqn, perturbed)}
-    lifetimes = Lifetimes(eqns, CudaCosts.stores_for, results | residuals)
+    residuals = storage.residuals(graph, perturbed)
+    lifetimes = storage.lifetimes(graph, results | residuals)
     parts = [part for eqn in eqns for part in _inner_loads(eqn, perturbed)]
-    made = (var for eqn in eqns for var in eqn.outvars if var not in results)
+    bases = (site.inputs.base for site in map(site_of, eqns) if site)  # which results replace
+    uncounted = results | {x for x in bases if isinstance(x, Var)}
+    made = (var for eqn in eqns for var in eqn.outvars if var not in uncounted)
     return Load(
         _traffic(eqns, lifetimes) + sum(map(bytes_of, residuals)) + sum(x.traffic for x in parts),
         lifetimes.fusions + sum(x.kernels for x in parts),
         lifetimes.memory(made).peak + max((x.memory for x in parts), default=0),
         sum(x.waits for x in parts),
         any(x.is_unordered for x in parts),
+        sum(x.looked_up for x in parts),
     )
 
 
@@ -78,21 +86,24 @@ def _perturbed(eqns: Sequence[JaxprEqn], found: set[Var]) -> set[Var]:
     return found
 
 
-def _is_residual(eqn: JaxprEqn, perturbed: Container[Var]) -> bool:
-    """Whether XLA stores its result for the gradient. It would compute a cheap one again."""
-    is_perturbed = bool(eqn.outvars) and eqn.outvars[0] in perturbed
-    return is_perturbed and is_elementwise(eqn) and arithmetic(eqn) > 0
-
-
 def _traffic(eqns: Sequence[JaxprEqn], lifetimes: Lifetimes) -> int:
     sources: dict[Var, set[Var]] = {}  # for a value that is not stored: the stored ones it needs
+    depths: dict[Var, int] = {}  # the longest chain of kernels that leads to a stored value
+    shared = set[tuple[int, Var]]()  # XLA merges reductions of one depth that read the same
     total = 0
     for eqn in eqns:
         read = set[Var]().union(*(sources.get(x, (x,)) for x in eqn.invars if isinstance(x, Var)))
-        if any(map(lifetimes.is_stored, eqn.outvars)):
-            total += sum(map(bytes_of, (*read, *eqn.outvars)))
-        else:
+        if not any(map(lifetimes.is_stored, eqn.outvars)):
             sources.update(dict.fromkeys(eqn.outvars, read))
+            continue
+        depth = 1 + max((depths.get(x, 0) for x in read), default=0)
+        depths.update(dict.fromkeys(eqn.outvars, depth))
+        if eqn.primitive in REDUCERS:
+            read = {x for x in read if (depth, x) not in shared}
+            shared.update((depth, x) for x in read)
+        total += sum(map(bytes_of, (*read, *eqn.outvars)))
+        if (site := site_of(eqn)) and site.job.output == "table" and site.inputs.base is None:
+            total += 2 * bytes_of(eqn.outvars[0])  # zeros are written, and then read
     return total
 
 
@@ -124,6 +135,7 @@ def _load_of_job(job: Job, is_table_perturbed: bool) -> Load:
         densities.append(access.bag_size / access.segments.count)
     adds_atomically = (job.adds_floats and densities) or (is_table_perturbed and access.may_collide)
     is_ordered = access.is_repeatable or determinism.is_asked_for()
+    lookups = (job.output != "table") + (job.output != "dense" and access.segments is not None)
     rows = access.gathered_size * job.dtype.itemsize * bool(job.notes.contraction)
     return Load(
         traffic=2 * rows,
@@ -131,4 +143,5 @@ def _load_of_job(job: Job, is_table_perturbed: bool) -> Load:
         memory=rows,
         waits=sum(x for x in densities if x > CROWDED and not (job.adds_floats and is_ordered)),
         is_unordered=bool(adds_atomically) and not is_ordered,
+        looked_up=access.gathered_size * lookups,
     )

@@ -36,9 +36,4 @@ NB_MODULE(_cuda, module) {
   define_module(module, handlers_of<Cuda>(), cuda::candidates);
   module.attr("architectures") = JG_CUDA_ARCHITECTURES;
   module.attr("compiler_version") = CUDART_VERSION;
-  // Zero if there is no driver. The query creates no CUDA context, and so takes no GPU memory.
-  module.def("driver_version", [] {
-    int version = 0;
-    return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
-  });
 }

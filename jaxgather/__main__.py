@@ -3,6 +3,7 @@
 import platform
 import sys
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jaxlib.version
@@ -10,7 +11,8 @@ import numpy as np
 from jax import lax
 
 import jaxgather
-from jaxgather._backends import platforms
+from jaxgather._backends import gpus, platforms, remedies
+from jaxgather._backends.cuda import CudaBackend
 
 
 def _self_check(device: jax.Device) -> bool:
@@ -30,6 +32,16 @@ def _self_check(device: jax.Device) -> bool:
     return all(map(np.array_equal, ours, theirs))
 
 
+def _advise_on_unused_driver(backend: CudaBackend, driver: int) -> None:
+    if driver >= gpus.OLDEST_DRIVER and "cuda" in (jax.config.jax_platforms or "cuda"):
+        print(
+            f"cuda: there is a driver for CUDA {gpus.release(driver)}, but JAX finds no GPU; "
+            f"run: {remedies.install_jax(driver)}"
+        )
+    if problem := backend.problem_on([]):
+        print(f"cuda: {problem}")
+
+
 def main() -> int:
     modules = {"jaxgather": jaxgather, "jax": jax, "jaxlib": jaxlib.version}
     versions = (f"{name} {module.__version__}" for name, module in modules.items())
@@ -41,6 +53,8 @@ def main() -> int:
             device = jax.devices(name)[0]
         except RuntimeError:
             device = None
+        if name == "cuda" and device is None and (driver := gpus.driver_version()):
+            _advise_on_unused_driver(cast(CudaBackend, loaded), driver)
         if backend.problem:
             print(f"{name}: not loaded: {backend.problem}")
             healthy &= device is None

@@ -26,7 +26,7 @@ from tests import emulator
 
 # Asking JAX would start its backends before conftest.py has configured them.
 ON_GPU = os.path.exists("/dev/nvidiactl") and (
-    importlib.util.find_spec("jax_cuda13_plugin") is not None
+    any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
     and os.environ.get("JAX_PLATFORMS") != "cpu"
 )
 CPU = platforms.NATIVE["cpu"].extension

@@ -19,4 +19,5 @@ jobs:
           python-version: |
             3.11
             3.12
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

@@ -18,6 +18,7 @@ from jaxgather._backends import (
     gpus,
     loading,
     ranking,
+    remedies,
 )
 from jaxgather._backends.base import Candidate, Offer
 from jaxgather._backends.cuda_costs import CudaCosts, why_xla_scatters
@@ -50,8 +51,6 @@ class CudaExtension(Extension, Protocol):
     architectures: str
     compiler_version: int
 
-    def driver_version(self) -> int: ...
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CudaBackend(NativeBackend):
@@ -78,15 +77,18 @@ class CudaBackend(NativeBackend):
             capabilities = [device.compute_capability for device in jax.devices("cuda")]
         except RuntimeError:
             return None  # we are lowering for another machine's GPU
-        problem = self.problem
-        if self.extension is not None:
-            build = gpus.Build(self.extension.architectures, self.extension.compiler_version)
-            reason = gpus.load_problem(build, self.extension.driver_version(), capabilities)
-            if reason is None:
-                return None
-            problem = f"the CUDA kernels cannot load: {reason}"
-        warnings.warn(f"jaxgather uses XLA's kernels on GPUs here: {problem}", RuntimeWarning, 2)
+        if problem := self.problem_on(capabilities):
+            warnings.warn(f"jaxgather uses XLA's kernels on GPUs: {problem}", RuntimeWarning, 2)
         return problem
+
+    def problem_on(self, capabilities: Sequence[str]) -> str | None:
+        """Why the kernels cannot run on this machine's driver and such GPUs, and the remedy."""
+        driver = gpus.driver_version()
+        if self.extension is None:
+            return f"{self.problem}, by running: {remedies.rebuild(driver, capabilities)}"
+        build = gpus.Build(self.extension.architectures, self.extension.compiler_version)
+        reason = gpus.load_problem(build, driver, capabilities)
+        return reason and f"the CUDA kernels cannot load: {reason}"
 
     def must_repeat(self, job: Job) -> bool:
         """Whether the job sums floats and must give the same bits on every run.
@@ -96,7 +98,10 @@ class CudaBackend(NativeBackend):
         return (job.adds_floats and job.access.is_repeatable) or determinism.applies_to(job)
 
     def facts(self) -> list[str]:
-        built = [] if self.extension is None else [f"compiled for {self.extension.architectures}"]
+        built = []
+        if self.extension is not None:
+            compiler = gpus.release(self.extension.compiler_version)
+            built = [f"compiled for {self.extension.architectures} with CUDA {compiler}"]
         return built + ["deterministic"] * determinism.is_asked_for()
 
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:

@@ -1,9 +1,15 @@
 """Whether a GPU can load the CUDA kernels, by NVIDIA's rules of compatibility."""
 
+import contextlib
+import ctypes
 import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from jaxgather._backends import remedies
+
+OLDEST_DRIVER, OLDEST_CAPABILITY = 12000, (7, 5)
 
 
 class Build(NamedTuple):
@@ -14,19 +20,36 @@ class Build(NamedTuple):
     compiler_version: int  # as CUDA writes it: 13020 is 13.2
 
 
+def driver_version() -> int:
+    """As CUDA writes it, or 0 with no driver. The query starts no GPU, and needs no extension."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
 def load_problem(build: Build, driver_version: int, capabilities: Iterable[str]) -> str | None:
     """Why some GPU with one of these compute capabilities, such as "8.6", cannot run `build`."""
-    driver, compiler = _release(driver_version), _release(build.compiler_version)
+    driver, compiler = release(driver_version), release(build.compiler_version)
+    capabilities = sorted(set(capabilities))
+    if driver_version < OLDEST_DRIVER:
+        return f"they need a driver for CUDA 12 or later, and this one is for {driver}; upgrade it"
+
+    def rebuild() -> str:
+        return f"run: {remedies.rebuild(driver_version, capabilities)}"
+
     if driver_version // 1000 < build.compiler_version // 1000:
-        return f"they need a driver for CUDA {compiler}, and this one is for {driver}; upgrade it"
-    for capability in sorted(set(capabilities)):
+        return f"they were built with CUDA {compiler}, and the driver is for {driver}; {rebuild()}"
+    for capability in capabilities:
         major, minor = map(int, capability.split("."))
         code = _usable_code(build.architectures, major, minor)
-        rebuild = f"reinstall jaxgather from source with CUDAARCHS={major}{minor}"
+        hide = "hide it with CUDA_VISIBLE_DEVICES"
+        if (major, minor) < OLDEST_CAPABILITY:
+            return f"they need compute capability 7.5, and a GPU here has {capability}; {hide}"
         if not code:
             return (
                 f"they were compiled for {build.architectures}, and a GPU here has compute "
-                f"capability {capability}; hide it with CUDA_VISIBLE_DEVICES, or {rebuild}"
+                f"capability {capability}; {hide}, or {rebuild()}"
             )
         if "machine code" in code:
             continue
@@ -34,14 +57,14 @@ def load_problem(build: Build, driver_version: int, capabilities: Iterable[str])
         if driver_version // 10 < build.compiler_version // 10:
             return (
                 f"{only_ptx}, from CUDA {compiler}, which a driver for CUDA {driver} cannot "
-                f"compile; upgrade the driver, or {rebuild}"
+                f"compile; upgrade the driver, or {rebuild()}"
             )
         if os.environ.get("CUDA_DISABLE_PTX_JIT") == "1":
-            return f"{only_ptx}, and CUDA_DISABLE_PTX_JIT is set; unset it, or {rebuild}"
+            return f"{only_ptx}, and CUDA_DISABLE_PTX_JIT is set; unset it, or {rebuild()}"
     return None
 
 
-def _release(version: int) -> str:
+def release(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 

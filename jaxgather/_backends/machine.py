@@ -30,6 +30,13 @@ def local_devices(platform: str) -> list[jax.Device]:
         return []
 
 
+def device_memory(device: jax.Device) -> float:
+    """What XLA may allocate on a device. Some allocators set no limit, and report 0 or nothing."""
+    limit = (device.memory_stats() or {}).get("bytes_limit", 0)
+    sizes = limit, getattr(device, "device_memory_bytes_limit", 0)  # the second is the card's own
+    return next((size for size in sizes if size > 0), math.inf)
+
+
 def host_memory(root: Path = Path("/")) -> int:
     """The machine's memory, or the limit of a control group around this process if that is less."""
     limits = [math.prod(map(os.sysconf, ("SC_PAGE_SIZE", "SC_PHYS_PAGES")))]

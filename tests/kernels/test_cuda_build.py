@@ -43,7 +43,7 @@ def test_the_extension_holds_the_code_that_it_declares():
     for listing, absent in (("-lelf", "-virtual"), ("-lptx", "-real")):
         expected = {name.split("-")[0] for name in declared if not name.endswith(absent)}
         assert set(re.findall(r"sm_(\w+)", dump(listing))) == expected
-    assert "CUDAARCHS" in os.environ or {"80-real", "90"} <= set(declared)
+    assert "CUDAARCHS" in os.environ or {"75-real", "80-real", "90"} <= set(declared)
 
 
 def resources(*options):

@@ -22,7 +22,8 @@ LEAST_PAYBACK = 1.35
 # Where we cannot estimate times, a region is chunked only if it needs this fraction of the memory.
 LARGE_FRACTION = 1 / 2
 CHUNK_FRACTION = 1 / 32  # of the memory, for one chunk on such a platform
-# Assumed when the target machine cannot be queried.
+LEAST_DEVICE_CHUNK = 64 << 20  # with less, a device spends its time starting kernels
+# Assumed for a program that will run on another machine.
 USUAL_MEMORY, USUAL_THREADS = 32 << 30, 8
 LEAST_DEVICE_MEMORY = 4 << 30
 
@@ -86,7 +87,8 @@ def _sized_budget(
     memory = memory_of_device(platform) if runs_here else USUAL_MEMORY
     large = memory * LARGE_FRACTION
     if platform != "cpu":
-        return Budget(memory * CHUNK_FRACTION, large, large, stores_for)
+        chunk = max(memory * CHUNK_FRACTION, LEAST_DEVICE_CHUNK)
+        return Budget(chunk, max(large, chunk), max(large, chunk), stores_for)
     caches = CACHES if runs_here else Caches()
     chunk = threads * max(THREAD_BYTES, 2 * caches.l2)
     return Budget(chunk, max(2 * chunk, caches.l3 / 2, LEAST_CPU_BYTES), large, stores_for)
@@ -105,5 +107,4 @@ def most_bytes_on_tightest_platform(options: Options) -> float:
 def memory_of_device(platform: str) -> float:
     if platform == "cpu":
         return machine.host_memory()
-    facts = next((device.memory_stats() for device in machine.local_devices(platform)), None)
-    return (facts or {}).get("bytes_limit", USUAL_MEMORY)
+    return min(map(machine.device_memory, machine.local_devices(platform)), default=USUAL_MEMORY)

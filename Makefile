@@ -1,5 +1,5 @@
 # Each target sets up its own virtual environment, with an editable install. JAXGATHER_CUDA=OFF skips
-# the CUDA extension, and EXTRAS=cuda13 installs JAX's GPU support.
+# the CUDA extension, and EXTRAS=cuda12 or cuda13 installs JAX's GPU support.
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python

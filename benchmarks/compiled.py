@@ -5,6 +5,7 @@ python -m benchmarks.compiled [GROUP or part of a name ...] [--out FILE]
 
 import argparse
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -17,6 +18,33 @@ SCALE = 16  # as on a GPU
 CROWDED = 1024
 # XLA fuses and lays out the same operations a little differently if they come in another order.
 SLACK, SLACK_BYTES = 1.02, 64 << 10
+
+
+class Excuse(NamedTuple):
+    """Why a program may do more than plain JAX's, and in which of the ways of `added`."""
+
+    reason: str = ""
+    ways: tuple[str, ...] = ()
+
+
+_MOVES, _SORTS = ("traffic",), ("a sort", "traffic", "memory")
+_REPEATS = Excuse("the call promises the same bits on every run", _SORTS)
+_ROUNDS = Excuse("16-bit sums are rounded once", _SORTS)
+# By the group and the name, or by the group alone.
+_EXCUSES = {
+    "ragged": _REPEATS,
+    "sparse": Excuse("finding the distinct rows takes a sort", ("a sort", "traffic")),
+    ("models", "expert combine bf16"): _ROUNDS,
+    ("models", "embedding bf16"): _ROUNDS,
+    ("direct", "int8 scatter_add"): Excuse("a card has timed this kernel", _SORTS),
+    ("ragged", "max of bags"): Excuse("it gets offsets, and plain JAX gets ids", _SORTS[1:]),
+    ("ragged", "edge dot products"): Excuse("an index out of range gives zero", _MOVES),
+    ("traps", "slices in a loop"): Excuse("it avoids a fault of XLA before 0.12.1", _MOVES),
+}
+
+
+def excuse(group: str, name: str) -> Excuse:
+    return _EXCUSES.get((group, name)) or _EXCUSES.get(group, Excuse())
 
 
 def groups(seed: int = 0) -> dict[str, list[Workload]]:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +52,10 @@ def staged(work: Workload, fn: Callable[..., Any]) -> Callable[..., Any]:
 def _compiled(work: Workload, fn: Callable[..., Any], args: Any, **options: Any) -> Any:
     # A new function each time, so that JAX lowers it again.
     jitted = jax.jit(lambda *args: staged(work, fn)(*args), donate_argnums=(0,) * work.carries)
-    return jitted.lower(*args).compile(options or None)
+    if not work.is_deterministic:
+        return jitted.lower(*args).compile(options or None)
+    with mock.patch.dict(os.environ, JAXGATHER_DETERMINISTIC="1"):
+        return jitted.lower(*args).compile(options | {"xla_gpu_deterministic_ops": True})
 
 
 def operations(compiled: Any) -> list[tuple[str, str]]:

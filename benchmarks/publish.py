@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import report, runs
+from benchmarks import compiled, report, runs
+from benchmarks.h100 import Work
 
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/figures.md"
@@ -21,6 +22,7 @@ RUNS = {
     "cpu-sharded": "Four CPU devices",
     "cpu-deep": "Tracing and lowering",
     "gpu": "GPU",
+    "h100": "Compiled for an H100",
 }
 PROGRAMS = {
     "libraries": "public libraries under `accelerate`",
@@ -119,6 +121,27 @@ def _deep(published: Published) -> str:
     return report.markdown(["model (depth)", "plain JAX, s", "accelerated, s", "as long"], lines)
 
 
+def _compiled(published: Published) -> str:
+    def change(row: runs.Row, name: str, unit: float = 1) -> str:
+        return " → ".join(f"{row[who][name] / unit:,.0f}" for who in ("jax", "ours"))
+
+    lines, alike = [], 0
+    for group, rows in published["h100"]["groups"].items():
+        for row in rows:
+            ours, plain = Work(**row["ours"]), Work(**row["jax"])
+            added = compiled.added(ours, plain)
+            if not (added or compiled.added(plain, ours) or ours.scatters != plain.scatters):
+                alike += 1
+                continue
+            reason = compiled.excuse(group, row["name"]).reason
+            counts = change(row, "scatters"), change(row, "sorts")
+            sizes = change(row, "traffic", 1e6), change(row, "temporary_bytes", 2**20)
+            why = f"{', '.join(added)}: {reason}" if added else ""
+            lines.append([f"{group}: {row['name']}", *counts, *sizes, why])
+    header = ["compiled, not timed", "scatters", "sorts", "moved, MB", "memory, MiB", "adds"]
+    return f"{report.markdown(header, lines)}\n\nThe other {alike} programs agree."
+
+
 def _blocks(published: Published) -> dict[str, str]:
     cpu, gpu = published["cpu"], published["gpu"]
     return {
@@ -127,6 +150,7 @@ def _blocks(published: Published) -> dict[str, str]:
         "programs": _summaries(published, "whole programs", PROGRAMS),
         "calls": _summaries(published, "single calls", CALLS | MORE_CALLS),
         "deep": _deep(published),
+        "h100": _compiled(published),
         "machines": f"The CPU is {cpu['hardware']}, and the GPU is one {gpu['hardware']}. The "
         f"GPU's figures are of commit {gpu['commit']}.",
         "last on a gpu": f"**The last commit that ran on a GPU is {gpu['commit']}, on one "

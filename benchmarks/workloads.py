@@ -41,6 +41,7 @@ class Workload:
     carries: bool = False  # its first argument is donated, and its result is the next call's
     is_eager: bool = False  # it is called with no `jit` around it
     x64: bool = False  # its floats and indices have 64 bits
+    is_deterministic: bool = False  # every contender must give the same bits on each run of a GPU
     needs_values: bool = False  # the shapes of its inputs depend on their values
 
 

@@ -32,8 +32,12 @@ def _self_check(device: jax.Device) -> bool:
     return all(map(np.array_equal, ours, theirs))
 
 
+def _may_use_gpus() -> bool:
+    return jax.config.values["jax_platforms"] != "cpu"
+
+
 def _advise_on_unused_driver(backend: CudaBackend, driver: int) -> None:
-    if driver >= gpus.OLDEST_DRIVER and "cuda" in (jax.config.jax_platforms or "cuda"):
+    if driver >= gpus.OLDEST_DRIVER and _may_use_gpus():
         print(
             f"cuda: there is a driver for CUDA {gpus.release(driver)}, but JAX finds no GPU; "
             f"run: {remedies.install_jax(driver)}"

@@ -1,117 +1,119 @@
 #!/usr/bin/env bash
-# Builds jaxgather and checks it on this machine's GPU, with no network. Each step takes under ten
-# minutes.
+# Builds jaxgather and checks it on this machine's GPU, with no network.
 #
-#   scripts/gpu_check.sh [FOLDER [STEP ...]]
+#   scripts/gpu_check.sh [COMMAND [FOLDER]]
 #
-# The steps, with the most valuable first:
+# Each command stops within ten minutes, and writes to FOLDER (results/gpu) as it goes:
 #
-#   build       into build/gpu-check, which later steps and later runs then use
-#   tests       the suite, on the GPU
-#   programs    whole programs under accelerate, and direct calls
-#   libraries   public libraries, as far as they are installed, and points and short rows
-#   candidates  gathers, gradients and bag sums on every kernel that can run them
-#   ragged      ragged sums and edge scores
-#   sparse      sparse training steps
-#   sanitizer   compute-sanitizer on the kernels' tests
-#   scaling     the CPU kernels on 2, 8 and all of this machine's threads
-#   autotune    where timing whole programs overrules the default
-#   benchmark   the remaining groups of single calls
-#   sweep       the random calls
-#   program_sweep  the random programs
+#   first    (the default) builds, runs every CUDA kernel against NumPy, and times the defaults that
+#            no card has timed. It ends with a list of those that lost.
+#   second   runs compute-sanitizer on the kernels, and then the benchmark's long groups.
+#   suite    runs the whole suite. It needs the packages of the extra "test".
+#   scaling  times the CPU kernels on 2, 8 and all of this machine's threads.
 #
-# The Python in $PYTHON needs JAX with CUDA 13, nanobind, scikit-build-core, pytest, pytest-xdist,
-# hypothesis, flatbuffers and optax; PyTorch is timed if it is there. With no GPU this is a rehearsal on
-# the emulator. If nothing was built, the jaxgather that is importable is checked. In a copy with no
-# git, set $COMMIT for the results to name.
+# The Python in $PYTHON needs JAX for CUDA, NumPy and pytest, and to build, scikit-build-core and
+# nanobind. With no GPU this is a rehearsal on the emulator, of the jaxgather that is installed. In a
+# copy with no git, set $COMMIT for the results to name.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-out=$(realpath -m "${1:-results/gpu}")
-steps=("${@:2}")
-[ ${#steps[@]} -gt 0 ] || \
-  steps=(build tests programs libraries candidates ragged sparse sanitizer scaling autotune benchmark sweep
-    program_sweep)
+command=${1:-first}
+out=$(realpath -m "${2:-results/gpu}")
 python=${PYTHON:-python3}
-mkdir -p "$out"
-export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEVEL=2
-nvidia-smi -L >"$out/summary.txt" 2>/dev/null && has_gpu=true || has_gpu=false
-$has_gpu || echo "No GPU: this is a rehearsal" >"$out/summary.txt"
+case $command in
+  first) steps=(build kernels defaults) ;;
+  second) steps=(build sanitizer groups) ;;
+  suite | scaling) steps=(build "$command") ;;
+  *) echo "COMMAND must be first, second, suite or scaling, got $command" >&2 && exit 2 ;;
+esac
+deadline=560  # in seconds, which leaves time for the verdict
 
-site="$PWD/build/gpu-check"
-export PYTHONPATH="$PWD:$site${PYTHONPATH:+:$PYTHONPATH}"
+mkdir -p "$out"
+log=$out/$command.log summary=$out/$command.txt site=$PWD/build/gpu-check
+: >"$log"
+nvidia-smi -L >"$summary" 2>/dev/null && has_gpu=true || has_gpu=false
+$has_gpu || echo "No GPU: this is a rehearsal, and its times mean nothing" >"$summary"
+$has_gpu && export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}"
+export PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false TF_CPP_MIN_LOG_LEVEL=2
 commit=${COMMIT:-$(git describe --always --dirty --exclude '*' 2>/dev/null || echo unknown)}
-benchmarks=("$python" -m benchmarks --commit "$commit")
+workers=$(($(nproc) < 12 ? $(nproc) : 12))
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
 
-build() {
-  rm -rf "$site"
-  JAXGATHER_CUDA=ON "$python" -m pip install --no-build-isolation --no-deps --no-index \
-    --target "$site" . || return
-  "$python" -m jaxgather
+# Runs a command for at most $1 seconds, and never past the deadline.
+within() {
+  local left=$((deadline - SECONDS))
+  [ "$left" -gt 0 ] && timeout --kill-after 5 "$(($1 < left ? $1 : left))" "${@:2}"
 }
 
-tests() {
-  local workers=$(($(nproc) < 14 ? $(nproc) : 14))
-  # These include tests/backends/test_overlap.py, whose wrong results only a real GPU can show.
-  # Sharding is tested on CPU devices, and the toolchain's tests need no GPU.
-  timeout 540 "${pytest[@]}" -n "$workers" -m "not toolchain" --ignore-glob "*sharding.py"
-}
-
-sanitizer() {
-  local kernel_tests=(-m kernels tests/kernels/test_kernels.py tests/api/test_ragged.py tests/program/sparse/test_sparse_grad.py
-    tests/kernels/test_cuda_candidates.py)
-  if ! $has_gpu; then
-    "${pytest[@]}" "${kernel_tests[@]}" -k emulator
-    return
-  fi
-  local jobs=() failed=0
-  for tool in memcheck racecheck synccheck; do
-    # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform timeout 500 compute-sanitizer --tool "$tool" \
-      --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxgather \
-      "${pytest[@]}" "${kernel_tests[@]}" -k cuda 2>&1 | sed "s/^/$tool: /" &
-    jobs+=($!)
-  done
-  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+# Waits for these processes, and fails if one did.
+all_pass() {
+  local failed=0
+  for job in "$@"; do wait "$job" || failed=1; done
   return $failed
 }
 
-# Arguments: the folder for the results, what to run as a rehearsal, and then what to run on a GPU.
-timed() {
-  if $has_gpu; then
-    timeout 540 "${benchmarks[@]}" --out "$out/$1" "${@:3}"
-  else
-    "${benchmarks[@]}" --out "$out/$1" "$2" --seconds 0.01 --autotune 1 --candidates
+build() {
+  local digest
+  digest=$("$python" -P jaxgather/_backends/sources.py)
+  if $has_gpu && [ "$(cat "$site/jaxgather/sources.sha256" 2>/dev/null)" != "$digest" ]; then
+    rm -rf "$site"
+    JAXGATHER_CUDA=ON CUDAARCHS=${CUDAARCHS:-native} within 300 "$python" -m pip install \
+      --no-build-isolation --no-deps --no-index --target "$site" . || return
   fi
+  within 60 "$python" -m jaxgather
 }
 
-programs() { timed programs "last token" traps direct models chunks; }
+kernels() {
+  local tests=(tests/kernels/test_every_cuda_kernel.py) jobs=()
+  # CI runs these others on the emulator anyway.
+  $has_gpu && tests+=(tests/kernels/test_{gpu,cuda_candidates,kernels}.py tests/backends/test_overlap.py)
+  for part in $(seq "$workers"); do
+    within 180 "${pytest[@]}" "${tests[@]}" -k "not cpu and not h100" --part "$part/$workers" &
+    jobs+=($!)
+  done
+  all_pass "${jobs[@]}"
+}
 
-libraries() { timed libraries "warp by windows" libraries points; }
+defaults() {
+  local run=(benchmarks.defaults --commit "$commit" --out "$out/defaults.json")
+  $has_gpu || run=(tests.rehearsal "${run[@]}" --edges 4096 --seconds 0)
+  rm -f "$out/defaults.json"
+  within "$deadline" "$python" -m "${run[@]}"
+}
 
-# Its log shows which kernel should be the default on this card.
-candidates() { timed candidates "64-byte rows" forward gradient sum --candidates; }
+sanitizer() {
+  local tests=(tests/kernels/test_every_cuda_kernel.py) jobs=()
+  if ! $has_gpu; then
+    within 240 "${pytest[@]}" "${tests[@]}"  # the emulator checks bounds and races itself
+    return
+  fi
+  for tool in memcheck racecheck synccheck; do
+    # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform within 240 compute-sanitizer --tool "$tool" \
+      --error-exitcode 1 --report-api-errors no --kernel-name kns=jaxgather \
+      "${pytest[@]}" "${tests[@]}" &
+    jobs+=($!)
+  done
+  all_pass "${jobs[@]}"
+}
 
-ragged() { timed ragged "max of bags" ragged; }
+groups() {
+  local run=(benchmarks forward gradient sum traps models ragged sparse direct chunks)
+  $has_gpu || run=(tests.rehearsal benchmarks small --seconds 0.01)
+  within "$deadline" "$python" -m "${run[@]}" --commit "$commit" --out "$out"
+}
 
-sparse() { timed sparse "200k rows" sparse; }
-
-# Its log shows every race, and so where the default choices are wrong on this card.
-autotune() { timed autotune "weighted bags" models --autotune 20; }
-
-benchmark() { timed benchmark small forms model sum-gradient spread odd small; }
-
-sweep() { timed sweep "windows 32x32" sweep sweep-gradient --seconds 0.02; }
-
-program_sweep() { timed program_sweep "messages 527052x8" sweep-programs --seconds 0.02; }
+suite() {
+  # Sharding is tested on CPU devices, and the toolchain's tests need no GPU.
+  within "$deadline" "${pytest[@]}" -n "$workers" --cases sample -m "not toolchain" \
+    --ignore-glob "*sharding.py"
+}
 
 scaling() {
   local chosen=(gradient "f32 pairs" sum "embedding f32" "graph convolution")
-  $has_gpu || chosen=("f32 pairs, skewed")
   for count in $(printf '%s\n' 2 8 "$(nproc)" | sort -nu); do
     [ "$count" -le "$(nproc)" ] || continue
     cores=$("$python" -c "import os; print(*sorted(os.sched_getaffinity(0))[:$count], sep=',')")
-    JAX_PLATFORMS=cpu timeout 180 taskset -c "$cores" "${benchmarks[@]}" \
+    JAX_PLATFORMS=cpu within 180 taskset -c "$cores" "$python" -m benchmarks --commit "$commit" \
       --out "$out/scaling-$count" --seconds 0.1 "${chosen[@]}" || return
   done
 }
@@ -119,9 +121,19 @@ scaling() {
 status=0
 for step in "${steps[@]}"; do
   start=$SECONDS
-  if "$step" >"$out/$step.log" 2>&1; then result=passed; else result=FAILED status=1; fi
-  echo "$step $result in $((SECONDS - start)) s: $(tail -n 1 "$out/$step.log")" >>"$out/summary.txt"
-  [ "$step $result" != "build FAILED" ] || break
+  echo "== $step" >>"$log"
+  "$step" >>"$log" 2>&1
+  case $? in
+    0) result=passed ;;
+    124 | 137) result="RAN OUT OF TIME" status=1 ;;
+    *) result=FAILED status=1 ;;
+  esac
+  echo "$step $result in $((SECONDS - start)) s" >>"$summary"
+  [ "$step" != build ] || [ "$result" = passed ] || break
 done
-cat "$out/summary.txt"
+if [ "$step" = defaults ]; then
+  JAX_PLATFORMS=cpu "$python" -m benchmarks.defaults --verdict "$out/defaults.json" >>"$summary" 2>>"$log"
+fi
+[ $status = 0 ] || tail -n 40 "$log"
+cat "$summary"
 exit $status

@@ -10,7 +10,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Which kernel is chosen depends on these, and the tests name the kernels.
 os.environ["JAXGATHER_CACHE_KIB"] = "512,32768"
 
-import hypothesis
 import jax
 import pytest
 
@@ -23,15 +22,6 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 20, 50)
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
-
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-by-default", action="store_true", help=engines.gpu_by_default.__doc__)
@@ -41,6 +31,7 @@ def pytest_addoption(parser):
         default="all",
         help="sample runs a fixed quarter of each test's cases",
     )
+    parser.addoption("--part", metavar="K/N", help="run every Nth case, from the Kth on")
     parser.addoption(
         "--skipped",
         type=Path,
@@ -70,6 +61,9 @@ def pytest_collection_modifyitems(config, items):
         tests = itertools.groupby(items, lambda item: item.nodeid.partition("[")[0])
         items[:] = [case for name, cases in tests for case in _seeded_quarter(name, list(cases))]
     items += [item for item in owed if item not in items]
+    if part := config.getoption("--part"):
+        first, count = map(int, part.split("/"))
+        items[:] = items[first - 1 :: count]
 
 
 def _skipped_so_far(config):

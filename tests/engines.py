@@ -21,6 +21,8 @@ from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
 from jaxgather._dispatch import cost
 from jaxgather._dispatch.choice import Target
+from jaxgather._program.devices import branches
+from jaxgather._program.devices.choice import DeviceChoice
 from jaxgather._program.hoisting import tables
 from tests import emulator
 
@@ -120,7 +122,7 @@ class Engine:
     def compile(self, fn, *args, empty=False, indexes=False):
         """`fn` compiled, after checking that it takes this engine's path.
 
-        With `indexes`, XLA may gather too: on CUDA it searches the offsets for each slot.
+        With `indexes`, XLA may scatter too: on CUDA it turns offsets into an id for each slot.
         """
         compiled = jax.jit(fn).lower(*args).compile()
         text = compiled.as_text()
@@ -238,6 +240,23 @@ def hoisting_at_any_size():
         ),
         _fresh_caches(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def planning_for_devices():
+    """The CPU runs the plan that a GPU or a TPU would get."""
+    joined = branches.joined
+    with (
+        mock.patch.object(branches, "joined", lambda like, _, plan: joined(like, plan, plan)),
+        _fresh_caches(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def planning_for_cpu_only():
+    with mock.patch.object(DeviceChoice, "plan", return_value=None), _fresh_caches():
         yield
 
 

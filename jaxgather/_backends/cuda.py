@@ -85,7 +85,7 @@ class CudaBackend(NativeBackend):
         """Why the kernels cannot run on this machine's driver and such GPUs, and the remedy."""
         driver = gpus.driver_version()
         if self.extension is None:
-            return f"{self.problem}, by running: {remedies.rebuild(driver, capabilities)}"
+            return f"{self.problem}; to reinstall, run: {remedies.rebuild(driver, capabilities)}"
         build = gpus.Build(self.extension.architectures, self.extension.compiler_version)
         reason = gpus.load_problem(build, driver, capabilities)
         return reason and f"the CUDA kernels cannot load: {reason}"

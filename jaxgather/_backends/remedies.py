@@ -13,6 +13,7 @@ from jaxgather._backends import sources
 
 # NVIDIA's wheels for CUDA 12 have no compiler.
 CONDA_NVCC = "cuda-nvcc-impl=12.9 cuda-cudart-static=12.9"
+TOOLKITS = Path("/usr/local")  # where NVIDIA's installers put theirs
 
 
 def install_jax(driver_version: int) -> str:
@@ -38,23 +39,22 @@ def _pip(*args: str) -> str:
 
 def _requirement() -> list[str]:
     """The source that this copy was installed from, as pip's arguments."""
-    installed = importlib.metadata.distribution("jaxgather")
-    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    installed = next(iter(importlib.metadata.distributions(name="jaxgather")), None)
+    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
     if sources.is_checkout():
         return [*["--editable"] * origin.get("dir_info", {}).get("editable", 0), str(sources.ROOT)]
     if vcs := origin.get("vcs_info"):
         return [f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
     if origin and not origin["url"].endswith(".whl"):
         return [origin["url"]]
-    return ["--no-binary", "jaxgather", f"jaxgather=={installed.version}"]
+    version = f"=={installed.version}" if installed else ""
+    return ["--no-binary", "jaxgather", f"jaxgather{version}"]
 
 
 def _installed_nvcc_12() -> str | None:
-    toolkits = sorted(Path("/usr/local").glob("cuda*/bin/nvcc"), reverse=True)
+    toolkits = sorted(TOOLKITS.glob("cuda*/bin/nvcc"), reverse=True)
     for nvcc in filter(None, [shutil.which("nvcc"), *map(str, toolkits)]):
-        if (
-            "release 12."
-            in subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-        ):
+        banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+        if "release 12." in banner:
             return nvcc
     return None

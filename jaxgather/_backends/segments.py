@@ -52,14 +52,17 @@ def ids_from_indices(access: Access, indices: jax.Array) -> jax.Array:
 
 
 def ids_from_offsets(offsets: jax.Array, slots: int, axis: int) -> jax.Array:
-    """Each slot's segment id, from a count of the offsets up to it, so the ids are sorted."""
+    """For each slot, the last segment that starts at or before it. So the ids are sorted."""
 
     def marks(bounds: jax.Array) -> jax.Array:
-        # Element 0 is unused, since XLA may add a shard's padding there; see `may_be_padded`.
+        # Element 0 is unused, since XLA may scatter a shard's padding there; see `may_be_padded`.
         starts = jnp.clip(bounds, 0, slots) + 1
-        return jnp.zeros(slots + 2, np.int32).at[starts].add(1, mode="promise_in_bounds")[1:-1]
+        # Drop the empty segments, or on a GPU the updates for a run of them wait for each other.
+        starts = jnp.where(starts == jnp.append(starts[1:], 0), slots + 1, starts)
+        numbers = lax.iota(np.int32, bounds.size) + 1
+        return jnp.zeros(slots + 1, np.int32).at[starts].max(numbers, mode="drop")[1:]
 
-    return lax.cumsum(jnp.apply_along_axis(marks, axis, offsets), axis) - 1
+    return lax.cummax(jnp.apply_along_axis(marks, axis, offsets), axis) - 1
 
 
 def dense_side(access: Access) -> Access:

@@ -66,6 +66,13 @@ def is_being_mapped() -> bool:
     return any(True for _ in _open_traces("BatchTrace"))
 
 
+def is_in_scan_or_second_derivative() -> bool:
+    """Whether the operations that are bound now are a step of a loop, or differentiated twice."""
+    purposes = {trace.frame.debug_info.traced_for for trace in _open_traces("DynamicJaxprTrace")}
+    derivatives = [*_open_traces("JVPTrace"), *_open_traces("LinearizeTrace")]
+    return len(derivatives) > 1 or not purposes.isdisjoint(("scan", "fori_loop"))
+
+
 def mapped_size() -> int:
     """The product of the sizes of the enclosing `vmap`s, leaving out symbolic and empty ones."""
     sizes = (trace.axis_data.size for trace in _open_traces("BatchTrace"))

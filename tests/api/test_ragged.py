@@ -321,13 +321,13 @@ def test_on_cuda_the_default_is_repeatable_and_sorts_only_if_it_must():
     if engines.platforms.NATIVE["cuda"].extension is None:
         pytest.skip("needs the CUDA extension")
     for fn, operations in (
-        (lambda t, i: jg.gather_reduce(t, i, offsets=i), []),
+        (lambda t, i: jg.gather_reduce(t, i, offsets=i), ["scatter"]),  # of each segment's start
         (lambda t, i: by_ids("sum")(t, None, i, i), ["sort"]),
         (lambda t, i: by_ids("sum")(t, None, i, i, segments_are_sorted=True), ["case", "sort"]),
         (lambda t, i: jg.segment_sum(t[:8], i, 4, True), ["case", "sort"]),
     ):
         assert engines.native_calls(text := lowered(fn))
-        assert re.findall(r"stablehlo\.(case|sort|scatter)\b", text) == operations
+        assert re.findall(r'"stablehlo\.(case|sort|scatter)"', text) == operations
 
 
 @pytest.mark.parametrize("offsets", [[0, 5, 3, 8], [-1, 2, 8], [0, 2, 9]])

@@ -2,6 +2,8 @@
 
 import functools
 import re
+import subprocess
+import sys
 import types
 from unittest import mock
 
@@ -10,10 +12,11 @@ import numpy as np
 import pytest
 
 import jaxgather as jg
-from jaxgather._backends import platforms
+from jaxgather import __main__ as diagnosis
+from jaxgather._backends import gpus, platforms, remedies
 from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.gpus import Build, load_problem
-from tests import emulator, engines
+from tests import emulator, engines, toolchain
 
 SOURCE, RELEASE = Build("80-real 90", 13020), Build("80-real 90 100-real 120-real", 13020)
 
@@ -25,9 +28,13 @@ SOURCE, RELEASE = Build("80-real 90", 13020), Build("80-real 90 100-real 120-rea
         (SOURCE, 13020, ["10.0", "12.0"], None),
         (SOURCE, 14000, ["13.0"], None),
         (RELEASE, 13000, ["10.0", "10.3", "12.0", "12.1"], None),
-        (SOURCE, 12080, ["9.0"], "driver for CUDA 13.2, and this one is for 12.8"),
+        (SOURCE, 12080, ["9.0"], "built with CUDA 13.2, and the driver is for 12.8.*CUDACXX="),
+        (Build("75-real 80-real 90", 12090), 12020, ["7.5", "8.6", "9.0"], None),
+        (Build("75-real 80-real 90", 12090), 13000, ["7.5", "11.0"], None),
+        (Build("75-real 80-real 90", 12090), 12020, ["7.0"], "need compute capability 7.5"),
+        (SOURCE, 11080, ["9.0"], "need a driver for CUDA 12 or later"),
         (SOURCE, 0, ["9.0"], "need a driver"),
-        (SOURCE, 13020, ["9.0", "7.5"], "capability 7.5.*CUDA_VISIBLE_DEVICES.*CUDAARCHS=75"),
+        (SOURCE, 13020, ["9.0", "7.5"], "capability 7.5.*CUDA_VISIBLE_DEVICES.*CUDAARCHS='75;90'"),
         (SOURCE, 13010, ["12.0"], "only PTX, from CUDA 13.2, which a driver for CUDA 13.1"),
         (RELEASE, 13000, ["11.0"], "only PTX"),
         (Build("90-real", 13000), 13000, ["10.0"], "compiled for 90-real"),
@@ -53,9 +60,6 @@ def test_ptx_is_no_use_if_its_compiler_is_turned_off(monkeypatch):
 class OldBuild:
     architectures, compiler_version = "90-real", 13000
 
-    def driver_version(self):
-        return 13000
-
 
 @pytest.mark.parametrize(
     ("backend", "reason"),
@@ -65,11 +69,12 @@ class OldBuild:
     ],
 )
 def test_gpus_that_cannot_run_the_kernels_get_xla_and_one_warning(backend, reason):
-    gpus = [types.SimpleNamespace(compute_capability=c) for c in ("9.0", "8.6")]
+    cards = [types.SimpleNamespace(compute_capability=c) for c in ("9.0", "8.6")]
     table, devices = np.ones((4000, 512), np.float32), jax.devices
     with (
         mock.patch.dict(platforms.NATIVE, cuda=backend),
-        mock.patch.object(jax, "devices", lambda name: gpus if name == "cuda" else devices(name)),
+        mock.patch.object(gpus, "driver_version", return_value=13000),
+        mock.patch.object(jax, "devices", lambda name: cards if name == "cuda" else devices(name)),
         pytest.warns(RuntimeWarning, match=reason) as seen,
     ):
         reports = [
@@ -78,6 +83,41 @@ def test_gpus_that_cannot_run_the_kernels_get_xla_and_one_warning(backend, reaso
         ]
     assert len(seen) == 1
     assert all(re.search(f"XLA: .*{reason}", report) for report in reports)
+
+
+def program(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize("has_nvcc", [True, False])
+def test_the_command_that_mends_a_mismatch_runs_as_it_is_shown(tmp_path, monkeypatch, has_nvcc):
+    (folder := tmp_path / "my tools").mkdir()
+    program(folder / "conda", 'echo "conda $*"')
+    python = program(folder / "python", 'echo "$JAXGATHER_CUDA $CUDAARCHS $CUDACXX $*"')
+    nvcc = program(folder / "nvcc", f"echo release {12 if has_nvcc else 13}.4")
+    monkeypatch.setattr(sys, "executable", python)
+    monkeypatch.setattr(remedies, "TOOLKITS", tmp_path)
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command = load_problem(SOURCE, 12040, ["8.6", "7.5"]).partition("run: ")[2]
+    *before, last = subprocess.check_output(command, shell=True, text=True).splitlines()
+    compiler = nvcc if has_nvcc else f"{tmp_path}/nvcc12/bin/nvcc"
+    assert last.startswith(f"ON 75;86 {compiler} -m pip install --force-reinstall")
+    assert last.endswith(str(toolchain.ROOT))
+    assert [line.split()[4] for line in before] == [f"{tmp_path}/nvcc12"] * (not has_nvcc)
+
+
+@pytest.mark.skipif(engines.ON_GPU, reason="JAX finds a GPU here")
+def test_a_driver_that_jax_cannot_use_gets_both_commands(monkeypatch, capsys):
+    monkeypatch.setattr(gpus, "driver_version", lambda: 12040)
+    monkeypatch.setattr(diagnosis, "_may_use_gpus", lambda: True)
+    monkeypatch.setitem(platforms.NATIVE, "cuda", CudaBackend(OldBuild()))
+    diagnosis.main()
+    report = capsys.readouterr().out
+    assert re.search(r"JAX finds no GPU; run: .* -m pip install --upgrade 'jax\[cuda12\]'", report)
+    assert re.search("built with CUDA 13.0, and the driver is for 12.4; run: .*CUDACXX=", report)
 
 
 @pytest.mark.skipif("emulator" not in engines.CUDA, reason="the emulator is not in use")

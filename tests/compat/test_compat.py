@@ -265,6 +265,20 @@ def test_dynamic_slices():
     assert jnp.arange(6)[jax.ds(5, 2)].tolist() == expected
 
 
+def test_a_scan_and_a_second_derivative_are_seen_from_inside():
+    def square(x):
+        seen.append(_compat.is_in_scan_or_second_derivative())
+        return x * x
+
+    seen = []
+    jax.jit(jax.grad(square))(1.0)
+    jax.hessian(square)(1.0)
+    jax.grad(jax.grad(square))(1.0)
+    lax.map(square, jnp.ones(2))
+    lax.fori_loop(0, 2, lambda _, x: square(x), jnp.float32(1))
+    assert seen == [False, True, True, True, True]
+
+
 def test_a_tracer_knows_its_trace():
     def outer(x):
         jax.make_jaxpr(lambda y: seen.extend(map(_compat.is_traced_here, (x, y))))(1)

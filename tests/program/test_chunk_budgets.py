@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 from jax import lax
 
 import jaxgather as jg
+from jaxgather._backends import machine
 from jaxgather._program.chunks import budget
 from tests import edge_work, engines, h100
 from tests.edge_work import ALL, messages
@@ -105,6 +107,34 @@ def test_each_platform_has_its_own_default(use):
     assert not chunks(medium, "cpu", chunk_bytes=2**40)
     assert [chunks(n, "tpu") for n in (2_000_000, 200_000_000)] == [False, True]
     assert chunks(2_000_000, "tpu", chunk_bytes=2**26)
+
+
+@pytest.mark.parametrize(
+    ("stats", "card", "chunk_mib"),
+    [
+        ({"bytes_limit": 0}, 16 << 30, 512),
+        (None, 8 << 30, 256),
+        ({"bytes_limit": 4 << 30}, 80 << 30, 128),
+        ({"bytes_limit": 1000}, 80 << 30, 64),
+        (None, 80 << 30, None),
+        ({"bytes_limit": 0}, 0, None),
+    ],
+)
+def test_chunks_follow_the_memory_of_the_card(monkeypatch, stats, card, chunk_mib):
+    gpu = types.SimpleNamespace(memory_stats=lambda: stats, device_memory_bytes_limit=card)
+    monkeypatch.setattr(machine, "local_devices", lambda name: [gpu] * (name == "cuda"))
+
+    def steps(**options):
+        fn = jg.accelerate(lambda *args: ALL["mlp"](*args), **options)
+        return loops(fn, *abstract(40_000_000), platform="cuda")
+
+    assert steps() == (steps(chunk_bytes=chunk_mib << 20) if chunk_mib else [])
+    assert bool(steps()) == bool(chunk_mib)
+
+
+@pytest.mark.toolchain
+def test_an_h100_tells_its_size():
+    assert 75 << 30 < h100.devices(1)[0].device_memory_bytes_limit < 80 << 30
 
 
 def test_an_export_for_several_platforms_keeps_the_default_of_each():

@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import NamedTuple
 
+import jax
+
 from jaxgather import _compat
 from jaxgather._backends import machine
 from jaxgather._backends.caches import Caches
@@ -34,6 +36,8 @@ class Options(NamedTuple):
     chunk_bytes: float | None = None
     unrolls: bool | None = None  # whether to unroll short axes, which XLA fuses well on a GPU
     bounds_memory: bool = False  # the user gave `chunk_bytes`, so nothing may add memory
+    # The program is for a device, where XLA would not merge repeated work with the forward pass.
+    avoids_repeats: bool = False
 
 
 class Budget(NamedTuple):
@@ -101,7 +105,11 @@ def least_bytes_on_any_platform(options: Options) -> float:
 
 def most_bytes_on_tightest_platform(options: Options) -> float:
     """The size from which some platform may chunk a region for memory, even if that is slower."""
-    return min(options.chunk_bytes or math.inf, LEAST_DEVICE_MEMORY * LARGE_FRACTION)
+    memory: float = LEAST_DEVICE_MEMORY
+    if options.avoids_repeats:
+        is_here = jax.default_backend() != "cpu" and jax.process_count() == 1
+        memory = memory_of_device(jax.default_backend()) if is_here else USUAL_MEMORY
+    return min(options.chunk_bytes or math.inf, memory * LARGE_FRACTION)
 
 
 def memory_of_device(platform: str) -> float:

@@ -1,7 +1,8 @@
 """The primitive's derivatives: a forward pass with no per-slot residuals, and a linear pass.
 
 The linear pass recomputes those residuals from the tables, as under `jax.checkpoint`. Where
-lowering makes no loops, XLA merges the recomputation with the forward pass.
+lowering makes no loops, XLA merges the recomputation with the forward pass. It cannot do so across
+a `scan` or in a second derivative, so there a device recomputes only if memory would run short.
 """
 
 from collections.abc import Sequence
@@ -59,7 +60,9 @@ def _jvp(
         return primitive.bind(body, [values[var] for var in body.invars], options)
 
     must_save_memory = residuals.bytes_stored > budget.most_bytes_on_tightest_platform(options)
-    if residuals.repeated and (must_save_memory or residuals.is_faster_to_recompute):
+    if residuals.repeated and (
+        must_save_memory or (not options.avoids_repeats and residuals.is_faster_to_recompute)
+    ):
         saved = [var for var in residuals.saved if var not in values]
         made = run(forward, [*both.outvars[:count], *saved])
         values.update(zip(saved, made[count:], strict=True))

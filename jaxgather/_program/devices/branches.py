@@ -1,12 +1,17 @@
 """Joins a plan for the CPU and one for devices in one program. Lowering keeps just one of them."""
 
+from collections.abc import Iterator
+
 import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, ShapedArray, ops
+from jaxgather._core.dtypes import needs_x64
+from jaxgather._program.binding import types_in
 from jaxgather._program.chunks.budget import Options
+from jaxgather._program.chunks.primitive import chosen
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._program.graph import program_of
 from jaxgather._program.inlining import CHUNKABLE
@@ -14,11 +19,24 @@ from jaxgather._program.inlining import CHUNKABLE
 _PLATFORMS = ("cpu",), None  # as `lax.platform_dependent(cpu=..., default=...)` records them
 
 
+def nested_eqns(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr` and of every program in it, each program once."""
+    seen = set() if seen is None else seen
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            if inner not in seen:
+                seen.add(inner)
+                yield from nested_eqns(inner, seen)
+
+
 def can_join(jaxpr: Jaxpr) -> bool:
     """Whether `jaxpr` means the same in a branch, under every transformation."""
     borders = (*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars)
     are_arrays = all(type(atom.aval) is ShapedArray for atom in borders)
-    return are_arrays and all(map(_compat.is_pure_and_plain, jaxpr.eqns))
+    # A branch would be differentiated outside any scope of 64 bits that it holds.
+    has_scope = not jax.enable_x64.value and needs_x64(types_in(nested_eqns(jaxpr)))
+    return are_arrays and not has_scope and all(map(_compat.is_pure_and_plain, jaxpr.eqns))
 
 
 def as_function(jaxpr: Jaxpr) -> Jaxpr:
@@ -33,11 +51,18 @@ def joined(like: Jaxpr, on_cpu: Jaxpr, on_devices: Jaxpr) -> Jaxpr:
     with jax.disable_jit(False):
         empty = jax.make_jaxpr(lambda: lax.platform_dependent(cpu=lambda: 0, default=lambda: 0))()
     *index, cond = empty.jaxpr.eqns
-    branches = tuple(ClosedJaxpr(as_function(plan), ()) for plan in (on_cpu, on_devices))
-    results = [Var(atom.aval) for atom in like.outvars]
+    # An input that is returned goes around the branches, so that JAX still knows it as one.
+    made = {var for eqn in like.eqns for var in eqn.outvars}
+    are_made = [isinstance(atom, Var) and atom in made for atom in like.outvars]
+    functions = (as_function(plan) for plan in (on_cpu, on_devices))
+    branches = tuple(
+        ClosedJaxpr(x.replace(outvars=chosen(x.outvars, are_made)), ()) for x in functions
+    )
+    pairs = zip(like.outvars, are_made, strict=True)
+    results = [Var(atom.aval) if is_made else atom for atom, is_made in pairs]
     cond = cond.replace(
         [*cond.invars, *like.constvars, *like.invars],
-        results,
+        chosen(results, are_made),
         params=cond.params | {"branches": branches},
         effects=frozenset().union(*(branch.effects for branch in branches)),
     )

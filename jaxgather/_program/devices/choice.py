@@ -9,14 +9,14 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
 from jaxgather import _compat
 from jaxgather._backends import determinism
 from jaxgather._backends.cuda_costs import CROWDED
 from jaxgather._program.binding import run_program
 from jaxgather._program.chunks.primitive import chosen, merged
-from jaxgather._program.devices.branches import as_function, with_branches_taken
+from jaxgather._program.devices.branches import as_function, nested_eqns, with_branches_taken
 from jaxgather._program.devices.load import Load, load_of
 from jaxgather._program.graph import on_arguments, traced_at
 from jaxgather._program.hoisting.distinct import slots_per_row
@@ -36,11 +36,11 @@ class DeviceChoice:
         # A copy, since the plan holds this object, and must not keep its key in the cache alive.
         self._original = original.replace()
         self._cpu_plan, self._plan_with = cpu_plan, plan_with
-        sites = filter(None, map(site_of, _nested(with_branches_taken(cpu_plan, on_cpu=False))))
+        sites = filter(None, map(site_of, nested_eqns(with_branches_taken(cpu_plan, on_cpu=False))))
         fused = [site.job for site in sites if site.job.notes.is_fused]
         crowding = max(map(slots_per_row, fused), default=0)
         self._fuses, self._hoists, self._is_crowded = bool(fused), crowding > 0, crowding > CROWDED
-        has_library = any(_compat.can_expand(eqn.primitive) for eqn in _nested(original))
+        has_library = any(_compat.can_expand(eqn.primitive) for eqn in nested_eqns(original))
         self._may_share = may_share and not has_library and all(map(suits_devices, fused))
 
     def plan(self) -> Jaxpr | None:
@@ -99,13 +99,3 @@ class DeviceChoice:
             tangent if has else zero_from_primal(result, symbolic_zeros=True)
             for result, tangent, has in zip(results, made, have_tangents, strict=True)
         ]
-
-
-def _nested(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> Iterator[JaxprEqn]:
-    seen = set() if seen is None else seen
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            if inner not in seen:
-                seen.add(inner)
-                yield from _nested(inner, seen)

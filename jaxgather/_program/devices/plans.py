@@ -7,10 +7,12 @@ from typing import Any, cast
 import jax
 from jax.extend.core import Jaxpr
 
+from jaxgather._compat import ops
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr
 from jaxgather._program.devices import branches
 from jaxgather._program.devices.choice import DeviceChoice
 from jaxgather._program.flow import Boundary
+from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.memo import planning
 from jaxgather._program.planner import Caution, Planner
 
@@ -19,12 +21,13 @@ from jaxgather._program.planner import Caution, Planner
 class Plans:
     settings: Planner
     on_cpu: bool | None = None  # where the program runs, if that is known
+    is_in_scan_or_second_derivative: bool = False
 
     # As in `Planner`, None stands for a program that did not change.
     _done: weakref.WeakKeyDictionary[object, dict[Boundary | None, Any]] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
-    _planners: dict[Caution, Planner] = dataclasses.field(default_factory=dict)
+    _planners: dict[tuple[Caution, bool], Planner] = dataclasses.field(default_factory=dict)
 
     def planned(self, jaxpr: AnyJaxpr, boundary: Boundary | None) -> AnyJaxpr:
         """The rewritten `jaxpr`. With no `boundary`, its equations will run eagerly, one by one."""
@@ -39,35 +42,41 @@ class Plans:
                 done[boundary] = new if body is jaxpr else jaxpr.replace(jaxpr=new)
         return cast(AnyJaxpr, done[boundary] or jaxpr)
 
-    def planner(self, caution: Caution) -> Planner:
-        if caution not in self._planners:
+    def planner(self, caution: Caution, avoids_repeats: bool = False) -> Planner:
+        if (key := (caution, avoids_repeats)) not in self._planners:
             judge = self.settings.judge
             is_judged = judge is not None and (judge.platform == "cpu") == (caution is Caution.NONE)
-            self._planners[caution] = dataclasses.replace(
+            self._planners[key] = dataclasses.replace(
                 self.settings,
+                options=self.settings.options._replace(avoids_repeats=avoids_repeats),
                 caution=caution,
                 judge=judge if is_judged else None,
                 plan_apart=self.planned,
             )
-        return self._planners[caution]
+        return self._planners[key]
 
     @planning()
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr:
-        on_cpu = self.on_cpu
-        if on_cpu is None and not branches.can_join(jaxpr):
-            on_cpu = jax.default_backend() == "cpu"
+        on_cpu, is_cpu_default = self.on_cpu, jax.default_backend() == "cpu"
+        # A `scan` may stack the residuals of both plans, for which a device has no room.
+        spares_device = self.is_in_scan_or_second_derivative and not is_cpu_default
+        if on_cpu is None and (spares_device or not branches.can_join(jaxpr)):
+            on_cpu = is_cpu_default
         original = branches.with_branches_taken(jaxpr, on_cpu=True)
         cpu_plan = self.planner(Caution.NONE).planned(original, boundary)
         if on_cpu:
             return cpu_plan
-        judge = self.settings.judge
-        choice = DeviceChoice(
+        # XLA cannot always merge what a gradient repeats for chunks; see `chunks/derivatives.py`.
+        used = {eqn.primitive for eqn in branches.nested_eqns(cpu_plan)}
+        cannot_merge = self.is_in_scan_or_second_derivative or ops.scan in used
+        repeats = cannot_merge and CHUNKABLE in used and not self.settings.options.bounds_memory
+        is_timed_on_device = self.settings.judge and self.settings.judge.platform != "cpu"
+        device_plan = DeviceChoice(
             branches.with_branches_taken(jaxpr, on_cpu=False),
             cpu_plan,
-            lambda caution, program: self.planner(caution).planned(program, boundary),
-            may_share=original is jaxpr and (judge is None or judge.platform == "cpu"),
-        )
-        device_plan = choice.plan()
+            lambda caution, program: self.planner(caution, cannot_merge).planned(program, boundary),
+            may_share=original is jaxpr and not repeats and not is_timed_on_device,
+        ).plan()
         if device_plan is None:
             return cpu_plan
         return device_plan if on_cpu is False else branches.joined(jaxpr, cpu_plan, device_plan)

@@ -24,7 +24,16 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTIL
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*?)\)(, .*)?$", re.MULTILINE)
 _ARRAY = re.compile(r"\b([a-z]+)(\d*)\w*\[([\d,]*)\]")
 _CONTROL = "while", "conditional", "call", "async-start"
-_FREE = "parameter", "constant", "bitcast", "tuple", "get-tuple-element", "async-done"
+_FREE = (
+    "parameter",
+    "constant",
+    "bitcast",
+    "tuple",
+    "get-tuple-element",
+    "async-done",
+    "fusion-done",
+)
+_LOOKUPS = "gather", "dynamic-slice"
 _IN_PLACE = {"scatter": -1, "dynamic-update-slice": 1}  # with the position of the updates
 
 
@@ -59,9 +68,11 @@ class Work(NamedTuple):
 
 
 class _Instruction(NamedTuple):
+    name: str
     kind: str
     result: str  # its type
     operands: list[str]  # their types
+    inputs: list[str]  # and their names
     attributes: str
 
     @property
@@ -84,16 +95,7 @@ def work_of(compiled: jax.stages.Compiled) -> Work:
                 yield each, steps
 
     def fused(each: _Instruction) -> list[_Instruction]:
-        return computations[each.called[0]] if each.kind == "fusion" else [each]
-
-    def moved(kernel: _Instruction) -> int:
-        """The bytes of its operands and results. Of an array updated in place, just the updates."""
-        total = sum(map(_bytes, (kernel.result, *kernel.operands)))
-        for each in fused(kernel):
-            if each.kind in _IN_PLACE and _bytes(each.result) == _bytes(kernel.result):
-                updates = each.operands[_IN_PLACE[each.kind]]
-                return total - 2 * max(_bytes(each.result) - _bytes(updates), 0)
-        return total
+        return computations[each.called[0]] if each.kind.startswith("fusion") else [each]
 
     launched = list(kernels(entry, 1))
     operations = [each for kernel, _ in launched for each in fused(kernel)]
@@ -109,19 +111,34 @@ def work_of(compiled: jax.stages.Compiled) -> Work:
         sum(bool(kinds & {"add", "subtract"}) and x.result[0] in "bfc" for x, kinds in atomic),
         max((_size(x.operands[-1]) / _size(x.operands[0]) for x, _ in atomic), default=0),
         sum(each.kind == "sort" for each in operations),
-        sum(steps * moved(each) for each, steps in launched),
+        sum(steps * _moved(each, fused(each)) for each, steps in launched),
         compiled.memory_analysis().temp_size_in_bytes,
         text.count('custom_call_target="jaxgather'),
     )
 
 
 def _instructions(body: str) -> list[_Instruction]:
-    found = _INSTRUCTION.findall(body)
-    types = {name: result for name, result, *_ in found}
-    return [
-        _Instruction(kind, result, [types[x] for x in re.findall(r"%([\w.-]+)", operands)], rest)
-        for _, result, kind, operands, rest in found
-    ]
+    found: dict[str, _Instruction] = {}
+    for name, result, kind, operands, rest in _INSTRUCTION.findall(body):
+        inputs = re.findall(r"%([\w.-]+)", operands)
+        types = [found[each].result for each in inputs]
+        found[name] = _Instruction(name, kind, result, types, inputs, rest)
+    return list(found.values())
+
+
+def _moved(kernel: _Instruction, body: list[_Instruction]) -> int:
+    """The bytes of its operands and results, less what it leaves of those that it indexes."""
+    result = _bytes(body[-1].result)
+    total = result + sum(map(_bytes, kernel.operands))
+    for each in body:
+        if each.kind in _IN_PLACE and _bytes(each.result) == result:
+            updates = each.operands[_IN_PLACE[each.kind]]
+            total -= 2 * max(_bytes(each.result) - _bytes(updates), 0)
+        if each.kind == "parameter":
+            readers = [x for x in body if each.name in x.inputs]
+            if all(x.kind in _LOOKUPS and x.inputs[0] == each.name for x in readers):
+                total -= max(_bytes(each.result) - sum(_bytes(x.result) for x in readers), 0)
+    return max(total, 0)
 
 
 def _size(array: str) -> int:

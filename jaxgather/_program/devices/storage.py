@@ -38,7 +38,7 @@ def lifetimes(graph: Graph, results: set[Var]) -> Lifetimes:
     # The gradient of a vector that scores each slot's row is such a sum over the slots.
     summed = (rows for rows, _, eqn in _products(graph) if 0 in eqn.params["axes"])
     stored = {rows for rows in summed if not graph.is_read_once(rows)} | _costly_tables(graph)
-    stored.update(_narrow_inputs(graph))
+    stored.update(_narrow_inputs(graph), _sorted_updates(graph))
 
     def habits(eqn: JaxprEqn) -> Habits:
         own = _habits(eqn)
@@ -82,6 +82,14 @@ def _narrow_inputs(graph: Graph) -> Iterator[Var]:
         for atom, op in made_by if site.job.notes.is_fused else ():
             if atom is not None and (eqn := graph.maker(graph.origin(Labelled.of(atom)).atom, op)):
                 yield eqn.outvars[0]
+
+
+def _sorted_updates(graph: Graph) -> Iterator[Var]:
+    """The updates of narrow floats, which our kernel reads from memory to round their sums once."""
+    for site in filter(None, map(site_of, graph.eqns)):
+        is_native = site.job.rounds_sums and site.job.access.segments is None
+        if is_native and isinstance(site.inputs.dense, Var):
+            yield site.inputs.dense
 
 
 def _costly_tables(graph: Graph) -> set[Var]:

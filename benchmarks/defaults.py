@@ -160,7 +160,7 @@ def verdict(run: runs.Run) -> str:
                 if ours > NOISE * seconds
             ]
             lost += [f"  {group}: {name}: {'; '.join(winners)}"] * bool(winners)
-    lines = ["Not timed:", *missing] if missing else []
+    lines = run.get("note", "").splitlines() + ["Not timed:", *missing] * bool(missing)
     return "\n".join([*lines, f"Defaults that lost on {run['hardware']}:", *(lost or ["  none"])])
 
 
@@ -194,6 +194,8 @@ def main() -> int:
                 row = measure.measure(work, options)
             except (Exception, SystemExit):  # the others must still get their turn on the card
                 traceback.print_exc()
+                run["note"] = f"{run.get('note', '')}FAILED, as the log shows: {work.name}\n"
+                runs.write(run, given.out)
                 status = 1
                 continue
             run["groups"].setdefault(group, []).append(row)

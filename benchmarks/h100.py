@@ -24,15 +24,8 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTIL
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*?)\)(, .*)?$", re.MULTILINE)
 _ARRAY = re.compile(r"\b([a-z]+)(\d*)\w*\[([\d,]*)\]")
 _CONTROL = "while", "conditional", "call", "async-start"
-_FREE = (
-    "parameter",
-    "constant",
-    "bitcast",
-    "tuple",
-    "get-tuple-element",
-    "async-done",
-    "fusion-done",
-)
+_VIEWS = "parameter", "constant", "bitcast", "tuple", "get-tuple-element"
+_FREE = *_VIEWS, "async-done", "fusion-done"
 _LOOKUPS = "gather", "dynamic-slice"
 _IN_PLACE = {"scatter": -1, "dynamic-update-slice": 1}  # with the position of the updates
 

@@ -11,9 +11,9 @@
 #   suite    runs the whole suite. It needs the packages of the extra "test".
 #   scaling  times the CPU kernels on 2, 8 and all of this machine's threads.
 #
-# The Python in $PYTHON needs JAX for CUDA, NumPy and pytest, and to build, scikit-build-core and
-# nanobind. With no GPU this is a rehearsal on the emulator, of the jaxgather that is installed. In a
-# copy with no git, set $COMMIT for the results to name.
+# The Python in $PYTHON needs JAX for CUDA, NumPy and pytest, and to build, scikit-build-core,
+# nanobind, CMake, Ninja and nvcc. With no GPU this is a rehearsal on the emulator, of the jaxgather
+# that is installed. In a copy with no git, set $COMMIT for the results to name.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 command=${1:-first}
@@ -41,14 +41,22 @@ pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
 # Runs a command for at most $1 seconds, and never past the deadline.
 within() {
   local left=$((deadline - SECONDS))
-  [ "$left" -gt 0 ] && timeout --kill-after 5 "$(($1 < left ? $1 : left))" "${@:2}"
+  [ "$left" -gt 0 ] || return 124
+  timeout --kill-after 5 "$(($1 < left ? $1 : left))" "${@:2}"
 }
 
-# Waits for these processes, and fails if one did.
+# Waits for these processes. A failure counts before a lack of time.
 all_pass() {
-  local failed=0
-  for job in "$@"; do wait "$job" || failed=1; done
-  return $failed
+  local worst=0
+  for job in "$@"; do
+    wait "$job"
+    case $? in
+      0) ;;
+      124 | 137) [ $worst = 1 ] || worst=124 ;;
+      *) worst=1 ;;
+    esac
+  done
+  return $worst
 }
 
 build() {
@@ -56,10 +64,11 @@ build() {
   digest=$("$python" -P jaxgather/_backends/sources.py)
   if $has_gpu && [ "$(cat "$site/jaxgather/sources.sha256" 2>/dev/null)" != "$digest" ]; then
     rm -rf "$site"
-    JAXGATHER_CUDA=ON CUDAARCHS=${CUDAARCHS:-native} within 300 "$python" -m pip install \
+    JAXGATHER_CUDA=ON CUDAARCHS=${CUDAARCHS:-native} within 200 "$python" -m pip install \
       --no-build-isolation --no-deps --no-index --target "$site" . || return
   fi
-  within 60 "$python" -m jaxgather
+  within 30 "$python" -m jaxgather || return
+  ! $has_gpu || within 30 "$python" -c 'import jax; assert jax.default_backend() == "gpu", "JAX must use the GPU"'
 }
 
 kernels() {
@@ -67,7 +76,7 @@ kernels() {
   # CI runs these others on the emulator anyway.
   $has_gpu && tests+=(tests/kernels/test_{gpu,cuda_candidates,kernels}.py tests/backends/test_overlap.py)
   for part in $(seq "$workers"); do
-    within 180 "${pytest[@]}" "${tests[@]}" -k "not cpu and not h100" --part "$part/$workers" &
+    within 130 "${pytest[@]}" "${tests[@]}" -k "not cpu and not h100" --part "$part/$workers" &
     jobs+=($!)
   done
   all_pass "${jobs[@]}"
@@ -86,6 +95,9 @@ sanitizer() {
     within 240 "${pytest[@]}" "${tests[@]}"  # the emulator checks bounds and races itself
     return
   fi
+  # It may be missing, and some sandboxes refuse it the device.
+  within 60 compute-sanitizer --error-exitcode 1 --report-api-errors no "$python" \
+    -c 'import jax; jax.numpy.ones(8).block_until_ready()' || return 77
   for tool in memcheck racecheck synccheck; do
     # Without its pool, XLA gives each buffer an allocation of its own for memcheck to guard.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform within 240 compute-sanitizer --tool "$tool" \
@@ -125,13 +137,14 @@ for step in "${steps[@]}"; do
   "$step" >>"$log" 2>&1
   case $? in
     0) result=passed ;;
+    77) result="COULD NOT RUN HERE" ;;
     124 | 137) result="RAN OUT OF TIME" status=1 ;;
     *) result=FAILED status=1 ;;
   esac
   echo "$step $result in $((SECONDS - start)) s" >>"$summary"
   [ "$step" != build ] || [ "$result" = passed ] || break
 done
-if [ "$step" = defaults ]; then
+if [ "$step" = defaults ] && [ -f "$out/defaults.json" ]; then
   JAX_PLATFORMS=cpu "$python" -m benchmarks.defaults --verdict "$out/defaults.json" >>"$summary" 2>>"$log"
 fi
 [ $status = 0 ] || tail -n 40 "$log"

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 from jax.core import Tracer
@@ -66,11 +66,22 @@ def is_being_mapped() -> bool:
     return any(True for _ in _open_traces("BatchTrace"))
 
 
-def is_in_scan_or_second_derivative() -> bool:
-    """Whether the operations that are bound now are a step of a loop, or differentiated twice."""
+class Transformations(NamedTuple):
+    """What will be done to the operations that are bound now."""
+
+    scan: bool = False
+    second_derivative: bool = False
+    transpose: bool = False  # by `linear_transpose`, which runs no rule for a derivative
+
+
+def open_transformations() -> Transformations:
     purposes = {trace.frame.debug_info.traced_for for trace in _open_traces("DynamicJaxprTrace")}
     derivatives = [*_open_traces("JVPTrace"), *_open_traces("LinearizeTrace")]
-    return len(derivatives) > 1 or not purposes.isdisjoint(("scan", "fori_loop"))
+    return Transformations(
+        not purposes.isdisjoint(("scan", "fori_loop")),
+        len(derivatives) > 1,
+        "linear_transpose" in purposes or any(True for _ in _open_traces("JaxprTrace")),
+    )
 
 
 def mapped_size() -> int:

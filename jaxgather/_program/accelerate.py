@@ -71,7 +71,7 @@ def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Plans a program for the current context: to run eagerly, or inside an enclosing trace."""
     is_eager = not _compat.is_being_compiled()
     on_cpu = jax.default_backend() == "cpu" if is_eager else None
-    plans = _plans(planner, on_cpu, _compat.is_in_scan_or_second_derivative())
+    plans = _plans(planner, on_cpu, _compat.open_transformations())
     if is_eager and planner.options.chunk_bytes in (None, math.inf):
         return plans.planned(jaxpr, None)
     sources = [

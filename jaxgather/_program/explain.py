@@ -24,6 +24,7 @@ from jaxgather._program import events, inlining, wording
 from jaxgather._program.borders import with_borders
 from jaxgather._program.chunks import chunking, report
 from jaxgather._program.constructs import open_jaxpr
+from jaxgather._program.devices.branches import is_pair, nested_eqns
 from jaxgather._program.flow import Boundary
 from jaxgather._program.graph import Graph
 from jaxgather._program.inlining import placed_at
@@ -38,7 +39,8 @@ from jaxgather._program.wording import counted, typed
 MOST_IN_FULL = 10  # distinct calls shown in detail; the rest are listed by kernel or reason
 
 _WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
-_HEADINGS = _NOT_FUSED, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
+_HEADINGS = _SPARED, _NOT_FUSED, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
+    "{n} program{s} planned apart for a GPU or a TPU",
     "{n} not fused, with a row for each slot",
     "{n} construct{s} not entered",
     "{n} of JAX's gathers and scatters left alone",
@@ -191,6 +193,9 @@ def _findings(
         is_needed = is_planned and any(map(graph.maker, eqn.outvars))
         if is_needed and (text := obstacle(graph, refusals, eqn)):
             yield _NOT_FUSED, source(f"{wording.operation(eqn)}: {text}")
+        if platform != "cpu" and is_pair(eqn) and _is_rewritten_for_cpu(eqn):
+            reason = "what a CPU gains by could add traffic, memory or atomic additions here"
+            yield _SPARED, source(f"some rewrites are left out: {reason}")
         if is_jax_indexing(eqn):
             closed = within and f"accelerate does not enter {within}"
             reason = why_unsupported(eqn) or closed or "it is outside accelerate"
@@ -204,6 +209,11 @@ def _findings(
             yield _GRADIENTS, _Call("", found[0], found[1])
         for inner in programs:
             yield from _findings(platform, inner, eqn, within or ("" if is_entered else name))
+
+
+def _is_rewritten_for_cpu(pair: JaxprEqn) -> bool:
+    sites = map(site_of, nested_eqns(open_jaxpr(pair.params["branches"][0])))
+    return any(site and site.job.notes.is_fused for site in sites)
 
 
 def _programs_in(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:

@@ -265,18 +265,19 @@ def test_dynamic_slices():
     assert jnp.arange(6)[jax.ds(5, 2)].tolist() == expected
 
 
-def test_a_scan_and_a_second_derivative_are_seen_from_inside():
-    def square(x):
-        seen.append(_compat.is_in_scan_or_second_derivative())
-        return x * x
+def test_transformations_are_seen_from_inside():
+    def double(x):
+        seen.append([k for k, v in _compat.open_transformations()._asdict().items() if v])
+        return 2 * x
 
     seen = []
-    jax.jit(jax.grad(square))(1.0)
-    jax.hessian(square)(1.0)
-    jax.grad(jax.grad(square))(1.0)
-    lax.map(square, jnp.ones(2))
-    lax.fori_loop(0, 2, lambda _, x: square(x), jnp.float32(1))
-    assert seen == [False, True, True, True, True]
+    jax.jit(jax.grad(double))(1.0)
+    jax.hessian(double)(1.0)
+    jax.grad(jax.grad(double))(1.0)
+    lax.map(double, jnp.ones(2))
+    lax.fori_loop(0, 2, lambda _, x: double(x), jnp.float32(1))
+    jax.linear_transpose(double, 1.0)
+    assert seen == [[], *[["second_derivative"]] * 2, ["scan"], ["scan"], ["transpose"]]
 
 
 def test_a_tracer_knows_its_trace():

@@ -38,6 +38,10 @@ def in_a_scan(fn):
     return lambda w, t, z, x: lax.scan(lambda x, _: (fn(w, t, z, x), None), x, length=3)[0]
 
 
+def by_graph(fn):
+    return lambda w, t, z, x: jax.ops.segment_sum(fn(w, t, z, x).sum(1), z, 4096).mean()
+
+
 def with_own_rule(fn):
     wrapped = jax.custom_vjp(fn)
     wrapped.defvjp(
@@ -57,6 +61,8 @@ USES = {
     "twice": lambda change, fn: gradient(gradient(change(fn), 3), 0),
     "around a scan": lambda change, fn: gradient(change(in_a_scan(fn)), 0),
     "in a scan": lambda change, fn: gradient(in_a_scan(change(fn)), 0),
+    "input outside": lambda change, fn: gradient(change(fn), 3),
+    "summed by graph": lambda change, fn: jax.grad(change(by_graph(fn))),
     "own rule": lambda change, fn: gradient(change(with_own_rule(fn)), 0),
 }
 
@@ -71,8 +77,7 @@ def on_an_h100(around, fn, *args):
 
 
 @pytest.mark.toolchain
-# Not a rule that repeats the forward pass, which XLA merges only if neither copy was rewritten.
-@pytest.mark.parametrize("use", [use for use in USES if use != "own rule"])
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(("fn", "rows"), [(gate, 4), (layer, 8), (layer, 1000), (layer, 50_000)])
 def test_an_h100_gets_nothing_worse_for_any_table(monkeypatch, fn, rows, use):
     if use == "in a scan":
@@ -84,12 +89,33 @@ def test_an_h100_gets_nothing_worse_for_any_table(monkeypatch, fn, rows, use):
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize(
-    ("rows", "use"), [(8, "values"), (50_000, "values"), (50_000, "table outside")]
+    ("rows", "use"),
+    [(8, "values"), (50_000, "values"), (50_000, "table outside"), (50_000, "input outside")],
 )
 def test_an_h100_still_multiplies_once_for_each_row(rows, use):
     ours, plain = on_an_h100(USES[use], layer, *types(rows, 2**21))
     assert ours.traffic < 0.7 * plain.traffic
     assert ours.temporary_bytes < 0.7 * plain.temporary_bytes
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("rows", [8, 50_000])
+def test_an_h100_gets_no_scatter_from_a_transpose(rows):
+    def transposed(change, _):
+        return lambda w, t, z, x: jax.linear_transpose(change(lambda w: t[z] @ w), w)(x)
+
+    assert compiled.added(*on_an_h100(transposed, None, *types(rows, 2**21))) == []
+
+
+@pytest.mark.toolchain
+def test_a_product_that_is_opened_on_an_h100_excuses_no_other_rewrite():
+    def fn(w, t, z, x):
+        places, narrow = jnp.stack([z[:64], z[64:128]], 1), x[:64, 0].astype(jnp.bfloat16)
+        return layer(w, t, z, x) + (sparse.BCOO((narrow, places), shape=(64, 64)) @ narrow).sum()
+
+    assert "contended atomics" not in compiled.added(
+        *on_an_h100(USES["weights inside"], fn, *types(8, 2**21))
+    )
 
 
 @pytest.mark.toolchain
@@ -165,6 +191,12 @@ def test_a_device_counts_the_slots_of_a_tiny_table_with_no_scatter(is_mapped):
         assert_close(jax.jit(jg.accelerate(fn))(*args), fn(*map(jnp.asarray, args)))
 
 
+def test_explain_says_that_a_device_is_spared_a_rewrite():
+    fn = jg.accelerate(gate)
+    reports = [jg.explain(fn, *types(4, 2**21), platform=name) for name in ("cpu", "tpu")]
+    assert ["planned apart for a GPU or a TPU" in report for report in reports] == [False, True]
+
+
 def test_a_result_that_is_not_perturbed_keeps_its_zero_tangent():
     _, t, z, x = args = arrays(8, 2**16)
 
@@ -186,9 +218,11 @@ def test_a_cpu_pays_nothing_for_the_other_plan(cpu, use):
         assert with_both <= 1.01 * memory()
 
 
-def test_a_users_own_branch_for_the_cpu_stays_on_the_cpu():
+@pytest.mark.parametrize("has_ref", [False, True])
+def test_a_users_own_branch_for_the_cpu_stays_on_the_cpu(has_ref):
     def fn(*args):
-        return lax.platform_dependent(gate(*args), cpu=jnp.sin, default=jnp.cos)
+        x = jax.new_ref(gate(*args))[...] if has_ref else gate(*args)
+        return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
 
     traced = jax.jit(jg.accelerate(fn)).trace(*types(8, 2**16))
     texts = [traced.lower(lowering_platforms=(x,)).as_text() for x in ("cpu", "cuda")]

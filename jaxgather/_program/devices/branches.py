@@ -16,7 +16,8 @@ from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewri
 from jaxgather._program.graph import program_of
 from jaxgather._program.inlining import CHUNKABLE
 
-_PLATFORMS = ("cpu",), None  # as `lax.platform_dependent(cpu=..., default=...)` records them
+# The made-up platform tells our branches, which compute the same, from a user's, which may not.
+_CPU = "cpu", "jaxgather"
 
 
 def nested_eqns(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> Iterator[JaxprEqn]:
@@ -49,7 +50,8 @@ def joined(like: Jaxpr, on_cpu: Jaxpr, on_devices: Jaxpr) -> Jaxpr:
     # The branches are put into an empty call, since tracing them again would take as long as the
     # user's function did.
     with jax.disable_jit(False):
-        empty = jax.make_jaxpr(lambda: lax.platform_dependent(cpu=lambda: 0, default=lambda: 0))()
+        first = dict.fromkeys(_CPU, lambda: 0)
+        empty = jax.make_jaxpr(lambda: lax.platform_dependent(**first, default=lambda: 0))()
     *index, cond = empty.jaxpr.eqns
     # An input that is returned goes around the branches, so that JAX still knows it as one.
     made = {var for eqn in like.eqns for var in eqn.outvars}
@@ -64,6 +66,7 @@ def joined(like: Jaxpr, on_cpu: Jaxpr, on_devices: Jaxpr) -> Jaxpr:
         [*cond.invars, *like.constvars, *like.invars],
         chosen(results, are_made),
         params=cond.params | {"branches": branches},
+        source_info=like.eqns[-1].source_info.replace(name_stack=cond.source_info.name_stack),
         effects=frozenset().union(*(branch.effects for branch in branches)),
     )
     return like.replace(eqns=[*index, cond], outvars=results, debug_info=like.debug_info)
@@ -76,7 +79,7 @@ def with_branches_taken(jaxpr: AnyJaxpr, on_cpu: bool) -> AnyJaxpr:
         return jaxpr
 
     def taken(eqn: JaxprEqn) -> JaxprEqn:
-        if not _is_pair(eqn):
+        if not is_pair(eqn):
             return with_inner_rewritten(eqn, lambda inner: with_branches_taken(inner, on_cpu))
         branch = with_branches_taken(open_jaxpr(eqn.params["branches"][not on_cpu]), on_cpu)
         params = {"jaxpr": branch, "options": Options()}
@@ -86,8 +89,8 @@ def with_branches_taken(jaxpr: AnyJaxpr, on_cpu: bool) -> AnyJaxpr:
     return new if body is jaxpr else jaxpr.replace(jaxpr=new)
 
 
-def _is_pair(eqn: JaxprEqn) -> bool:
-    if eqn.primitive is not ops.cond or eqn.params.get("branches_platforms") != _PLATFORMS:
+def is_pair(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not ops.cond or eqn.params.get("branches_platforms") != (_CPU, None):
         return False
     return _compat.is_pure_and_plain(eqn) and not any(x.consts for x in eqn.params["branches"])
 
@@ -96,4 +99,4 @@ def _holds_pair(eqn: JaxprEqn) -> bool:
     if eqn.primitive is not CHUNKABLE and eqn.primitive not in _compat.CONSTRUCTS:
         return False
     inner = (each for body in jaxprs_in_params(eqn.params) for each in body.eqns)
-    return _is_pair(eqn) or any(map(_holds_pair, inner))
+    return is_pair(eqn) or any(map(_holds_pair, inner))

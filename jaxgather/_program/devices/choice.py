@@ -21,6 +21,7 @@ from jaxgather._program.devices.load import Load, load_of
 from jaxgather._program.graph import on_arguments, traced_at
 from jaxgather._program.hoisting.distinct import slots_per_row
 from jaxgather._program.planner import Caution, suits_devices
+from jaxgather._program.rules import libraries
 from jaxgather._program.sites import site_of
 
 
@@ -30,9 +31,15 @@ class DeviceChoice:
         original: Jaxpr,
         cpu_plan: Jaxpr,
         plan_with: Callable[[Caution, Jaxpr], Jaxpr],
+        *,
         may_share: bool,
+        may_be_transposed: bool,
+        is_differentiated_twice: bool,
     ) -> None:
         """`may_share` says whether `cpu_plan` can run on a device at all."""
+        self._may_be_transposed = may_be_transposed
+        # Then any hoisted lookup may become a scatter, with no chance to choose again.
+        self._is_blind = may_be_transposed or is_differentiated_twice
         # A copy, since the plan holds this object, and must not keep its key in the cache alive.
         self._original = original.replace()
         self._cpu_plan, self._plan_with = cpu_plan, plan_with
@@ -40,30 +47,42 @@ class DeviceChoice:
         fused = [site.job for site in sites if site.job.notes.is_fused]
         crowding = max(map(slots_per_row, fused), default=0)
         self._fuses, self._hoists, self._is_crowded = bool(fused), crowding > 0, crowding > CROWDED
-        has_library = any(_compat.can_expand(eqn.primitive) for eqn in nested_eqns(original))
-        self._may_share = may_share and not has_library and all(map(suits_devices, fused))
+        library = [x for x in nested_eqns(original) if _compat.can_expand(x.primitive)]
+        self._may_share = may_share and not library and all(map(suits_devices, fused))
+        self._must_expand = any(map(libraries.is_expanded_on_devices, library))
 
     def plan(self) -> Jaxpr | None:
         """The plan, or None if the CPU's serves."""
         if self._may_share and not self._fuses:
             return None
-        plain = load_of(self._original)
+        plain = self._plain_load(())
         plan = self._best(plain, ())
-        if plan is self._cpu_plan and (plain.is_unordered or not self._hoists):
+        if plan is self._cpu_plan and not self._hoists:
+            return None
+        if plan is self._cpu_plan and plain.is_any_gradient_unordered:
             return None
         return self._choosing_again(plan) if self._hoists else plan
 
+    def _plain_load(self, are_perturbed: Sequence[bool]) -> Load:
+        """What to beat. A product that is opened to keep a promise counts as it will then run."""
+        program = self._least_plan() if self._must_expand else self._original
+        return load_of(with_branches_taken(program, on_cpu=False), are_perturbed)
+
+    def _least_plan(self) -> Jaxpr:
+        caution = Caution.NO_HOISTS if self._must_expand else Caution.NO_RULES
+        return self._plan_with(caution, self._original)
+
     def _best(self, plain: Load, are_perturbed: Sequence[bool]) -> Jaxpr:
-        for plan in self._candidates(plain, any(are_perturbed)):
+        for plan in self._candidates(plain, any(are_perturbed) or self._may_be_transposed):
             load = load_of(with_branches_taken(plan, on_cpu=False), are_perturbed)
             if load.is_no_worse_than(plain, must_save=self._hoists or plan is not self._cpu_plan):
                 return plan
-        return self._plan_with(Caution.NO_RULES, self._original)
+        return self._least_plan()
 
     def _candidates(self, plain: Load, is_differentiated: bool) -> Iterator[Jaxpr]:
         """The plans from the boldest down, without those that cannot differ from an earlier one."""
         may_scatter = plain.is_unordered or determinism.is_asked_for()
-        hoists = self._hoists and (may_scatter or not is_differentiated)
+        hoists = self._hoists and (may_scatter or not (is_differentiated and self._is_blind))
         shares = self._may_share and not self._is_crowded and hoists == self._hoists
         if shares:
             yield self._cpu_plan
@@ -85,7 +104,7 @@ class DeviceChoice:
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         flags = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
-        plan = as_function(self._best(load_of(self._original, flags), flags))
+        plan = as_function(self._best(self._plain_load(flags), flags))
         fixed, have_tangents = chosen(primals, [not flag for flag in flags]), list[bool]()
 
         def run(*perturbed: jax.Array) -> list[jax.Array]:

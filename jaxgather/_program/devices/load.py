@@ -1,7 +1,6 @@
 """Estimates what a program asks of a GPU, so that a plan can be held against the original."""
 
 import itertools
-import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,17 +11,17 @@ from jaxgather import _compat
 from jaxgather._backends import determinism
 from jaxgather._backends.cuda_costs import CROWDED
 from jaxgather._compat import ops
-from jaxgather._core.job import Job
 from jaxgather._core.reducers import REDUCERS
 from jaxgather._program.chunks.measures import Lifetimes, bytes_of
 from jaxgather._program.devices import storage
+from jaxgather._program.flow import is_view
 from jaxgather._program.graph import Graph, live, renamed
 from jaxgather._program.regions.flatten import flattened
-from jaxgather._program.rules import libraries
-from jaxgather._program.sites import as_site, site_of, type_of
+from jaxgather._program.sites import Site, as_site, described_as_site, site_of, type_of
 
 LAUNCH_BYTES = 1 << 20  # a GPU moves about this much in the time that it takes to start a kernel
-LEAST_SAVING = 0.1  # of the traffic; a smaller one may be an error of the estimate
+LEAST_SAVING = 0.05  # of the traffic; a smaller one may be an error of the estimate
+_SUMS = ops.named("add add_any sub neg reduce_sum convert_element_type")
 
 
 class Load(NamedTuple):
@@ -31,6 +30,7 @@ class Load(NamedTuple):
     memory: float = 0  # the peak of the temporary values
     waits: float = 0  # the atomic additions to crowded tables that must follow one another
     is_unordered: bool = False  # it adds floats atomically, so two runs may differ
+    is_any_gradient_unordered: bool = False  # since it needs the result of such a sum
     looked_up: float = 0  # in elements, each of which a gradient would scatter
 
     def is_no_worse_than(self, other: "Load", must_save: bool) -> bool:
@@ -45,9 +45,6 @@ class Load(NamedTuple):
         )
 
 
-_UNLIMITED = Load(math.inf, 0, math.inf, math.inf, True)
-
-
 def load_of(jaxpr: Jaxpr, are_perturbed: Sequence[bool] = ()) -> Load:
     """The load of `jaxpr`, whose gradient is taken for the inputs that `are_perturbed`.
 
@@ -58,13 +55,12 @@ def load_of(jaxpr: Jaxpr, are_perturbed: Sequence[bool] = ()) -> Load:
     results = {x for x in renamed(names, jaxpr.outvars) if isinstance(x, Var)}
     graph = Graph(list(map(as_site, eqns)), list(results))
     eqns = graph.eqns
-    if any(map(libraries.is_expanded_on_devices, eqns)):
-        return _UNLIMITED  # it is expanded to keep a promise, whatever that takes
     inputs = itertools.compress([*jaxpr.constvars, *jaxpr.invars], are_perturbed)
     perturbed = _perturbed(eqns, set(inputs))
     residuals = storage.residuals(graph, perturbed)
     lifetimes = storage.lifetimes(graph, results | residuals)
-    parts = [part for eqn in eqns for part in _inner_loads(eqn, perturbed)]
+    needed = _needed_by_gradients(eqns, results)
+    parts = [part for eqn in eqns for part in _inner_loads(eqn, perturbed, needed)]
     bases = (site.inputs.base for site in map(site_of, eqns) if site)  # which results replace
     uncounted = results | {x for x in bases if isinstance(x, Var)}
     made = (var for eqn in eqns for var in eqn.outvars if var not in uncounted)
@@ -74,6 +70,7 @@ def load_of(jaxpr: Jaxpr, are_perturbed: Sequence[bool] = ()) -> Load:
         lifetimes.memory(made).peak + max((x.memory for x in parts), default=0),
         sum(x.waits for x in parts),
         any(x.is_unordered for x in parts),
+        any(x.is_any_gradient_unordered for x in parts),
         sum(x.looked_up for x in parts),
     )
 
@@ -84,6 +81,18 @@ def _perturbed(eqns: Sequence[JaxprEqn], found: set[Var]) -> set[Var]:
         if reads_one and eqn.primitive is not ops.stop_gradient:
             found.update(x for x in eqn.outvars if jnp.issubdtype(type_of(x).dtype, jnp.inexact))
     return found
+
+
+def _needed_by_gradients(eqns: Sequence[JaxprEqn], results: set[Var]) -> set[Var]:
+    """The values that reach an operation which is not linear, here or perhaps in the caller."""
+    needed = {var for var in results if getattr(var.aval, "shape", ())}  # a scalar is the loss
+    for eqn in reversed(eqns):
+        operands = [x for x in eqn.invars if isinstance(x, Var)]
+        is_scaling = eqn.primitive in (ops.mul, ops.div) and operands == eqn.invars[:1]
+        is_linear = is_scaling or eqn.primitive in _SUMS or is_view(eqn)
+        if not (is_linear and needed.isdisjoint(eqn.outvars)):
+            needed.update(operands)
+    return needed
 
 
 def _traffic(eqns: Sequence[JaxprEqn], lifetimes: Lifetimes) -> int:
@@ -107,14 +116,13 @@ def _traffic(eqns: Sequence[JaxprEqn], lifetimes: Lifetimes) -> int:
     return total
 
 
-def _inner_loads(eqn: JaxprEqn, perturbed: Container[Var]) -> Iterator[Load]:
+def _inner_loads(eqn: JaxprEqn, perturbed: set[Var], needed: Container[Var]) -> Iterator[Load]:
     """What `eqn` asks for besides its operands and its results."""
     flags = [isinstance(x, Var) and x in perturbed for x in eqn.invars]
     if site := site_of(eqn):
-        table = site.inputs.table
-        yield _load_of_job(site.job, isinstance(table, Var) and table in perturbed)
+        yield _load_of_site(site, perturbed, eqn.outvars[0] in needed)
     elif eqn.primitive is ops.scatter_sub:
-        yield Load(is_unordered=not eqn.params["unique_indices"])
+        yield _load_of_site(described_as_site(eqn), perturbed, eqn.outvars[0] in needed)
     elif eqn.primitive in _compat.CONSTRUCTS:
         steps = eqn.params["length"] if eqn.primitive is ops.scan else 1
         steps = steps if isinstance(steps, int) else 1
@@ -126,22 +134,22 @@ def _inner_loads(eqn: JaxprEqn, perturbed: Container[Var]) -> Iterator[Load]:
             )
 
 
-def _load_of_job(job: Job, is_table_perturbed: bool) -> Load:
-    access = job.access
+def _load_of_site(site: Site, perturbed: set[Var], is_needed: bool) -> Load:
+    job, access = site.job, site.job.access
     if not access.is_static or access.is_empty:
         return Load()
     densities = [access.density] * (job.output == "table" and access.may_collide)
     if job.output == "dense" and access.segments and access.segments.count > 1:
         densities.append(access.bag_size / access.segments.count)
-    adds_atomically = (job.adds_floats and densities) or (is_table_perturbed and access.may_collide)
     is_ordered = access.is_repeatable or determinism.is_asked_for()
+    adds = job.adds_floats and bool(densities) and not is_ordered
+    tables = site.inputs.table, site.inputs.dense if access.segments else None
+    is_perturbed = any(isinstance(table, Var) and table in perturbed for table in tables)
+    gradient_adds = is_perturbed and access.may_collide and not is_ordered
     lookups = (job.output != "table") + (job.output != "dense" and access.segments is not None)
-    rows = access.gathered_size * job.dtype.itemsize * bool(job.notes.contraction)
     return Load(
-        traffic=2 * rows,
-        kernels=bool(rows),
-        memory=rows,
         waits=sum(x for x in densities if x > CROWDED and not (job.adds_floats and is_ordered)),
-        is_unordered=bool(adds_atomically) and not is_ordered,
+        is_unordered=gradient_adds or (adds and (is_needed or not perturbed)),
+        is_any_gradient_unordered=adds and is_needed,
         looked_up=access.gathered_size * lookups,
     )

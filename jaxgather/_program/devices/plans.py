@@ -7,7 +7,7 @@ from typing import Any, cast
 import jax
 from jax.extend.core import Jaxpr
 
-from jaxgather._compat import ops
+from jaxgather._compat import Transformations, ops
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr
 from jaxgather._program.devices import branches
 from jaxgather._program.devices.choice import DeviceChoice
@@ -21,7 +21,7 @@ from jaxgather._program.planner import Caution, Planner
 class Plans:
     settings: Planner
     on_cpu: bool | None = None  # where the program runs, if that is known
-    is_in_scan_or_second_derivative: bool = False
+    around: Transformations = Transformations()  # noqa: RUF009 (immutable)
 
     # As in `Planner`, None stands for a program that did not change.
     _done: weakref.WeakKeyDictionary[object, dict[Boundary | None, Any]] = dataclasses.field(
@@ -58,8 +58,9 @@ class Plans:
     @planning()
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr:
         on_cpu, is_cpu_default = self.on_cpu, jax.default_backend() == "cpu"
+        is_repeated = self.around.scan or self.around.second_derivative
         # A `scan` may stack the residuals of both plans, for which a device has no room.
-        spares_device = self.is_in_scan_or_second_derivative and not is_cpu_default
+        spares_device = is_repeated and not is_cpu_default
         if on_cpu is None and (spares_device or not branches.can_join(jaxpr)):
             on_cpu = is_cpu_default
         original = branches.with_branches_taken(jaxpr, on_cpu=True)
@@ -68,7 +69,7 @@ class Plans:
             return cpu_plan
         # XLA cannot always merge what a gradient repeats for chunks; see `chunks/derivatives.py`.
         used = {eqn.primitive for eqn in branches.nested_eqns(cpu_plan)}
-        cannot_merge = self.is_in_scan_or_second_derivative or ops.scan in used
+        cannot_merge = is_repeated or ops.scan in used
         repeats = cannot_merge and CHUNKABLE in used and not self.settings.options.bounds_memory
         is_timed_on_device = self.settings.judge and self.settings.judge.platform != "cpu"
         device_plan = DeviceChoice(
@@ -76,6 +77,9 @@ class Plans:
             cpu_plan,
             lambda caution, program: self.planner(caution, cannot_merge).planned(program, boundary),
             may_share=original is jaxpr and not repeats and not is_timed_on_device,
+            # A program with no known boundary is a derivative's rule, or a solver's operator.
+            may_be_transposed=self.around.transpose or boundary == Boundary.unknown(jaxpr),
+            is_differentiated_twice=self.around.second_derivative,
         ).plan()
         if device_plan is None:
             return cpu_plan

@@ -15,7 +15,7 @@
 # nanobind, CMake, Ninja and nvcc. With no GPU this is a rehearsal on the emulator, of the jaxgather
 # that is installed. In a copy with no git, set $COMMIT for the results to name.
 set -uo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/.." || exit
 command=${1:-first}
 out=$(realpath -m "${2:-results/gpu}")
 python=${PYTHON:-python3}
@@ -52,11 +52,11 @@ all_pass() {
     wait "$job"
     case $? in
       0) ;;
-      124 | 137) [ $worst = 1 ] || worst=124 ;;
+      124 | 137) [ "$worst" = 1 ] || worst=124 ;;
       *) worst=1 ;;
     esac
   done
-  return $worst
+  return "$worst"
 }
 
 build() {
@@ -68,13 +68,15 @@ build() {
       --no-build-isolation --no-deps --no-index --target "$site" . || return
   fi
   within 30 "$python" -m jaxgather || return
-  ! $has_gpu || within 30 "$python" -c 'import jax; assert jax.default_backend() == "gpu", "JAX must use the GPU"'
+  ! $has_gpu || within 30 "$python" \
+    -c 'import jax; assert jax.default_backend() == "gpu", "JAX must use the GPU"'
 }
 
 kernels() {
   local tests=(tests/kernels/test_every_cuda_kernel.py) jobs=()
   # CI runs these others on the emulator anyway.
-  $has_gpu && tests+=(tests/kernels/test_{gpu,cuda_candidates,kernels}.py tests/backends/test_overlap.py)
+  $has_gpu && tests+=(tests/kernels/test_{gpu,cuda_candidates,kernels}.py
+    tests/backends/test_overlap.py)
   for part in $(seq "$workers"); do
     within 130 "${pytest[@]}" "${tests[@]}" -k "not cpu and not h100" --part "$part/$workers" &
     jobs+=($!)
@@ -145,7 +147,8 @@ for step in "${steps[@]}"; do
   [ "$step" != build ] || [ "$result" = passed ] || break
 done
 if [ "$step" = defaults ] && [ -f "$out/defaults.json" ]; then
-  JAX_PLATFORMS=cpu "$python" -m benchmarks.defaults --verdict "$out/defaults.json" >>"$summary" 2>>"$log"
+  JAX_PLATFORMS=cpu "$python" -m benchmarks.defaults --verdict "$out/defaults.json" \
+    >>"$summary" 2>>"$log"
 fi
 [ $status = 0 ] || tail -n 40 "$log"
 cat "$summary"

@@ -23,6 +23,12 @@ def threads() -> int:
     return min(max(wanted, len(local_devices("cpu")), 1), MOST_THREADS)
 
 
+def default_platform() -> str:
+    """Where new arrays go. Unlike `jax.default_backend`, it follows `jax.default_device`."""
+    device = jax.default_device.value or jax.local_devices()[0]
+    return device if isinstance(device, str) else device.platform
+
+
 def local_devices(platform: str) -> list[jax.Device]:
     try:
         return jax.local_devices(backend=platform)

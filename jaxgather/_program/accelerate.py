@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgather import _compat
+from jaxgather._backends import machine
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._program import flax_nnx
@@ -70,7 +71,7 @@ _plans = functools.lru_cache(KEPT_PLANNERS)(Plans)
 def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Plans a program for the current context: to run eagerly, or inside an enclosing trace."""
     is_eager = not _compat.is_being_compiled()
-    on_cpu = jax.default_backend() == "cpu" if is_eager else None
+    on_cpu = machine.default_platform() == "cpu" if is_eager else None
     plans = _plans(planner, on_cpu, _compat.open_transformations())
     if is_eager and planner.options.chunk_bytes in (None, math.inf):
         return plans.planned(jaxpr, None)

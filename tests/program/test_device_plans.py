@@ -1,6 +1,7 @@
 """A GPU or a TPU gets no rewrite that does harm there, and keeps those that save."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax.experimental import sparse
 import jaxgather as jg
 from benchmarks import compiled
 from benchmarks.h100 import work_of
+from jaxgather._backends import machine
+from jaxgather._dispatch import running
 from tests import engines, h100, spellings
 from tests.spellings import assert_close
 
@@ -83,7 +86,7 @@ def test_an_h100_gets_nothing_worse_for_any_table(monkeypatch, fn, rows, use):
     if use == "in a scan":
         ours, plain = on_an_h100(USES[use], fn, *types(rows, 2**21))
         assert set(compiled.added(ours, plain)) <= {"traffic", "memory"}  # if traced for a CPU too
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        monkeypatch.setattr(machine, "default_platform", lambda: "gpu")
     assert compiled.added(*on_an_h100(USES[use], fn, *types(rows, 2**21))) == []
 
 
@@ -195,6 +198,16 @@ def test_explain_says_that_a_device_is_spared_a_rewrite():
     fn = jg.accelerate(gate)
     reports = [jg.explain(fn, *types(4, 2**21), platform=name) for name in ("cpu", "tpu")]
     assert ["planned apart for a GPU or a TPU" in report for report in reports] == [False, True]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_an_eager_call_gets_the_plan_of_the_default_device(monkeypatch, platform):
+    monkeypatch.setattr(machine, "default_platform", lambda: platform)
+    inner, args = jax.jit(lambda *a: gate(*a)), arrays(4, 2**16)
+    with mock.patch.object(running, "chosen", wraps=running.chosen) as chosen:
+        assert_close(jg.accelerate(lambda *a: inner(*a))(*args), inner(*args))
+    is_hoisted = any(call.args[1].notes.is_fused for call in chosen.call_args_list)
+    assert is_hoisted == (platform == "cpu")
 
 
 def test_a_result_that_is_not_perturbed_keeps_its_zero_tangent():

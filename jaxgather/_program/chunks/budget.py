@@ -107,8 +107,9 @@ def most_bytes_on_tightest_platform(options: Options) -> float:
     """The size from which some platform may chunk a region for memory, even if that is slower."""
     memory: float = LEAST_DEVICE_MEMORY
     if options.avoids_repeats:
-        is_here = jax.default_backend() != "cpu" and jax.process_count() == 1
-        memory = memory_of_device(jax.default_backend()) if is_here else USUAL_MEMORY
+        platform = machine.default_platform()
+        is_here = platform != "cpu" and jax.process_count() == 1
+        memory = memory_of_device(platform) if is_here else USUAL_MEMORY
     return min(options.chunk_bytes or math.inf, memory * LARGE_FRACTION)
 
 

@@ -4,9 +4,9 @@ import dataclasses
 import weakref
 from typing import Any, cast
 
-import jax
 from jax.extend.core import Jaxpr
 
+from jaxgather._backends import machine
 from jaxgather._compat import Transformations, ops
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr
 from jaxgather._program.devices import branches
@@ -57,12 +57,11 @@ class Plans:
 
     @planning()
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr:
-        on_cpu, is_cpu_default = self.on_cpu, jax.default_backend() == "cpu"
-        is_repeated = self.around.scan or self.around.second_derivative
+        on_cpu, is_repeated = self.on_cpu, self.around.scan or self.around.second_derivative
         # A `scan` may stack the residuals of both plans, for which a device has no room.
-        spares_device = is_repeated and not is_cpu_default
+        spares_device = is_repeated and machine.default_platform() != "cpu"
         if on_cpu is None and (spares_device or not branches.can_join(jaxpr)):
-            on_cpu = is_cpu_default
+            on_cpu = machine.default_platform() == "cpu"
         original = branches.with_branches_taken(jaxpr, on_cpu=True)
         cpu_plan = self.planner(Caution.NONE).planned(original, boundary)
         if on_cpu:

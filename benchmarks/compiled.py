@@ -66,12 +66,14 @@ def compare(work: Workload) -> tuple[Work, Work]:
 
 def added(ours: Work, plain: Work) -> list[str]:
     """The ways in which ours is worse."""
+    most_memory = SLACK * plain.temporary_bytes + SLACK_BYTES
+    has_same_buffers = ours.traffic == plain.traffic  # which XLA may still pack in another way
     ways = {
         "contended atomics": ours.contention > max(plain.contention, CROWDED),
         "an unrepeatable sum": ours.unordered_sums and not plain.unordered_sums,
         "a sort": ours.sorts > plain.sorts,
         "traffic": ours.traffic > SLACK * plain.traffic + SLACK_BYTES,
-        "memory": ours.temporary_bytes > SLACK * plain.temporary_bytes + SLACK_BYTES,
+        "memory": ours.temporary_bytes > most_memory and not has_same_buffers,
     }
     return [way for way, is_so in ways.items() if is_so]
 

@@ -18,10 +18,15 @@ from jaxgather._compat.optional import optional
 Params = Mapping[str, Any]
 
 
+def is_pure(eqn: core.JaxprEqn) -> bool:
+    """Whether it has no effect but to name a mesh's axis."""
+    return all(type(x).__name__ == "NamedAxisEffect" for x in eqn.effects)
+
+
 def is_pure_and_plain(eqn: core.JaxprEqn) -> bool:
-    """Whether it has no effect but to name a mesh's axis, and nothing that `hijax` must expand."""
+    """Whether it is pure, and has nothing that `hijax` must expand."""
     is_high = eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params)
-    return not is_high and all(type(x).__name__ == "NamedAxisEffect" for x in eqn.effects)
+    return not is_high and is_pure(eqn)
 
 
 class Holder(enum.Enum):

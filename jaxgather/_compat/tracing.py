@@ -70,7 +70,7 @@ class Transformations(NamedTuple):
     """What will be done to the operations that are bound now."""
 
     scan: bool = False
-    second_derivative: bool = False
+    derivatives: int = 0
     transpose: bool = False  # by `linear_transpose`, which runs no rule for a derivative
 
 
@@ -79,7 +79,7 @@ def open_transformations() -> Transformations:
     derivatives = [*_open_traces("JVPTrace"), *_open_traces("LinearizeTrace")]
     return Transformations(
         not purposes.isdisjoint(("scan", "fori_loop")),
-        len(derivatives) > 1,
+        len(derivatives),
         "linear_transpose" in purposes or any(True for _ in _open_traces("JaxprTrace")),
     )
 

@@ -148,10 +148,13 @@ class Planner:
 
         original, results = inlining.inlined(jaxpr)
         arguments = {*jaxpr.constvars, *jaxpr.invars}
+        # The single passes are what rounds the gradients of one table once.
+        is_bare = self.caution is Caution.NO_RULES and not needs_accurate_sums(jaxpr)
+        before, after = ((), ()) if is_bare else (_BEFORE, _AFTER)
         with x64_if_needed(types_in(original)):
             eqns = with_borders([as_site(eqn, arguments) for eqn in original])
-            draft = self.drafted(jaxpr, applied(_BEFORE, eqns, results), results, boundary)
-            eqns = without_borders(applied(_AFTER, draft.program(), results))
+            draft = self.drafted(jaxpr, applied(before, eqns, results), results, boundary)
+            eqns = without_borders(applied(after, draft.program(), results))
         flow = Flow(jaxpr, eqns, results, boundary)
         eqns = with_originals([self._entered(self._noted(e, flow), flow) for e in eqns], original)
         eqns = self._deferred(jaxpr, eqns, results)

@@ -267,7 +267,7 @@ def test_dynamic_slices():
 
 def test_transformations_are_seen_from_inside():
     def double(x):
-        seen.append([k for k, v in _compat.open_transformations()._asdict().items() if v])
+        seen.append(_compat.open_transformations())
         return 2 * x
 
     seen = []
@@ -277,7 +277,7 @@ def test_transformations_are_seen_from_inside():
     lax.map(double, jnp.ones(2))
     lax.fori_loop(0, 2, lambda _, x: double(x), jnp.float32(1))
     jax.linear_transpose(double, 1.0)
-    assert seen == [[], *[["second_derivative"]] * 2, ["scan"], ["scan"], ["transpose"]]
+    assert seen == [(0, 1, 0), (0, 2, 0), (0, 2, 0), (1, 0, 0), (1, 0, 0), (0, 0, 1)]
 
 
 def test_a_tracer_knows_its_trace():

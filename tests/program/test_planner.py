@@ -213,7 +213,7 @@ def test_no_trap_needs_more_memory_on_an_h100(work):
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("spelling", ["messages", "at", "scores"])
-def test_on_an_h100_graphs_are_native_only_in_16_bits(spelling):
+def test_on_an_h100_graphs_are_left_to_xla_with_no_sort(spelling):
     def compiled(fn, dtype):
         edges, weights = (jax.ShapeDtypeStruct((2**20,), t) for t in (np.int32, dtype))
         return h100.compile_for(fn, jax.ShapeDtypeStruct(TABLE.shape, dtype), edges, edges, weights)
@@ -223,7 +223,8 @@ def test_on_an_h100_graphs_are_native_only_in_16_bits(spelling):
     assert engines.native_calls(ours.as_text()) == []
     assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes
     narrow = compiled(jg.accelerate(GRAPHS[spelling]), jnp.bfloat16)
-    assert engines.native_calls(narrow.as_text()) == ["scatter_add"] * (spelling != "scores")
+    assert (engines.native_calls(narrow.as_text()), " sort(" in narrow.as_text()) == ([], False)
+    assert bool(re.search(r"f32\S+ scatter\(", narrow.as_text())) == (spelling != "scores")
 
 
 @pytest.mark.toolchain

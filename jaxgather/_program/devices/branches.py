@@ -13,7 +13,6 @@ from jaxgather._program.binding import types_in
 from jaxgather._program.chunks.budget import Options
 from jaxgather._program.chunks.primitive import chosen
 from jaxgather._program.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
-from jaxgather._program.graph import program_of
 from jaxgather._program.inlining import CHUNKABLE
 
 # The made-up platform tells our branches, which compute the same, from a user's, which may not.
@@ -37,12 +36,14 @@ def can_join(jaxpr: Jaxpr) -> bool:
     are_arrays = all(type(atom.aval) is ShapedArray for atom in borders)
     # A branch would be differentiated outside any scope of 64 bits that it holds.
     has_scope = not jax.enable_x64.value and needs_x64(types_in(nested_eqns(jaxpr)))
-    return are_arrays and not has_scope and all(map(_compat.is_pure_and_plain, jaxpr.eqns))
+    return are_arrays and not has_scope and all(map(_compat.is_pure, jaxpr.eqns))
 
 
 def as_function(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, which takes its constants as its first arguments."""
-    return program_of(jaxpr.eqns, jaxpr.outvars, [*jaxpr.constvars, *jaxpr.invars])
+    unnamed = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return jaxpr.replace(constvars=[], invars=inputs, debug_info=unnamed)
 
 
 def joined(like: Jaxpr, on_cpu: Jaxpr, on_devices: Jaxpr) -> Jaxpr:

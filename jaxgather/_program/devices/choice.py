@@ -34,17 +34,22 @@ class DeviceChoice:
         *,
         may_share: bool,
         may_be_transposed: bool,
-        is_differentiated_twice: bool,
+        derivatives: int,
     ) -> None:
-        """`may_share` says whether `cpu_plan` can run on a device at all."""
+        """`may_share` says whether `cpu_plan` can run on a device at all.
+
+        `derivatives` counts those that are known to be taken of the program.
+        """
         self._may_be_transposed = may_be_transposed
         # Then any hoisted lookup may become a scatter, with no chance to choose again.
-        self._is_blind = may_be_transposed or is_differentiated_twice
+        self._is_blind = may_be_transposed or derivatives > 1
+        # JAX would differentiate both plans, which triples the time of tracing.
+        self._shares_if_equal = derivatives > 0
         # A copy, since the plan holds this object, and must not keep its key in the cache alive.
         self._original = original.replace()
         self._cpu_plan, self._plan_with = cpu_plan, plan_with
         sites = filter(None, map(site_of, nested_eqns(with_branches_taken(cpu_plan, on_cpu=False))))
-        fused = [site.job for site in sites if site.job.notes.is_fused]
+        fused = [x.job for x in sites if x.job.notes.is_fused or x.job.notes.was_addition]
         crowding = max(map(slots_per_row, fused), default=0)
         self._fuses, self._hoists, self._is_crowded = bool(fused), crowding > 0, crowding > CROWDED
         library = [x for x in nested_eqns(original) if _compat.can_expand(x.primitive)]
@@ -75,7 +80,8 @@ class DeviceChoice:
     def _best(self, plain: Load, are_perturbed: Sequence[bool]) -> Jaxpr:
         for plan in self._candidates(plain, any(are_perturbed) or self._may_be_transposed):
             load = load_of(with_branches_taken(plan, on_cpu=False), are_perturbed)
-            if load.is_no_worse_than(plain, must_save=self._hoists or plan is not self._cpu_plan):
+            may_be_equal = self._shares_if_equal and plan is self._cpu_plan and not self._hoists
+            if load.is_no_worse_than(plain, must_save=not may_be_equal):
                 return plan
         return self._least_plan()
 

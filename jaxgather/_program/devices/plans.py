@@ -57,7 +57,7 @@ class Plans:
 
     @planning()
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr:
-        on_cpu, is_repeated = self.on_cpu, self.around.scan or self.around.second_derivative
+        on_cpu, is_repeated = self.on_cpu, self.around.scan or self.around.derivatives > 1
         # A `scan` may stack the residuals of both plans, for which a device has no room.
         spares_device = is_repeated and machine.default_platform() != "cpu"
         if on_cpu is None and (spares_device or not branches.can_join(jaxpr)):
@@ -78,7 +78,7 @@ class Plans:
             may_share=original is jaxpr and not repeats and not is_timed_on_device,
             # A program with no known boundary is a derivative's rule, or a solver's operator.
             may_be_transposed=self.around.transpose or boundary == Boundary.unknown(jaxpr),
-            is_differentiated_twice=self.around.second_derivative,
+            derivatives=self.around.derivatives,
         ).plan()
         if device_plan is None:
             return cpu_plan

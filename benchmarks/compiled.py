@@ -36,7 +36,6 @@ _EXCUSES = {
     "sparse": Excuse("finding the distinct rows takes a sort", ("a sort", "traffic")),
     ("models", "expert combine bf16"): _ROUNDS,
     ("models", "embedding bf16"): _ROUNDS,
-    ("libraries", "Optax: cross-entropy"): Excuse("XLA stores the picked logits", ("memory",)),
     ("direct", "int8 scatter_add"): Excuse("a card has timed this kernel", _SORTS),
     ("ragged", "max of bags"): Excuse("it gets offsets, and plain JAX gets ids", _SORTS[1:]),
     ("ragged", "edge dot products"): Excuse("an index out of range gives zero", _MOVES),

@@ -81,7 +81,8 @@ struct BFloat16 {
   BFloat16() = default;
   JG_INLINE explicit BFloat16(float value) {
 #ifdef __CUDA_ARCH__
-    bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
+    // Before CUDA 12.2, __bfloat16_as_ushort needs sm_80.
+    bits = static_cast<__nv_bfloat16_raw>(__float2bfloat16_rn(value)).x;
 #else
     const uint32_t wide = bit_cast<uint32_t>(value);
     bits = (value != value ? wide | 0x400000 : wide + 0x7fff + (wide >> 16 & 1)) >> 16;

@@ -15,7 +15,10 @@ from benchmarks import compiled
 from benchmarks.h100 import work_of
 from jaxgather._backends import machine
 from jaxgather._dispatch import running
-from tests import engines, h100, spellings
+from jaxgather._program.devices import choice
+from jaxgather._program.devices.load import Load
+from jaxgather._program.hoisting import distinct
+from tests import engines, h100, programs, spellings
 from tests.spellings import assert_close
 
 WIDTH = 32
@@ -250,3 +253,19 @@ def test_a_users_own_branch_for_the_cpu_stays_on_the_cpu(has_ref):
 def test_an_h100_is_spared_the_rewrites_that_only_a_cpu_gains_by(name, use):
     args = spellings.arguments(2**14, 2**18, 64)
     assert compiled.added(*on_an_h100(spellings.USES[use], spellings.ALL[name], *args)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", programs.USES)
+@pytest.mark.parametrize("is_bold", [False, True])
+def test_random_programs_keep_their_values_under_the_plans_for_devices(at_any_cost, is_bold, use):
+    first = 500 + 10 * list(programs.USES).index(use) + 5 * is_bold
+    with (
+        engines.hoisting_at_any_size(),
+        engines.planning_for_devices(),
+        mock.patch.object(Load, "is_no_worse_than", return_value=is_bold),
+        mock.patch.object(distinct, "CROWDED", 0),
+        mock.patch.object(choice, "CROWDED", 0),
+    ):
+        traced = [programs.check(seed, use, jg.accelerate) for seed in range(first, first + 5)]
+    assert any("branches_platforms" in str(each.jaxpr) for each in traced)

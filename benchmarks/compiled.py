@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks import h100, program_sweep, programs, runs
+from benchmarks import h100, program_sweep, programs, runs, workloads
 from benchmarks.h100 import Work
 from benchmarks.workloads import Workload
 
@@ -36,6 +36,7 @@ _EXCUSES = {
     "sparse": Excuse("finding the distinct rows takes a sort", ("a sort", "traffic")),
     ("models", "expert combine bf16"): _ROUNDS,
     ("models", "embedding bf16"): _ROUNDS,
+    ("model", "embedding step"): Excuse("a direct call cannot see its reader", _SORTS[1:]),
     ("direct", "int8 scatter_add"): Excuse("a card has timed this kernel", _SORTS),
     ("ragged", "max of bags"): Excuse("it gets offsets, and plain JAX gets ids", _SORTS[1:]),
     ("ragged", "edge dot products"): Excuse("an index out of range gives zero", _MOVES),
@@ -49,6 +50,7 @@ def excuse(group: str, name: str) -> Excuse:
 
 def groups(seed: int = 0) -> dict[str, list[Workload]]:
     found = {name: works for name, works in programs.groups(SCALE).items() if name != "eager"}
+    found["model"] = workloads.groups(SCALE)["model"]
     return found | {"sweep-programs": program_sweep.workloads(SCALE, seed)}
 
 

@@ -94,15 +94,12 @@ class Job:
     def must_sum_in_blocks(self) -> bool:
         """Whether it must sum in blocks even where that is slower.
 
-        A sorted hint alone does not justify that in a scatter that `accelerate` took from JAX. On a
-        device such a scatter needs the hint too, since there blocks help only with sorted slots.
+        A sorted hint alone does not justify that in a scatter that `accelerate` took from JAX.
         """
-        access, notes = self.access, self.notes
-        if not self.may_sum_long:
-            return False
-        would_help = access.indices_are_sorted or not notes.is_on_device
-        is_crowded = access.density > LONG_SUM and would_help
-        return access.sums_in_blocks or is_crowded or not notes.is_planned
+        access = self.access
+        return self.may_sum_long and (
+            access.sums_in_blocks or access.density > LONG_SUM or not self.notes.is_planned
+        )
 
     def term_dtype(self, inputs: Inputs[Typed]) -> np.dtype:
         """The type in which products are made, and then added or compared."""

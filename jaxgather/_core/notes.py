@@ -47,7 +47,6 @@ class Notes:
     table_is_shared: bool = False
     # The job replaces a JAX scatter that rounds after each addition, so XLA may still do that.
     may_round_early: bool = False
-    is_on_device: bool = False  # it is being lowered for a GPU or a TPU, and for no CPU
     is_fused: bool = False  # `accelerate` made it, so that no row need be stored for each slot
     bounds_memory: bool = False  # `chunk_bytes` was given, so a kernel may not take more than XLA
     was_addition: bool = False  # its base is an array that the program added to its result

@@ -65,7 +65,6 @@ def _lower(
     job, values = primitives.unpack(output, args, params)
     avals = with_roles(values.roles, equation.plain_inputs)
     job = local.with_notes_completed(job, values, equation)
-    job = job.with_notes(is_on_device="cpu" not in equation.platforms)
     if values.base is not None and local.is_zeros(values.base, equation):
         values, avals = values.replace(base=None), avals.replace(base=None)
     target, sharding = _target_of(equation), equation.result.sharding

@@ -14,6 +14,7 @@ import jaxgather as jg
 from benchmarks import compiled
 from benchmarks.h100 import work_of
 from jaxgather._backends import machine
+from jaxgather._core.job import LONG_SUM
 from jaxgather._dispatch import running
 from jaxgather._program.devices import choice
 from jaxgather._program.devices.load import Load
@@ -90,7 +91,16 @@ def test_an_h100_gets_nothing_worse_for_any_table(monkeypatch, fn, rows, use):
         ours, plain = on_an_h100(USES[use], fn, *types(rows, 2**21))
         assert set(compiled.added(ours, plain)) <= {"traffic", "memory"}  # if traced for a CPU too
         monkeypatch.setattr(machine, "default_platform", lambda: "gpu")
-    assert compiled.added(*on_an_h100(USES[use], fn, *types(rows, 2**21))) == []
+    # A longer sum for the table is made in blocks, as the next test shows.
+    slots = min(2**21, rows * LONG_SUM) if use.startswith("table") else 2**21
+    assert compiled.added(*on_an_h100(USES[use], fn, *types(rows, slots))) == []
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("use", ["table inside", "table outside"])
+def test_an_h100_makes_a_very_long_sum_in_blocks_for_one_more_pass(use):
+    ours, plain = on_an_h100(USES[use], gate, *types(4, 2**21))
+    assert (ours.scatters, plain.scatters, compiled.added(ours, plain)) == (2, 1, ["traffic"])
 
 
 @pytest.mark.toolchain

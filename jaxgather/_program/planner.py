@@ -71,7 +71,7 @@ class Caution(enum.Enum):
     """What a plan leaves out. All but the first are for devices."""
 
     NONE = enum.auto()
-    ANY_HOIST = enum.auto()  # only what no device has a kernel for
+    NO_EXTREMES = enum.auto()  # fused maxima and minima, which those below leave out too
     NO_CROWDED_HOISTS = enum.auto()
     NO_HOISTS = enum.auto()
     NO_RULES = enum.auto()
@@ -92,6 +92,30 @@ class Judge(Protocol):
         """A platform and the kernel to run there, or None to leave it to the cost rule."""
 
 
+class PlanCache:
+    """Plans each jaxpr once for each boundary, since JAX caches compilations by its identity."""
+
+    def __init__(self) -> None:
+        # A result lives as long as its original. None means that nothing changed: an entry that
+        # held its own key would never be freed.
+        self._done: weakref.WeakKeyDictionary[
+            object, dict[Boundary | None, Jaxpr | ClosedJaxpr | None]
+        ] = weakref.WeakKeyDictionary()
+
+    def planned(
+        self, jaxpr: AnyJaxpr, boundary: Boundary | None, plan: Callable[[Jaxpr], Jaxpr | None]
+    ) -> AnyJaxpr:
+        """`plan` returns None or its argument if it changes nothing."""
+        done = self._done.setdefault(jaxpr, {})
+        if boundary not in done:
+            new = plan(body := open_jaxpr(jaxpr))
+            if new is None or new is body:
+                done[boundary] = None
+            else:
+                done[boundary] = new if body is jaxpr else jaxpr.replace(jaxpr=new)
+        return cast(AnyJaxpr, done[boundary] or jaxpr)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Planner:
     at_any_size: bool = False  # a `vmap` around the program will make every site larger
@@ -103,21 +127,13 @@ class Planner:
     # Plans an inner program as a whole of its own, since its surroundings say nothing about it.
     plan_apart: Callable[[Any, Boundary], Any] = lambda jaxpr, _: jaxpr
 
-    # JAX caches compilations by the identity of a jaxpr, so each is planned once for each boundary,
-    # and the result lives as long as the original. None means that nothing changed: an entry that
-    # held its own key would never be freed.
-    _done: weakref.WeakKeyDictionary[object, dict[Boundary | None, Jaxpr | ClosedJaxpr | None]] = (
-        dataclasses.field(default_factory=weakref.WeakKeyDictionary, init=False)
-    )
+    _cache: PlanCache = dataclasses.field(default_factory=PlanCache, init=False)
 
     def planned(self, jaxpr: AnyJaxpr, boundary: Boundary | None) -> AnyJaxpr:
         """The rewritten `jaxpr`. With no `boundary`, its equations will run eagerly, one by one."""
-        done = self._done.setdefault(jaxpr, {})
-        if boundary not in done:
-            body = open_jaxpr(jaxpr)
-            new = self._plan_each(body) if boundary is None else self._plan(body, boundary)
-            done[boundary] = new if new is None or body is jaxpr else jaxpr.replace(jaxpr=new)
-        return cast(AnyJaxpr, done[boundary] or jaxpr)
+        if boundary is None:
+            return self._cache.planned(jaxpr, None, self._plan_each)
+        return self._cache.planned(jaxpr, boundary, lambda body: self._plan(body, boundary))
 
     @planning()
     def _plan_each(self, jaxpr: Jaxpr) -> Jaxpr | None:
@@ -148,7 +164,7 @@ class Planner:
 
         original, results = inlining.inlined(jaxpr)
         arguments = {*jaxpr.constvars, *jaxpr.invars}
-        # The single passes are what rounds the gradients of one table once.
+        # Sums that we promise to round once need these passes, even with no other rule.
         is_bare = self.caution is Caution.NO_RULES and not needs_accurate_sums(jaxpr)
         before, after = ((), ()) if is_bare else (_BEFORE, _AFTER)
         with x64_if_needed(types_in(original)):
@@ -172,7 +188,7 @@ class Planner:
         """Applies `RULES` and undoes what gains nothing. `eqns` and `results` replace `jaxpr`'s."""
         caution = self.caution
         expand = functools.partial(libraries.expand, caution is not Caution.NONE)
-        crowded_rows = {Caution.NONE: math.inf, Caution.ANY_HOIST: distinct.MOST_COMPARED_ROWS}
+        crowded_rows = {Caution.NONE: math.inf, Caution.NO_EXTREMES: distinct.MOST_COMPARED_ROWS}
         draft = tables.Tables(
             Graph(eqns, results),
             results,

@@ -41,9 +41,9 @@ class DeviceChoice:
         `derivatives` counts those that are known to be taken of the program.
         """
         self._may_be_transposed = may_be_transposed
-        # Then any hoisted lookup may become a scatter, with no chance to choose again.
-        self._is_blind = may_be_transposed or derivatives > 1
-        # JAX would differentiate both plans, which triples the time of tracing.
+        # A transpose or a second derivative turns lookups into scatters without calling `_jvp`.
+        self._cannot_choose_again = may_be_transposed or derivatives > 1
+        # Differentiating two plans triples the time of tracing, so an equal one is then shared.
         self._shares_if_equal = derivatives > 0
         # A copy, since the plan holds this object, and must not keep its key in the cache alive.
         self._original = original.replace()
@@ -62,9 +62,8 @@ class DeviceChoice:
             return None
         plain = self._plain_load(())
         plan = self._best(plain, ())
-        if plan is self._cpu_plan and not self._hoists:
-            return None
-        if plan is self._cpu_plan and plain.is_any_gradient_unordered:
+        # Hoisting cannot make a gradient unrepeatable that is so already.
+        if plan is self._cpu_plan and (not self._hoists or plain.is_any_gradient_unordered):
             return None
         return self._choosing_again(plan) if self._hoists else plan
 
@@ -88,12 +87,13 @@ class DeviceChoice:
     def _candidates(self, plain: Load, is_differentiated: bool) -> Iterator[Jaxpr]:
         """The plans from the boldest down, without those that cannot differ from an earlier one."""
         may_scatter = plain.is_unordered or determinism.is_asked_for()
-        hoists = self._hoists and (may_scatter or not (is_differentiated and self._is_blind))
+        may_add_unseen = is_differentiated and self._cannot_choose_again
+        hoists = self._hoists and (may_scatter or not may_add_unseen)
         shares = self._may_share and not self._is_crowded and hoists == self._hoists
         if shares:
             yield self._cpu_plan
         if hoists and self._is_crowded and not is_differentiated:
-            yield self._plan_with(Caution.ANY_HOIST, self._original)
+            yield self._plan_with(Caution.NO_EXTREMES, self._original)
         if hoists and not shares:
             yield self._plan_with(Caution.NO_CROWDED_HOISTS, self._original)
         if self._hoists or not shares:

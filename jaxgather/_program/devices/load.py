@@ -30,7 +30,7 @@ class Load(NamedTuple):
     memory: float = 0  # the peak of the temporary values
     waits: float = 0  # the atomic additions to crowded tables that must follow one another
     is_unordered: bool = False  # it adds floats atomically, so two runs may differ
-    is_any_gradient_unordered: bool = False  # since it needs the result of such a sum
+    is_any_gradient_unordered: bool = False  # every gradient needs the result of such a sum
     looked_up: float = 0  # in elements, each of which a gradient would scatter
 
     def is_no_worse_than(self, other: "Load", must_save: bool) -> bool:
@@ -61,7 +61,8 @@ def load_of(jaxpr: Jaxpr, are_perturbed: Sequence[bool] = ()) -> Load:
     lifetimes = storage.lifetimes(graph, results | residuals)
     needed = _needed_by_gradients(eqns, results)
     parts = [part for eqn in eqns for part in _inner_loads(eqn, perturbed, needed)]
-    bases = (site.inputs.base for site in map(site_of, eqns) if site)  # which results replace
+    # A scatter's result takes the buffer of its base.
+    bases = (site.inputs.base for site in map(site_of, eqns) if site)
     uncounted = results | {x for x in bases if isinstance(x, Var)}
     made = (var for eqn in eqns for var in eqn.outvars if var not in uncounted)
     return Load(

@@ -1,20 +1,18 @@
 """Plans a whole program for every platform, since tracing cannot know where it will run."""
 
 import dataclasses
-import weakref
-from typing import Any, cast
 
 from jax.extend.core import Jaxpr
 
 from jaxgather._backends import machine
 from jaxgather._compat import Transformations, ops
-from jaxgather._program.constructs import AnyJaxpr, open_jaxpr
+from jaxgather._program.constructs import AnyJaxpr
 from jaxgather._program.devices import branches
 from jaxgather._program.devices.choice import DeviceChoice
 from jaxgather._program.flow import Boundary
 from jaxgather._program.inlining import CHUNKABLE
 from jaxgather._program.memo import planning
-from jaxgather._program.planner import Caution, Planner
+from jaxgather._program.planner import Caution, PlanCache, Planner
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,24 +21,14 @@ class Plans:
     on_cpu: bool | None = None  # where the program runs, if that is known
     around: Transformations = Transformations()  # noqa: RUF009 (immutable)
 
-    # As in `Planner`, None stands for a program that did not change.
-    _done: weakref.WeakKeyDictionary[object, dict[Boundary | None, Any]] = dataclasses.field(
-        default_factory=weakref.WeakKeyDictionary
-    )
+    _cache: PlanCache = dataclasses.field(default_factory=PlanCache)
     _planners: dict[tuple[Caution, bool], Planner] = dataclasses.field(default_factory=dict)
 
     def planned(self, jaxpr: AnyJaxpr, boundary: Boundary | None) -> AnyJaxpr:
         """The rewritten `jaxpr`. With no `boundary`, its equations will run eagerly, one by one."""
         if boundary is None:
             return self.planner(Caution.NONE).planned(jaxpr, None)
-        done = self._done.setdefault(jaxpr, {})
-        if boundary not in done:
-            body = open_jaxpr(jaxpr)
-            new = self._plan(body, boundary)
-            done[boundary] = None
-            if new is not body:
-                done[boundary] = new if body is jaxpr else jaxpr.replace(jaxpr=new)
-        return cast(AnyJaxpr, done[boundary] or jaxpr)
+        return self._cache.planned(jaxpr, boundary, lambda body: self._plan(body, boundary))
 
     def planner(self, caution: Caution, avoids_repeats: bool = False) -> Planner:
         if (key := (caution, avoids_repeats)) not in self._planners:

@@ -20,7 +20,7 @@ from jax.ops import segment_max, segment_sum
 import jaxgather as jg
 from benchmarks import measure, report, runs
 from benchmarks.workloads import BF16, F32, Workload, accelerated, gradient_of, ids, values
-from jaxgather._program.devices.choice import DeviceChoice
+from jaxgather._compiler.devices.choice import DeviceChoice
 
 Function = Callable[..., Any]
 

@@ -12,16 +12,16 @@ from jaxgather._api.reduce import gather_reduce, gather_sum
 from jaxgather._api.segment import segment_sum
 from jaxgather._api.take import gather_elements, take, take_along_axis
 from jaxgather._api.windows import gather_windows
+from jaxgather._compiler.accelerate import accelerate
+from jaxgather._compiler.chunks import derivatives as _chunk_derivatives
+from jaxgather._compiler.chunks import lowering as _chunk_lowering
 from jaxgather._dispatch import checks as _checks
 from jaxgather._dispatch import lowering as _lowering
-from jaxgather._program.accelerate import accelerate
-from jaxgather._program.chunks import derivatives as _chunk_derivatives
-from jaxgather._program.chunks import lowering as _chunk_lowering
-from jaxgather._program.explain import explain
-from jaxgather._program.sparse.grad import value_and_sparse_grad
-from jaxgather._program.sparse.rows import SparseRows
-from jaxgather._program.sparse.update import sparse_update
-from jaxgather._program.tuning.autotune import autotune
+from jaxgather._sparse.grad import value_and_sparse_grad
+from jaxgather._sparse.rows import SparseRows
+from jaxgather._sparse.update import sparse_update
+from jaxgather._tools.explain import explain
+from jaxgather._tools.tuning.autotune import autotune
 
 __version__ = "0.4.0.dev0"
 

@@ -19,11 +19,11 @@ from jaxgather._backends import machine, platforms
 from jaxgather._backends.cpu import CpuBackend
 from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
+from jaxgather._compiler.devices import branches
+from jaxgather._compiler.devices.choice import DeviceChoice
+from jaxgather._compiler.rewrite.hoisting import tables
 from jaxgather._dispatch import cost
 from jaxgather._dispatch.choice import Target
-from jaxgather._program.devices import branches
-from jaxgather._program.devices.choice import DeviceChoice
-from jaxgather._program.hoisting import tables
 from tests import emulator
 
 # Asking JAX would start its backends before conftest.py has configured them.

@@ -12,8 +12,8 @@ import jax.scipy.special
 import numpy as np
 from jax import lax
 
-from jaxgather._program.inlining import inlined
-from jaxgather._program.regions.flatten import flattened
+from jaxgather._compiler.regions.flatten import flattened
+from jaxgather._tracing.inlining import inlined
 
 MODULES = {"jnp": jnp, "lax": lax, "nn": jax.nn, "special": jax.scipy.special}
 SLOTS, ROWS, WIDTH, SEGMENTS = 37, 5, 2, 11

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 import jaxgather as jg
-from jaxgather._program.chunks import peeling
-from jaxgather._program.unrolling import groups, shapes
+from jaxgather._compiler.chunks import peeling
+from jaxgather._compiler.unrolling import groups, shapes
 from tests import engines, spellings
 
 SIDE, ROWS = 12, 50

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxgather._program.sites import site_of
+from jaxgather._tracing.sites import site_of
 
 # For each type, a factor that gives "fine" values more bits than it holds.
 ROUNDED = {jnp.bfloat16: 33, np.float16: 129, jnp.float8_e5m2: 1}

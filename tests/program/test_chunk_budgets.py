@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxgather as jg
 from jaxgather._backends import machine
-from jaxgather._program.chunks import budget
+from jaxgather._compiler.chunks import budget
 from tests import edge_work, engines, h100
 from tests.edge_work import ALL, messages
 from tests.program.chunked import (

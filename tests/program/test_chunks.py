@@ -13,7 +13,7 @@ from jax.ops import segment_max, segment_sum
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._program import events
+from jaxgather._compiler import log
 from tests import edge_work, programs
 from tests.edge_work import ALL, BOUNDED, messages
 from tests.program.chunked import (
@@ -322,7 +322,7 @@ def test_in_the_rule_of_a_custom_derivative(around):
 
 def test_an_eager_call_runs_in_chunks_and_compiles_once():
     fn = with_gradients(ALL["gates"])
-    with events.recorded() as seen:
+    with log.recorded() as seen:
         results = [jg.accelerate(fn, chunk_bytes=123_456)(*ARGS) for _ in range(3)]
     assert len(seen) == 1
     assert_close(results[-1], plain("gates", "grad inside")(*ARGS))

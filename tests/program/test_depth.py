@@ -11,7 +11,7 @@ import pytest
 import jaxgather as jg
 from benchmarks import deep
 from jaxgather._backends import machine
-from jaxgather._program.chunks import sharing
+from jaxgather._compiler.chunks import sharing
 from tests import edge_work
 from tests.program.chunked import ARGS, chunked, loops, unchanged
 from tests.spellings import assert_close, summed

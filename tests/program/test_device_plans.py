@@ -14,11 +14,11 @@ import jaxgather as jg
 from benchmarks import compiled
 from benchmarks.h100 import work_of
 from jaxgather._backends import machine
+from jaxgather._compiler.devices import choice
+from jaxgather._compiler.devices.load import Load
+from jaxgather._compiler.rewrite.hoisting import distinct
 from jaxgather._core.job import LONG_SUM
 from jaxgather._dispatch import running
-from jaxgather._program.devices import choice
-from jaxgather._program.devices.load import Load
-from jaxgather._program.hoisting import distinct
 from tests import engines, h100, programs, spellings
 from tests.spellings import assert_close
 

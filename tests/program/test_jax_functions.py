@@ -12,9 +12,9 @@ import pytest
 
 import jaxgather as jg
 from jaxgather._compat import ops
-from jaxgather._program import events, flow
-from jaxgather._program.chunks import chunking
-from jaxgather._program.unrolling import groups
+from jaxgather._compiler import flow, log
+from jaxgather._compiler.chunks import chunking
+from jaxgather._compiler.unrolling import groups
 from tests import edge_work, engines, jax_functions, point_work
 from tests.jax_functions import between_gather_and_sum, with_gradients
 from tests.spellings import USES, assert_close
@@ -72,7 +72,7 @@ def unrolled_in_chunks():
         mock.patch.object(chunking._Chooser, "peak_of", _fewer_with_loops),
         point_work.unrolling_at_any_size(),
         mock.patch.object(groups, "MOST_OPERATIONS", math.inf),
-        events.recorded() as heard,
+        log.recorded() as heard,
     ):
         yield functools.partial(jg.accelerate, chunk_bytes=600)
     assert {type(event) for event in heard} == {groups.Group, chunking.Chunked}

@@ -7,12 +7,12 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
-from jaxgather._program.binding import bind_equation
-from jaxgather._program.constructs import open_jaxpr
-from jaxgather._program.inlining import inlined
-from jaxgather._program.regions.axes import links_of
-from jaxgather._program.regions.evaluate import bind_resized
-from jaxgather._program.regions.find import LinkIndex
+from jaxgather._compiler.regions.axes import links_of
+from jaxgather._compiler.regions.evaluate import bind_resized
+from jaxgather._compiler.regions.find import LinkIndex
+from jaxgather._tracing.binding import bind_equation
+from jaxgather._tracing.constructs import open_jaxpr
+from jaxgather._tracing.inlining import inlined
 
 X = np.random.default_rng(0).normal(size=(6, 4, 5)).astype(np.float32)
 

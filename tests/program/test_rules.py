@@ -8,14 +8,15 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgather._program import inlining, planner
-from jaxgather._program.form import indices, matches, simplify
-from jaxgather._program.form.select import select
-from jaxgather._program.graph import Graph, applied
-from jaxgather._program.hoisting import moves
-from jaxgather._program.hoisting.tables import Tables, hoist
-from jaxgather._program.rules import casts, gradients, loops
-from jaxgather._program.sites import as_site
+from jaxgather._compiler import planner
+from jaxgather._compiler.graph import Graph, applied
+from jaxgather._compiler.rewrite.form import indices, matches, simplify
+from jaxgather._compiler.rewrite.form.select import select
+from jaxgather._compiler.rewrite.hoisting import moves
+from jaxgather._compiler.rewrite.hoisting.tables import Tables, hoist
+from jaxgather._compiler.rewrite.rules import casts, gradients, loops
+from jaxgather._tracing import inlining
+from jaxgather._tracing.sites import as_site
 from tests import engines
 from tests.programs import sites_in
 

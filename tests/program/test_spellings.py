@@ -287,7 +287,7 @@ def test_a_hoisted_linear_map_can_be_transposed():
 
 
 def test_equal_layers_are_traced_once_and_the_plan_grows_linearly(monkeypatch):
-    from jaxgather._program import draft
+    from jaxgather._compiler.rewrite import draft
 
     def planned(depth):
         def model(p, s, r):

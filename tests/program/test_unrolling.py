@@ -13,7 +13,7 @@ from jax.experimental import checkify
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._program.tuning.subject import SHORT_AXES, Subject
+from jaxgather._tools.tuning.subject import SHORT_AXES, Subject
 from tests import engines, point_work
 from tests.point_work import ALL, SIDE, deposit, read
 from tests.spellings import USES, assert_close, with_gradients

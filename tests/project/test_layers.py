@@ -6,7 +6,10 @@ import re
 
 from tests.toolchain import ROOT
 
-LAYERS = ["_compat", "_core", "_backends", "_sharding", "_dispatch", "_api", "_program"]
+LAYERS = [
+    *("_compat", "_core", "_backends", "_sharding", "_dispatch", "_api"),
+    *("_tracing", "_compiler", "_sparse", "_tools"),
+]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
     for path in ROOT.glob("jaxgather/**/*.py")

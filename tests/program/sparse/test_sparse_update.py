@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._program.sparse import in_place
+from jaxgather._sparse import in_place
 from tests import engines, h100
 
 optax = pytest.importorskip("optax")

@@ -17,12 +17,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
+from jaxgather._compiler.chunks import budget
 from jaxgather._dispatch.choice import Target
 from jaxgather._dispatch.choice import choose as choose_for
-from jaxgather._program.chunks import budget
-from jaxgather._program.tuning import cache
-from jaxgather._program.tuning.search import Search
-from jaxgather._program.tuning.subject import Subject
+from jaxgather._tools.tuning import cache
+from jaxgather._tools.tuning.search import Search
+from jaxgather._tools.tuning.subject import Subject
 from tests import artifacts, edge_work, engines, processes
 from tests.programs import sites_in
 
@@ -371,7 +371,7 @@ def test_bad_arguments(call, message):
 WORKER = """
 import numpy as np, jaxgather as jg
 from unittest import mock
-from jaxgather._program.tuning import subject
+from jaxgather._tools.tuning import subject
 args, now = (np.ones((64, 8), np.float32), np.zeros((4, 4), np.int32)), [0.0]
 def prepared(program):
     # By its own clock, only the first process finds the kernel faster.
@@ -379,7 +379,7 @@ def prepared(program):
     seconds = 0.01 if ("jaxgather_reduce" in text) == (jax.process_index() == 0) else 0.02
     return lambda: now.append(now[-1] + seconds)
 subject._Program.prepared = prepared
-with mock.patch("jaxgather._program.tuning.autotune.time", perf_counter=lambda: now[-1]):
+with mock.patch("jaxgather._tools.tuning.autotune.time", perf_counter=lambda: now[-1]):
     for _ in range(2):  # only the first process finds the file again
         fn = jg.autotune(lambda t, i: t[i].sum(1), *args, cache=f"{folder}/{jax.process_index()}")
 try:

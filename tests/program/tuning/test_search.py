@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jaxgather._program.tuning.search import Search
+from jaxgather._tools.tuning.search import Search
 
 
 @dataclasses.dataclass

@@ -1,0 +1,1 @@
+"""`accelerate`: plans a program, and lowers its work on many slots as loops."""

@@ -1,0 +1,126 @@
+"""Wraps the part of a program that some platform may chunk in the primitive of `primitive.py`."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather import _compat
+from jaxgather._backends.cpu_costs import CpuCosts
+from jaxgather._compat import ShapedArray, ops
+from jaxgather._compiler.chunks import budget, pairs, primitive
+from jaxgather._compiler.chunks.budget import Options
+from jaxgather._compiler.chunks.measures import Lifetimes, bytes_of
+from jaxgather._compiler.chunks.passes import body_of
+from jaxgather._compiler.chunks.slotwise import regions_of
+from jaxgather._compiler.graph import Graph, renamed
+from jaxgather._compiler.regions.flatten import flattened, opened_body
+from jaxgather._compiler.unrolling.expansions import may_unroll
+from jaxgather._compiler.unrolling.groups import Unrolling
+from jaxgather._tracing.inlining import CHUNKABLE
+from jaxgather._tracing.sites import Atom, can_be_site, site_of, type_of
+
+
+def deferred(
+    eqns: list[JaxprEqn], results: Sequence[Atom], options: Options, copies: int
+) -> list[JaxprEqn]:
+    """`eqns` with the work that may be chunked or unrolled wrapped in the primitive.
+
+    Returns `eqns` itself if everything is small. `copies` is the batch size of any `vmap` around
+    the program, which multiplies every size.
+    """
+    least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
+    is_large = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
+    may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
+    has_points = any(may_unroll(site) for site in map(site_of, nested) if site)
+    if not ((has_points or (is_large and may_index)) and (span := _span(eqns, results, least))):
+        return eqns
+    ordered = eqns[span.stop :]
+    needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
+    for outside, inside in reversed(_parts(eqns[span.start : span.stop])):
+        ends = [var for eqn in inside for var in eqn.outvars if var in needed]
+        own = [*outside, primitive.equation(inside, ends, options)] if ends else outside
+        needed |= _variables(atom for eqn in own for atom in eqn.invars)
+        ordered[:0] = own
+    return [*eqns[: span.start], *ordered]
+
+
+def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
+    """`options` with the least `chunk_bytes` given to it or to any `accelerate` inside `eqns`."""
+    held = (x.params["options"] for x in _nested_eqns(eqns) if x.primitive is CHUNKABLE)
+    every = [options, *held]
+    return options._replace(
+        chunk_bytes=min(filter(None, (x.chunk_bytes for x in every)), default=None),
+        bounds_memory=any(x.bounds_memory for x in every),
+    )
+
+
+def _nested_eqns(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    for eqn in eqns:
+        yield eqn
+        if (body := opened_body(eqn)) is not None:
+            yield from _nested_eqns(body.eqns)
+
+
+def _variables(atoms: Iterable[Atom]) -> set[Var]:
+    return {atom for atom in atoms if isinstance(atom, Var)}
+
+
+def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> range:
+    """From the first equation that makes or reads a large region's values to the last such one."""
+    names: dict[Var, Atom] = {}
+    opened = [flattened([eqn], names)[0] for eqn in eqns]
+    graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
+    large = Unrolling(graph.eqns, renamed(names, results)).values
+    lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
+    for region in regions_of(graph, covered=covered):
+        # Compare the total and not the peak, since a backward pass would need all the values at
+        # once.
+        if lifetimes.memory(region.avoidable).total > least and not _are_on_a_mesh(region.axes):
+            large |= region.made
+            covered.update(region.axes)
+    for pair in pairs.pairs_in(graph):
+        large.update(pair.passed if sum(map(bytes_of, pair.passed)) > least else ())
+
+    def touches(n: int) -> bool:
+        return any(large & _variables([*eqn.invars, *eqn.outvars]) for eqn in opened[n])
+
+    positions = range(len(opened) if large else 0)
+    first, last = (next(filter(touches, x), None) for x in (positions, reversed(positions)))
+    return range(0) if first is None or last is None else range(first, last + 1)
+
+
+def _are_on_a_mesh(arrays: Iterable[Var]) -> bool:
+    """Whether the arrays may be sharded, so that a chunk would lie on only some devices."""
+    meshes = {type_of(var).sharding.mesh for var in arrays}
+    return any(x.shape[name] > 1 for x in meshes for name in (*x.auto_axes, *x.explicit_axes))
+
+
+def _parts(eqns: Sequence[JaxprEqn]) -> list[tuple[list[JaxprEqn], list[JaxprEqn]]]:
+    """Splits `eqns` into consecutive pairs: (equations outside the primitive, equations inside).
+
+    An equation must stay outside if it has an effect, for example. Each goes into the earliest pair
+    that its operands allow. The uses of one ref keep their order, and so do all other effects.
+    """
+    parts: dict[int, tuple[list[JaxprEqn], list[JaxprEqn]]]
+    parts = collections.defaultdict(lambda: ([], []))
+    latest: dict[Var | None, int] = {}  # the part of the last use of a ref, or of another effect
+    made_in: dict[Var, tuple[int, bool]] = {}  # each value's part, and whether it is inside
+    for eqn in eqns:
+        is_inside = all(map(_is_array, (*eqn.invars, *eqn.outvars))) and _compat.is_pure_and_plain(
+            eqn
+        )
+        sources = [made_in[var] for var in _variables(eqn.invars) if var in made_in]
+        part = max((n + (was_inside and not is_inside) for n, was_inside in sources), default=0)
+        if not is_inside:
+            uses: list[Var | None] = [x for x in _variables(eqn.invars) if not _is_array(x)]
+            uses += [None] * (eqn.primitive not in (ops.get, ops.swap, ops.addupdate))
+            part = max(part, *(latest.get(use, 0) for use in uses))
+            latest |= dict.fromkeys(uses, part)
+        parts[part][is_inside].append(eqn)
+        made_in.update(dict.fromkeys(eqn.outvars, (part, is_inside)))
+    return [parts[n] for n in sorted(parts)]
+
+
+def _is_array(atom: Atom) -> bool:
+    return type(atom.aval) is ShapedArray

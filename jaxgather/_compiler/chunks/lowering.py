@@ -1,0 +1,79 @@
+"""Lowers the primitive: as loops where the platform's budget says so, and otherwise as its body."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.mlir import ir
+
+from jaxgather import _compat
+from jaxgather._compat import Equation
+from jaxgather._compiler import log
+from jaxgather._compiler.chunks import chunking, pairs, peeling, sharing
+from jaxgather._compiler.chunks.budget import Budget, Options, budget_for
+from jaxgather._compiler.graph import live, renamed
+from jaxgather._compiler.regions.flatten import flattened
+from jaxgather._compiler.unrolling.groups import Unrolling
+from jaxgather._core.dtypes import x64_if_needed
+from jaxgather._tracing.binding import run_equations, types_in, value_of
+from jaxgather._tracing.inlining import CHUNKABLE
+from jaxgather._tracing.memo import planning
+from jaxgather._tracing.sites import Atom
+
+
+def register() -> None:
+    _compat.set_lowering_rule(CHUNKABLE, _lower)
+
+
+@planning()
+def _lower(
+    equation: Equation, *args: ir.Value, jaxpr: Jaxpr, options: Options
+) -> Sequence[ir.Value]:
+    is_multi_process = equation.device_groups.size > 1 and jax.process_count() > 1
+    runs_here = not (equation.is_exported or is_multi_process)
+    budgets = {x: budget_for(options, x, runs_here=runs_here) for x in equation.platforms}
+    needed = live(jaxpr.eqns, jaxpr.outvars)
+    flat, names = flattened(needed)
+
+    def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
+        eqns, results = needed, jaxpr.outvars
+        changed, ends = pairs.with_residuals_recomputed(
+            flat, renamed(names, results), budget, options
+        )
+        if equation.device_count == 1:  # otherwise a chunk would lie on only some of the devices
+            changed = _unrolled_and_chunked(changed, ends, budget)
+        if changed is not flat:
+            eqns, results = live(changed, ends), ends
+        values = dict(zip(jaxpr.invars, arrays, strict=True))
+        run_equations(eqns, values, sharing.binder(eqns))
+        return [value_of(values, atom) for atom in results]
+
+    def on_each_platform(*arrays: jax.Array) -> Sequence[jax.Array] | jax.Array:
+        branches = {name: functools.partial(run, budget) for name, budget in budgets.items()}
+        if len(set(budgets.values())) > 1:
+            made = jax.lax.platform_dependent(*arrays, **branches)
+        else:
+            made = branches[equation.platforms[0]](*arrays)
+        return made if len(made) > 1 else made[0]
+
+    with x64_if_needed(types_in(flat)):
+        return equation.emit(on_each_platform, args, equation.inputs)
+
+
+def _unrolled_and_chunked(
+    eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget
+) -> list[JaxprEqn]:
+    """Returns `eqns` itself if neither gains."""
+    needed = live(eqns, results)
+    if not (budget.unrolls and (unrolling := Unrolling(needed, results)).groups):
+        return chunking.in_chunks(eqns, results, budget)
+    for group in unrolling.groups:
+        log.announce(group)
+    unrolled = unrolling.program()
+    if (chunked := chunking.in_chunks(unrolled, results, budget)) is not unrolled:
+        return chunked  # chunks have round lengths, so they need no peeling
+    parts = peeling.peeled(needed, results, unrolling.values, budget)
+    if parts is not needed and (again := Unrolling(parts, results)).groups:
+        return again.program()
+    return unrolled

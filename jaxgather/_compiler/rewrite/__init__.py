@@ -1,0 +1,1 @@
+"""Rules that rewrite a program before its platform is known."""

@@ -1,1 +1,0 @@
-"""Tools that work on a whole function: `accelerate`, `autotune` and `explain`."""

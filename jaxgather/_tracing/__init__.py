@@ -1,0 +1,1 @@
+"""A Python call to a jaxpr and back: its leaves, its inner programs, and its sites."""

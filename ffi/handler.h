@@ -80,31 +80,30 @@ inline Buffer buffer_of(const ffi::AnyBuffer& buffer) {
   }
 }
 
-// Decodes the call and passes it to `run`, with its buffers. No exception may reach XLA, which
-// would crash on it.
-template <class Run>
-ffi::Error handle(const Target& target, ffi::RemainingArgs args, ffi::RemainingRets results,
-                  XlaAttributes given, Run run) {
+inline Buffers buffers_of(ffi::RemainingArgs args, ffi::RemainingRets results) {
+  Buffers buffers;
+  buffers.arguments.reserve(args.size());
+  for (size_t i = 0; i < args.size(); ++i) {
+    auto arg = args.get<ffi::AnyBuffer>(i);
+    if (!arg.has_value()) throw std::invalid_argument(arg.error().message());
+    buffers.arguments.push_back(buffer_of(*arg));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto result = results.get<ffi::AnyBuffer>(i);
+    if (!result.has_value()) throw std::invalid_argument(result.error().message());
+    buffers.results.push_back(buffer_of(**result));
+  }
+  return buffers;
+}
+
+// Runs `body` for a target. No exception may reach XLA, which would crash on it.
+template <class Body>
+ffi::Error guarded(const char* target, Body body) {
   const auto error = [&](ffi::ErrorCode code, const char* what) {
-    return ffi::Error(code, std::string(target.name) + ": " + what);
+    return ffi::Error(code, std::string(target) + ": " + what);
   };
   try {
-    Buffers buffers;
-    buffers.arguments.reserve(args.size());
-    for (size_t i = 0; i < args.size(); ++i) {
-      auto arg = args.get<ffi::AnyBuffer>(i);
-      if (!arg.has_value()) return arg.error();
-      buffers.arguments.push_back(buffer_of(*arg));
-    }
-    for (size_t i = 0; i < results.size(); ++i) {
-      auto result = results.get<ffi::AnyBuffer>(i);
-      if (!result.has_value()) return result.error();
-      buffers.results.push_back(buffer_of(**result));
-    }
-    const Attributes attributes = attributes_of(given);
-    std::optional<OwnedAttributes> translated;
-    if (target.version == 1) translated.emplace(from_v1(target, attributes));
-    run(decode_call(target.op, translated ? translated->all() : attributes, buffers), buffers);
+    body();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& e) {
     return error(ffi::ErrorCode::kInvalidArgument, e.what());
@@ -113,6 +112,19 @@ ffi::Error handle(const Target& target, ffi::RemainingArgs args, ffi::RemainingR
   } catch (const std::exception& e) {
     return error(ffi::ErrorCode::kInternal, e.what());
   }
+}
+
+// Decodes the call and passes it to `run`, with its buffers.
+template <class Run>
+ffi::Error handle(const Target& target, ffi::RemainingArgs args, ffi::RemainingRets results,
+                  XlaAttributes given, Run run) {
+  return guarded(target.name, [&] {
+    const Buffers buffers = buffers_of(args, results);
+    const Attributes attributes = attributes_of(given);
+    std::optional<OwnedAttributes> translated;
+    if (target.version == 1) translated.emplace(from_v1(target, attributes));
+    run(decode_call(target.op, translated ? translated->all() : attributes, buffers), buffers);
+  });
 }
 
 // The binding of every target, after the platform's own context.

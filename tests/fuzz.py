@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 import jaxgather as jg
-from tests import cases, edge_work, engines, point_work, programs, sanitized
+from tests import cases, edge_work, engines, loop_work, point_work, programs, sanitized
 from tests.program import test_jax_functions
 
 DRAWS = 30
@@ -46,7 +46,7 @@ def run_programs(count, seed):
         "small programs, hoisted and on XLA": (1, None, [*hoisted, engines.without_kernels]),
         "small programs in chunks": (1, programs.TINY_CHUNKS, [engines.at_any_cost]),
         "small programs in chunks, on XLA": (1, programs.TINY_CHUNKS, []),
-        "small programs, unrolled": (1, None, [point_work.unrolling_at_any_size]),
+        "small programs in generated loops": (1, None, [engines.generating_at_any_cost]),
         "large programs under the cost rule": (programs.LARGE, None, []),
     }
     draw = random.Random(seed)
@@ -66,12 +66,15 @@ def run_programs(count, seed):
         if number % 50 == 49:
             jax.clear_caches()
     print(f"{count // len(ways)} programs with work on each edge agree", flush=True)
-    with point_work.unrolling_at_any_size():
+    with engines.generating_at_any_cost():
         for number in range(count // len(ways)):
             point_work.check(draw.getrandbits(31))
             if number % 50 == 49:
                 jax.clear_caches()
     print(f"{count // len(ways)} programs with short axes agree", flush=True)
+    for _ in range(count):
+        loop_work.check(draw.getrandbits(31))
+    print(f"{count} programs agree in generated loops, between guard pages", flush=True)
 
 
 def run_functions():

@@ -4,10 +4,8 @@
 position `x` and a `mass`. `cells` are four stored indices into the table for each point.
 """
 
-import contextlib
 import itertools
 import random
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +13,7 @@ import numpy as np
 from jax import lax
 
 import jaxgather as jg
-from jaxgather._compiler.chunks import peeling
-from jaxgather._compiler.unrolling import groups, shapes
-from tests import engines, spellings
+from tests import spellings
 
 SIDE, ROWS = 12, 50
 CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
@@ -30,18 +26,6 @@ def arguments(points, seed=0):
     p = {name: rng.standard_normal(shape, np.float32) for name, shape in sizes.items()}
     p["x"] = np.float32(rng.uniform(-2, SIDE + 2, (points, 3)))
     return jax.tree.map(jnp.asarray, (p, rng.integers(-ROWS, ROWS, (points, 4), np.int32)))
-
-
-@contextlib.contextmanager
-def unrolling_at_any_size():
-    with (
-        mock.patch.object(shapes, "FEWEST_POINTS", 10),
-        mock.patch.object(groups, "JOIN_COST", 0),
-        mock.patch.object(peeling, "LARGEST_TAIL_FRACTION", 1 / 2),
-        engines.planning_for(4),
-    ):
-        yield
-    jax.clear_caches()
 
 
 def cloud(x):
@@ -207,7 +191,7 @@ def drawn(seed):
 
 
 def check(seed):
-    """Compares it unrolled, and perhaps in chunks, with plain JAX. Returns what `explain` says."""
+    """Compares it, perhaps in chunks, with plain JAX. Returns what `explain` says."""
     draw = random.Random(seed)
     args, name = arguments(draw.randint(20, 60), seed), draw.choice(list(spellings.USES))
     chunk_bytes = draw.choice([None, 1000])

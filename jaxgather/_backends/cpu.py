@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol, Self, cast
 
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ class CpuExtension(Extension, Protocol):
     def level(self) -> str: ...
     def set_level(self, name: str) -> None: ...
     def set_huge_pages(self, enabled: bool) -> None: ...
+    def loop_handlers(self, compile: Callable[[str], object]) -> dict[str, object]:
+        """A capsule for each stage of the target that runs generated loops."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

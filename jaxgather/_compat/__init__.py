@@ -37,6 +37,7 @@ from jaxgather._compat.constructs import (
     wrapped_like,
 )
 from jaxgather._compat.contexts import (
+    has_attributes,
     is_offloaded,
     must_stay_a_call,
     true_xla_flags,
@@ -86,13 +87,19 @@ from jaxgather._compat.tracing import (
     tracking_varying_axes,
     without_constants,
 )
-from jaxgather._compat.xla_faults import FORGETS_BARRIERS, MERGES_SLICES_WRONGLY, WIDENS_BFLOAT16
+from jaxgather._compat.xla_faults import (
+    FORGETS_BARRIERS,
+    INEXACT_FUNCTIONS,
+    MERGES_SLICES_WRONGLY,
+    WIDENS_BFLOAT16,
+)
 
 __all__ = [
     "CONSTRUCTS",
     "EXPANSIONS",
     "FORGETS_BARRIERS",
     "HIJAX_CONSTRUCTS",
+    "INEXACT_FUNCTIONS",
     "INLINE_WHILE_TRACING",
     "MERGES_SLICES_WRONGLY",
     "WIDENS_BFLOAT16",
@@ -122,6 +129,7 @@ __all__ = [
     "ffi_refusal",
     "first_of_any_process",
     "from_first_process",
+    "has_attributes",
     "in_any_process",
     "instantiate_zeros",
     "is_bcsr_product",

@@ -27,6 +27,13 @@ def without_attributes(context: Any) -> Any:
         return type(context)()
 
 
+@functools.lru_cache(64)
+def has_attributes(context: Any) -> bool:
+    """Whether an equation's `context` has metadata or a placement."""
+    with context.manager:
+        return bool(context.xla_metadata or getattr(_placement(), "value", None))
+
+
 def must_stay_a_call(call: core.JaxprEqn, body: core.Jaxpr) -> bool:
     """Whether XLA is told something about `call` that the equations of its body do not carry."""
     if getattr(call.params.get("inline"), "value", None) in ("xla_early", "xla_late"):

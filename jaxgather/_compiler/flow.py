@@ -17,8 +17,8 @@ from jaxgather import _compat
 from jaxgather._compat import ops
 from jaxgather._compiler.borders import BORDER
 from jaxgather._compiler.graph import live
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._core.notes import STORED, UNSEEN, Reader
-from jaxgather._core.reducers import REDUCERS
 from jaxgather._tracing.constructs import called_body, is_stacked
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import Atom, Site, is_jax_indexing, site_of, type_of
@@ -27,24 +27,9 @@ NO_READER = Reader(0)
 # XLA:CPU stores the terms of a reduction if they are floats, or if an axis is longer than this.
 LONGEST_FUSED_AXIS = 32
 CHUNK_LOOP = Primitive("jaxgather_loop")  # stands for a loop in `chunks/`, until it is traced
+GENERATED = Primitive("jaxgather_generated")  # a call of code that `loops/` has generated
 _AT_MOST_PART = Reader.PART, NO_READER
 _ANY_FUSION = Reader.ELEMENTWISE | Reader.ADDITION
-
-# These move no data, so the result shares its operand's buffer.
-_VIEWS = ops.named(
-    "reshape squeeze copy stop_gradient name pvary sharding_constraint",
-    "broadcast_in_dim transpose convert_element_type reduce_sum",  # if `is_view` agrees
-)
-# These take their operands from memory, and leave their results there.
-_UNFUSED = {CHUNK_LOOP} | ops.named(
-    "while cond scan sort top_k fft conv_general_dilated ffi_call pure_callback io_callback",
-    "optimization_barrier cholesky lu triangular_solve eigh svd geqrf custom_linear_solve",
-    "all_gather all_gather_invariant all_to_all ppermute psum psum_invariant reduce_scatter",
-)
-_REDUCTIONS = ops.named("reduce_sum reduce_max reduce_min cumsum cummax cummin cumprod")
-# These may fuse with their operands, but their results are stored.
-_STORING = {*_REDUCTIONS, *REDUCERS} | ops.named("dot_general argmax argmin dynamic_update_slice")
-_SLICES = ops.named("slice dynamic_slice split unstack")
 
 
 class Source(NamedTuple):
@@ -166,7 +151,7 @@ class Flow:
 
 @per_kind
 def is_view(eqn: JaxprEqn) -> bool:
-    if eqn.primitive not in _VIEWS:
+    if not has(eqn, Trait.MAY_BE_VIEW):
         return eqn.primitive is BORDER
     before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
     moved = eqn.params.get("dimensions") if eqn.primitive is ops.reshape else None
@@ -183,7 +168,8 @@ def _is_loop(eqn: JaxprEqn) -> bool:
 def _is_unfused(eqn: JaxprEqn) -> bool:
     if eqn.primitive is ops.scan:
         return _is_loop(eqn)
-    return eqn.primitive in _UNFUSED or _compat.is_pallas_call(eqn.primitive)
+    op = eqn.primitive
+    return has(eqn, Trait.UNFUSED) or op in (CHUNK_LOOP, GENERATED) or _compat.is_pallas_call(op)
 
 
 def stores_result(eqn: JaxprEqn) -> bool:
@@ -204,8 +190,7 @@ def _producers(eqn: JaxprEqn) -> list[str]:
     op = eqn.primitive
     if site := site_of(eqn):
         return ["a gather" if site.job.only_copies else STORED]
-    is_scatter = is_jax_indexing(eqn) and op is not ops.gather
-    is_stored = _is_unfused(eqn) or op in _STORING or is_scatter
+    is_stored = _is_unfused(eqn) or has(eqn, Trait.STORES | Trait.SCATTERS)
     return [STORED if is_stored else op.name] * len(eqn.outvars)
 
 
@@ -227,9 +212,9 @@ def _readers(eqn: JaxprEqn, site: Site | None, in_part: bool) -> list[Reader]:
         return (
             [Reader.PART, fused] if op is ops.gather else [Reader.MEMORY, *[Reader.REDUCTION] * 2]
         )
-    if op in _SLICES:
+    if has(eqn, Trait.SLICES):
         return [Reader.PART] * count
-    if op in _STORING:
+    if has(eqn, Trait.STORES):
         return [_reduction_kind(eqn)] * count
     if op in (ops.add, ops.add_any) and len({type_of(atom).shape for atom in eqn.invars}) == 1:
         return [Reader.ADDITION | fused] * count if not in_part else [fused] * count
@@ -240,13 +225,13 @@ def _reduction_kind(eqn: JaxprEqn) -> Reader:
     operand = type_of(eqn.invars[0])
     if eqn.primitive is not ops.dot_general:
         is_float = jnp.issubdtype(operand.dtype, jnp.floating)
-        if eqn.primitive not in _REDUCTIONS and eqn.primitive not in REDUCERS:
+        if not has(eqn, Trait.STORES_TERMS | Trait.REDUCES):
             return Reader.ELEMENTWISE
         sizes = [operand.shape[d] for d in eqn.params.get("axes", [eqn.params.get("axis")])]
         is_long = any(not isinstance(n, int) or n > LONGEST_FUSED_AXIS for n in sizes)
         return (
             Reader.REDUCTION
-            if is_long or (is_float and eqn.primitive in _REDUCTIONS)
+            if is_long or (is_float and has(eqn, Trait.STORES_TERMS))
             else Reader.ELEMENTWISE
         )
     # If one dimension of a matrix product is 1, XLA emits a multiplication and a sum instead.

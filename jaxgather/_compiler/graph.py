@@ -59,6 +59,33 @@ def live(eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> list[JaxprEqn]:
     return kept[::-1]
 
 
+def in_dependency_order(
+    eqns: Sequence[JaxprEqn],
+    replacements: Sequence[JaxprEqn],
+    results: Sequence[Atom],
+    like: Sequence[JaxprEqn],
+) -> list[JaxprEqn]:
+    """What `results` need of both lists, less the `eqns` whose results `replacements` make.
+
+    The order is as near to that of the program `like` as the operands allow.
+    """
+    makers = {var: eqn for eqn in replacements for var in eqn.outvars}
+    kept = [eqn for eqn in eqns if makers.keys().isdisjoint(eqn.outvars)]
+    makers |= {var: eqn for eqn in kept for var in eqn.outvars}
+    seen, ordered = set[int](), []
+    wanted = (x for eqn in like for x in ([makers.get(var) for var in eqn.outvars] or [eqn]))
+    waiting = [(eqn, False) for eqn in wanted if eqn][::-1]
+    while waiting:
+        eqn, is_ready = waiting.pop()
+        if is_ready:
+            ordered.append(eqn)
+        elif id(eqn) not in seen:
+            seen.add(id(eqn))
+            before = (makers.get(x) for x in reversed(eqn.invars) if isinstance(x, Var))
+            waiting += [(eqn, True), *((x, False) for x in before if x)]
+    return live(ordered, results)
+
+
 def program_of(
     eqns: Sequence[JaxprEqn], results: Sequence[Atom], inputs: Iterable[Var] | None = None
 ) -> Jaxpr:

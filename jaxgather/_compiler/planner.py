@@ -35,7 +35,14 @@ from jaxgather._tracing import inlining
 from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
 from jaxgather._tracing.memo import planning
-from jaxgather._tracing.sites import Atom, Site, as_site, needs_accurate_sums, site_of
+from jaxgather._tracing.sites import (
+    Atom,
+    Site,
+    as_site,
+    is_jax_indexing,
+    needs_accurate_sums,
+    site_of,
+)
 
 # These rules run in one pass each, since they must know a value's readers. They are never undone,
 # since they cost nothing if XLA ends up running the sites.
@@ -154,7 +161,9 @@ class Planner:
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr | None:
         is_skipped = self.only_for_rounding and not needs_accurate_sums(jaxpr)
         has_site = inlining.holds_site(jaxpr)
-        if not (has_site or any(map(_compat.programs_held, jaxpr.eqns))):
+        if not (
+            has_site or any(is_jax_indexing(x) or _compat.programs_held(x) for x in jaxpr.eqns)
+        ):
             return None
         if is_skipped or not has_site:
             flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, boundary)

@@ -198,6 +198,16 @@ class Access:
         return math.prod(axis.extent for axis in self.axes)
 
     @property
+    def row_length(self) -> int:
+        """How many neighbouring elements of the table each slot has."""
+        length = 1
+        for size, taken in zip(self.table_shape[::-1], self.slice_sizes[::-1], strict=True):
+            length *= taken
+            if taken != size:
+                break
+        return length
+
+    @property
     def density(self) -> float:
         """Elements gathered for each element of the table. The sizes must be static."""
         return self.gathered_size / max(math.prod(self.table_shape), 1)

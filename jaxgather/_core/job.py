@@ -97,9 +97,9 @@ class Job:
         A sorted hint alone does not justify that in a scatter that `accelerate` took from JAX.
         """
         access = self.access
-        return self.may_sum_long and (
-            access.sums_in_blocks or access.density > LONG_SUM or not self.notes.is_planned
-        )
+        is_promised = access.sums_in_blocks or not self.notes.is_planned
+        is_ours = self.may_sum_long and not self.notes.is_in_loop
+        return is_ours and (is_promised or access.density > LONG_SUM)
 
     def term_dtype(self, inputs: Inputs[Typed]) -> np.dtype:
         """The type in which products are made, and then added or compared."""

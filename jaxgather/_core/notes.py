@@ -49,6 +49,7 @@ class Notes:
     may_round_early: bool = False
     is_fused: bool = False  # `accelerate` made it, so that no row need be stored for each slot
     bounds_memory: bool = False  # `chunk_bytes` was given, so a kernel may not take more than XLA
+    is_in_loop: bool = False  # it is expanded for a generated loop, which keeps long sums accurate
     was_addition: bool = False  # its base is an array that the program added to its result
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in the words of `explain`
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.

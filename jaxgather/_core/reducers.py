@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgather._compat import ops
 from jaxgather._core.dtypes import bit_width
 
 Map = Callable[[jax.Array], jax.Array]
@@ -103,14 +102,7 @@ class Extreme(Reducer):
 SUM = Addition("sum", jnp.add, 0)
 MAX = Extreme("max", jnp.maximum, -np.inf)
 MIN = Extreme("min", jnp.minimum, np.inf)
-PRODUCT = Reducer("prod", jnp.multiply, 1)
-
 # Only sums and extremes can be jobs.
-REDUCERS = {
-    ops.reduce_sum: SUM,
-    ops.reduce_max: MAX,
-    ops.reduce_min: MIN,
-    ops.reduce_prod: PRODUCT,
-    ops.reduce_and: Reducer("and", jnp.bitwise_and, -1),
-    ops.reduce_or: Reducer("or", jnp.bitwise_or, 0),
-}
+PRODUCT = Reducer("prod", jnp.multiply, 1)
+ALL = Reducer("and", jnp.bitwise_and, -1)
+ANY = Reducer("or", jnp.bitwise_or, 0)

@@ -5,7 +5,9 @@ Readers have not been emitted yet. JAX also lowers the body of a nested `jit`, `
 """
 
 import math
+import re
 
+import numpy as np
 from jax.extend.mlir import ir
 
 from jaxgather._compat import Equation
@@ -16,6 +18,8 @@ from jaxgather._core.notes import STORED, UNSEEN, Reader
 # Indices that cannot collide and touch less of the table than this, such as the labels in a loss,
 # nearly always share their table with other readers. Denser ones are a permutation.
 SPARSE_DENSITY = 1 / 32
+
+SMALL_CONSTANT = 256  # elements, such as the corners of a cell
 
 # These only relabel their first operand.
 _TRANSPARENT = {"reshape", "sharding_constraint"}
@@ -132,3 +136,12 @@ def is_zeros(value: ir.Value, equation: Equation) -> bool:
     splat = constant.get_splat_value()
     number = splat.value if isinstance(splat, ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr) else 1
     return number == 0 and math.copysign(1, number) > 0
+
+
+def constant_of(value: ir.Value, equation: Equation) -> np.ndarray | None:
+    """The numbers of `value`, if it is a small constant of a type that NumPy has."""
+    operation, _ = _origin(value, equation.symbols)
+    if _name(operation) != "constant" or math.prod(value.type.shape) > SMALL_CONSTANT:
+        return None
+    is_plain = re.fullmatch(r"u?i(8|16|32|64)|f32|f64", str(value.type.element_type))
+    return np.array(operation.attributes["value"]) if is_plain else None

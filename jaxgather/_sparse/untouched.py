@@ -11,7 +11,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compat import ops
 from jaxgather._compiler.graph import Graph, Labelled
-from jaxgather._compiler.regions.axes import REDUCERS, Link
+from jaxgather._compiler.primitives import Trait, has
+from jaxgather._compiler.regions.axes import Link
 from jaxgather._compiler.regions.find import Region
 from jaxgather._tracing.sites import Atom
 
@@ -20,14 +21,6 @@ class Untouched(enum.IntEnum):
     ZERO = 0
     ALIKE = 1  # every such row holds the same
     UNKNOWN = 2
-
-
-_ZERO_IF_ALL_ARE = REDUCERS.keys() | ops.named(
-    "add add_any sub neg abs sign sqrt cbrt square expm1 log1p sin tan sinh tanh asinh atan erf",
-    "floor ceil round real imag conj complex convert_element_type reduce_precision",
-    "copy stop_gradient name pvary reshard sharding_constraint",
-    "broadcast_in_dim transpose reshape squeeze slice concatenate split",
-)
 
 
 def untouched_rows(
@@ -81,4 +74,4 @@ def _keeps_zero(graph: Graph, eqn: JaxprEqn, zeros: list[bool]) -> bool:
         return any(zeros) and all(has_sign(n, -1 if op is ops.max else 1) for n in (0, 1))
     if op is ops.clamp:
         return zeros[1] and has_sign(0, -1) and has_sign(2, 1)
-    return op in _ZERO_IF_ALL_ARE and all(zeros)
+    return has(eqn, Trait.KEEPS_ZERO) and all(zeros)

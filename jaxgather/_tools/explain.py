@@ -20,8 +20,8 @@ from jaxgather._compiler.chunks import chunking
 from jaxgather._compiler.devices.branches import is_pair, nested_eqns
 from jaxgather._compiler.flow import Boundary
 from jaxgather._compiler.graph import Graph
+from jaxgather._compiler.loops.generate import Generated
 from jaxgather._compiler.planner import Planner
-from jaxgather._compiler.unrolling.groups import Group
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
@@ -30,9 +30,8 @@ from jaxgather._dispatch import running
 from jaxgather._dispatch.choice import Choice
 from jaxgather._sparse.verdicts import verdict_of
 from jaxgather._tools import report
-from jaxgather._tracing import wording
 from jaxgather._tools.obstacles import obstacle
-from jaxgather._tracing import inlining
+from jaxgather._tracing import inlining, wording
 from jaxgather._tracing.constructs import open_jaxpr
 from jaxgather._tracing.inlining import placed_at
 from jaxgather._tracing.leaves import Leaves, device_of
@@ -42,9 +41,10 @@ from jaxgather._tracing.wording import counted, typed
 MOST_IN_FULL = 10  # distinct calls shown in detail; the rest are listed by kernel or reason
 
 _WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
-_HEADINGS = _SPARED, _NOT_FUSED, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
+_HEADINGS = _SPARED, _NOT_FUSED, _NO_LOOPS, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
     "{n} program{s} planned apart for a GPU or a TPU",
     "{n} not fused, with a row for each slot",
+    "{n} lookup{s} with no generated loop",
     "{n} construct{s} not entered",
     "{n} of JAX's gathers and scatters left alone",
     "{n} gradient{s} of value_and_sparse_grad",
@@ -78,7 +78,7 @@ def explain(
 
     For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
     was fused, the merged loops and the bytes moved. For work that runs in chunks, it gives each
-    loop, what that computes again, and the memory saved. It names the lookups that were unrolled.
+    loop, what that computes again, and the memory saved. It names the lookups in generated loops.
     It then lists what stood in the way of each fusion, the constructs that were not entered, JAX's
     own gathers and scatters with the reason that each was left alone, and which gradients are
     sparse. Nothing is run. The arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of
@@ -107,13 +107,16 @@ def explain(
         parts.append("\n   ".join(lines))
     if smaller := [call for call in calls if call not in largest]:
         parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
-    groups = [x for x in heard if isinstance(x, Group)]
-    parts += map(Group.describe, groups)
+    groups = [x for x in heard if isinstance(x, Generated) and x.calls]
+    parts += map(report.describe_generated, groups)
     parts += [report.describe(x) for x in heard if isinstance(x, chunking.Chunked)]
     findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
+    for region in (x for x in heard if isinstance(x, Generated) and x.why_none):
+        lookups = report.lookups_of(region)
+        findings[_NO_LOOPS] += [_Call("", region.why_none, line) for _, line in lookups]
     for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
         lookup = finding.verdict.partition(":")[0], finding.source
-        if heading != _NOT_FUSED or not any(lookup in group.lookups for group in groups):
+        if heading != _NOT_FUSED or not any(lookup in report.lookups_of(group) for group in groups):
             findings[heading].append(finding)
     parts += [
         _listed(heading.format(n=len(x), s="s" * (len(x) > 1)), x)

@@ -1,4 +1,4 @@
-"""A region's loops as `explain` shows them."""
+"""Chunks and generated loops as `explain` shows them."""
 
 import collections
 import textwrap
@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from jax.extend.core import JaxprEqn
 
 from jaxgather._compiler.chunks.chunking import Chunked
-from jaxgather._compiler.chunks.measures import time_of
 from jaxgather._compiler.chunks.sizing import SizedLoop
+from jaxgather._compiler.cost import time_of
+from jaxgather._compiler.loops.generate import Generated
 from jaxgather._tracing import wording
 from jaxgather._tracing.sites import type_of
 from jaxgather._tracing.wording import counted, size, typed
@@ -48,3 +49,24 @@ def _named(eqns: Iterable[JaxprEqn]) -> str:
         times[f"{wording.operation(eqn)} at {wording.source(eqn.source_info)}"] += int(time_of(eqn))
     more = f" and {len(times) - MOST_NAMED} more" * (len(times) > MOST_NAMED)
     return ", ".join(name for name, _ in times.most_common(MOST_NAMED)) + more
+
+
+def lookups_of(region: Generated) -> list[tuple[str, str]]:
+    """The name and the source line of each gather, scatter and search."""
+    return [*{(wording.operation(x), wording.source(x.source_info)): None for x in region.lookups}]
+
+
+def describe_generated(region: Generated) -> str:
+    scratch = max(sum(buffer.bytes for buffer in call.scratch) for call in region.calls)
+    lines = [f"{name} at {line}" for name, line in lookups_of(region)]
+    for call in region.calls:
+        main = max((nest.schedule for nest in call.nests), key=lambda schedule: schedule.time)
+        loops = (f"{n}{f' by {main.width}' * (x is main.vector)}" for x, n in main.loops.items())
+        lines.append(f"loops:  {' x '.join(loops) or 'none'}, in {counted(main.tasks, 'task')}")
+        lines.append(f"stores: {', '.join(typed(type_of(var)) for var in call.results.values())}")
+    for eqn, reason in region.obstacles:
+        lines.append(
+            f"ends:   at {wording.operation(eqn)}, {wording.source(eqn.source_info)}, as {reason}"
+        )
+    heading = f"generated loops, with {size(scratch)} of scratch" if scratch else "generated loops"
+    return "\n   ".join([heading, *lines])

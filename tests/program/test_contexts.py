@@ -37,13 +37,13 @@ def test_another_librarys_primitive_may_have_any_of_jaxs_names():
     assert len(others) > 200
 
     def fn(table, s, r):
-        # Each would be hoisted, or unrolled and run in chunks.
+        # Each would be hoisted, or put in a generated loop or in chunks.
         return sum(segment_sum(jnp.tanh(other(table[s])), r, 5) for other in others)
 
     rng = np.random.default_rng(0)
     args = rng.random((5, 2), np.float32), *rng.integers(0, 5, (2, 40), np.int32)
     expected = len(others) * segment_sum(jnp.tanh(args[0][args[1]][::-1] + 1), args[2], 5)
-    with engines.hoisting_at_any_size(), point_work.unrolling_at_any_size():
+    with engines.hoisting_at_any_size(), engines.generating_at_any_cost():
         assert_close(jax.jit(jg.accelerate(fn, chunk_bytes=200))(*args), expected)
         assert "not entered" not in jg.explain(jg.accelerate(fn), *args)
 
@@ -132,7 +132,7 @@ def test_metadata_stays_on_its_own_operation(step, change):
     assert_close(jax.jit(change(fn))(*ARGS), jax.jit(fn)(*ARGS))
 
 
-def test_metadata_stays_on_an_unrolled_operation():
+def test_metadata_keeps_an_operation_out_of_generated_loops():
     def fn(p, cells):
         rows = jnp.cos(p["table"][cells])
         with set_xla_metadata(_scheduling_group_id=7):
@@ -140,7 +140,7 @@ def test_metadata_stays_on_an_unrolled_operation():
         return jnp.sin(rows).sum((1, 2))
 
     args = point_work.arguments(8400)
-    assert "short axes unrolled" in jg.explain(jg.accelerate(fn), *args)
+    assert "it carries XLA metadata" in jg.explain(jg.accelerate(fn), *args)
     assert marked_operations(jg.accelerate(fn), args) & {"cosine", "tanh", "sine"} == {"tanh"}
 
 

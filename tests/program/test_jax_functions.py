@@ -14,8 +14,8 @@ import jaxgather as jg
 from jaxgather._compat import ops
 from jaxgather._compiler import flow, log
 from jaxgather._compiler.chunks import chunking
-from jaxgather._compiler.unrolling import groups
-from tests import edge_work, engines, jax_functions, point_work
+from jaxgather._compiler.loops import lift
+from tests import edge_work, engines, jax_functions
 from tests.jax_functions import between_gather_and_sum, with_gradients
 from tests.spellings import USES, assert_close
 
@@ -65,17 +65,26 @@ def _fewer_with_loops(_, eqns):
 
 
 @contextlib.contextmanager
-def unrolled_in_chunks():
+def in_chunks():
     """Also where the loops save no memory."""
     with (
         mock.patch.object(chunking._Chooser, "_gains", return_value=True),
         mock.patch.object(chunking._Chooser, "peak_of", _fewer_with_loops),
-        point_work.unrolling_at_any_size(),
-        mock.patch.object(groups, "MOST_OPERATIONS", math.inf),
+        engines.without_generated_loops(),
         log.recorded() as heard,
     ):
         yield functools.partial(jg.accelerate, chunk_bytes=600)
-    assert {type(event) for event in heard} == {groups.Group, chunking.Chunked}
+    assert {type(event) for event in heard} == {chunking.Chunked}
+
+
+@contextlib.contextmanager
+def in_generated_loops():
+    with (
+        mock.patch.object(lift, "MOST_ELEMENTS", math.inf),
+        engines.generating_at_any_cost() as heard,
+    ):
+        yield jg.accelerate
+    assert any(region.calls for region in heard)
 
 
 def check(calls, uses):
@@ -84,7 +93,7 @@ def check(calls, uses):
     exact = {"xla_allow_excess_precision": False}
     expected = jax.jit(uses[0](lambda f: f, program)).lower(*args).compile(exact)(*args)
     wrong = []
-    for way, use in zip((hoisted, unrolled_in_chunks), uses, strict=True):
+    for way, use in zip((hoisted, in_chunks, in_generated_loops), (*uses, uses[1]), strict=True):
         with way() as accelerate:
             traced = jax.jit(use(accelerate, program)).trace(*args)
             got = traced.lower().compile(exact)(*args)

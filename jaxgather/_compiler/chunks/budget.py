@@ -34,7 +34,7 @@ class Options(NamedTuple):
     """What the user or `autotune` asked for. None leaves it to each platform."""
 
     chunk_bytes: float | None = None
-    unrolls: bool | None = None  # whether to unroll short axes, which XLA fuses well on a GPU
+    generates: bool = True  # whether a CPU may get generated loops
     bounds_memory: bool = False  # the user gave `chunk_bytes`, so nothing may add memory
     # The program is for a device, where XLA would not merge repeated work with the forward pass.
     avoids_repeats: bool = False
@@ -47,9 +47,7 @@ class Budget(NamedTuple):
     stores_for: Reader  # the readers for which the platform's XLA stores a value
     is_given: bool = False  # `chunk_bytes` was set, so a chunk may not grow for speed
     bounds_memory: bool = False  # as in `Options`
-    unrolls: bool = False  # whether to unroll short axes
     widens_tables: bool = False  # XLA copies a bfloat16 table that a loop reads, as float32
-    round_length: int = 1  # XLA's threads share a multiple of this many points equally
 
 
 def checked(chunk_bytes: object) -> float | None:
@@ -71,15 +69,10 @@ def budget_for(options: Options, platform: str, *, runs_here: bool = True) -> Bu
 
     An export or a program of several processes must not depend on this machine.
     """
-    unrolls = platform == "cpu" if options.unrolls is None else options.unrolls
-    threads, cores = (machine.threads(), machine.cores()) if runs_here else (USUAL_THREADS,) * 2
-    # XLA:CPU uses all its threads, but at most the root of the cores for work that moves memory.
-    shares = threads, min(threads, math.ceil(math.sqrt(cores)))
-    round_length = math.lcm(*shares) if platform == "cpu" else 1
+    threads = machine.threads() if runs_here else USUAL_THREADS
     widens = platform == "cpu" and _compat.WIDENS_BFLOAT16
     budget = _sized_budget(options.chunk_bytes, platform, threads, runs_here)
-    budget = budget._replace(bounds_memory=options.bounds_memory)
-    return budget._replace(unrolls=unrolls, widens_tables=widens, round_length=round_length)
+    return budget._replace(bounds_memory=options.bounds_memory, widens_tables=widens)
 
 
 def _sized_budget(

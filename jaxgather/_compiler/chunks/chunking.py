@@ -12,13 +12,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compiler import flow, log
 from jaxgather._compiler.chunks.budget import LEAST_PAYBACK, Budget
-from jaxgather._compiler.chunks.measures import Lifetimes, Memory, bytes_of
-from jaxgather._compiler.chunks.schedule import schedules
+from jaxgather._compiler.chunks.schedule import NARROW_FRACTION, schedules
 from jaxgather._compiler.chunks.sizing import SizedLoop, sized
 from jaxgather._compiler.chunks.slotwise import Slotwise, regions_of
 from jaxgather._compiler.chunks.stages import Stages, Turn, base_of, in_order
 from jaxgather._compiler.chunks.ties import Ties
+from jaxgather._compiler.cost import Lifetimes, Memory, bytes_of
 from jaxgather._compiler.graph import Graph, Rewrite, applied, live
+from jaxgather._compiler.loops import generate
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
@@ -78,6 +79,22 @@ def in_chunks(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> 
         for region in option.regions:
             log.announce(region)
     return chosen[-1].eqns
+
+
+def beyond_loops(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) -> set[int]:
+    """The `id`s of the equations of large regions in which XLA must make or read wide values.
+
+    Generated loops would have to store those values whole, and so the region is left for chunks.
+    """
+    found = set[int]()
+    for region in regions_of(Graph(eqns, results)):
+        if sum(map(bytes_of, region.made)) > budget.least_bytes:
+            foreign = (eqn for eqn in region.eqns if not generate.can_take(eqn))
+            passed = {x for eqn in foreign for x in (*region.sliced(eqn), *eqn.outvars)}
+            widest = max(map(bytes_of, passed & region.made), default=0)
+            if widest > NARROW_FRACTION * region.widest:
+                found.update(map(id, region.eqns))
+    return found
 
 
 class _Chooser:

@@ -10,30 +10,30 @@ from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._compat import ShapedArray, ops
 from jaxgather._compiler.chunks import budget, pairs, primitive
 from jaxgather._compiler.chunks.budget import Options
-from jaxgather._compiler.chunks.measures import Lifetimes, bytes_of
 from jaxgather._compiler.chunks.passes import body_of
 from jaxgather._compiler.chunks.slotwise import regions_of
+from jaxgather._compiler.cost import Lifetimes, bytes_of
 from jaxgather._compiler.graph import Graph, renamed
+from jaxgather._compiler.loops.generate import Regions
+from jaxgather._compiler.loops.lookups import any_site, is_large, is_search
 from jaxgather._compiler.regions.flatten import flattened, opened_body
-from jaxgather._compiler.unrolling.expansions import may_unroll
-from jaxgather._compiler.unrolling.groups import Unrolling
 from jaxgather._tracing.inlining import CHUNKABLE
-from jaxgather._tracing.sites import Atom, can_be_site, site_of, type_of
+from jaxgather._tracing.sites import Atom, can_be_site, type_of
 
 
 def deferred(
     eqns: list[JaxprEqn], results: Sequence[Atom], options: Options, copies: int
 ) -> list[JaxprEqn]:
-    """`eqns` with the work that may be chunked or unrolled wrapped in the primitive.
+    """`eqns` with the work that may be chunked or put in generated loops wrapped in the primitive.
 
     Returns `eqns` itself if everything is small. `copies` is the batch size of any `vmap` around
     the program, which multiplies every size.
     """
     least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
-    is_large = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
+    is_heavy = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
     may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
-    has_points = any(may_unroll(site) for site in map(site_of, nested) if site)
-    if not ((has_points or (is_large and may_index)) and (span := _span(eqns, results, least))):
+    has_points = any(is_search(x) or ((site := any_site(x)) and is_large(site)) for x in nested)
+    if not ((has_points or (is_heavy and may_index)) and (span := _span(eqns, results, least))):
         return eqns
     ordered = eqns[span.stop :]
     needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
@@ -71,7 +71,8 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> ra
     names: dict[Var, Atom] = {}
     opened = [flattened([eqn], names)[0] for eqn in eqns]
     graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
-    large = Unrolling(graph.eqns, renamed(names, results)).values
+    regions = Regions(graph.eqns, renamed(names, results))
+    large = {var for x in regions.all for eqn in regions.originals(x) for var in eqn.outvars}
     lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
     for region in regions_of(graph, covered=covered):
         # Compare the total and not the peak, since a backward pass would need all the values at

@@ -1,21 +1,25 @@
 """Lowers the primitive: as loops where the platform's budget says so, and otherwise as its body."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.extend.mlir import ir
 
 from jaxgather import _compat
+from jaxgather._backends import llvm
 from jaxgather._compat import Equation
-from jaxgather._compiler import log
-from jaxgather._compiler.chunks import chunking, pairs, peeling, sharing
+from jaxgather._compiler.chunks import chunking, pairs, sharing
 from jaxgather._compiler.chunks.budget import Budget, Options, budget_for
+from jaxgather._compiler.flow import GENERATED
 from jaxgather._compiler.graph import live, renamed
+from jaxgather._compiler.loops import generate
 from jaxgather._compiler.regions.flatten import flattened
-from jaxgather._compiler.unrolling.groups import Unrolling
 from jaxgather._core.dtypes import x64_if_needed
+from jaxgather._dispatch import local
 from jaxgather._tracing.binding import run_equations, types_in, value_of
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.memo import planning
@@ -24,6 +28,10 @@ from jaxgather._tracing.sites import Atom
 
 def register() -> None:
     _compat.set_lowering_rule(CHUNKABLE, _lower)
+    GENERATED.multiple_results = True
+    GENERATED.def_abstract_eval(lambda *_, code, types: types)
+    _compat.set_lowering_rule(GENERATED, lambda x, *args, code, types: code.lower(x.context, *args))
+    llvm.register()
 
 
 @planning()
@@ -35,6 +43,8 @@ def _lower(
     budgets = {x: budget_for(options, x, runs_here=runs_here) for x in equation.platforms}
     needed = live(jaxpr.eqns, jaxpr.outvars)
     flat, names = flattened(needed)
+    known = zip(jaxpr.invars, (local.constant_of(x, equation) for x in args), strict=True)
+    constants = {var: value for var, value in known if value is not None}
 
     def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
         eqns, results = needed, jaxpr.outvars
@@ -42,7 +52,9 @@ def _lower(
             flat, renamed(names, results), budget, options
         )
         if equation.device_count == 1:  # otherwise a chunk would lie on only some of the devices
-            changed = _unrolled_and_chunked(changed, ends, budget)
+            if options.generates and [*equation.platforms] == ["cpu"] and not equation.is_exported:
+                changed = _with_loops(changed, ends, budget, constants)
+            changed = chunking.in_chunks(changed, ends, budget)
         if changed is not flat:
             eqns, results = live(changed, ends), ends
         values = dict(zip(jaxpr.invars, arrays, strict=True))
@@ -61,19 +73,12 @@ def _lower(
         return equation.emit(on_each_platform, args, equation.inputs)
 
 
-def _unrolled_and_chunked(
-    eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget
+def _with_loops(
+    eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget, constants: dict[Var, np.ndarray]
 ) -> list[JaxprEqn]:
-    """Returns `eqns` itself if neither gains."""
+    """Returns `eqns` itself if no generated loop gains."""
     needed = live(eqns, results)
-    if not (budget.unrolls and (unrolling := Unrolling(needed, results)).groups):
-        return chunking.in_chunks(eqns, results, budget)
-    for group in unrolling.groups:
-        log.announce(group)
-    unrolled = unrolling.program()
-    if (chunked := chunking.in_chunks(unrolled, results, budget)) is not unrolled:
-        return chunked  # chunks have round lengths, so they need no peeling
-    parts = peeling.peeled(needed, results, unrolling.values, budget)
-    if parts is not needed and (again := Unrolling(parts, results)).groups:
-        return again.program()
-    return unrolled
+    reserved = chunking.beyond_loops(needed, results, budget)
+    most_bytes = budget.chunk_bytes if budget.bounds_memory else math.inf
+    changed = generate.with_loops(needed, results, constants, reserved, most_bytes)
+    return eqns if changed is needed else changed

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather._compiler.chunks.budget import Budget, Options
-from jaxgather._compiler.chunks.measures import bytes_of
 from jaxgather._compiler.chunks.passes import Passed, body_of, pass_of
 from jaxgather._compiler.chunks.residuals import residuals_for
+from jaxgather._compiler.cost import bytes_of
 from jaxgather._compiler.graph import Graph, renamed
 from jaxgather._tracing.inlining import holds_site
 from jaxgather._tracing.sites import Atom

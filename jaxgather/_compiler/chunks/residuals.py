@@ -7,13 +7,16 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._compiler.chunks.budget import LEAST_PAYBACK
-from jaxgather._compiler.chunks.measures import Lifetimes, bytes_of, time_of
 from jaxgather._compiler.chunks.schedule import NARROW_FRACTION
 from jaxgather._compiler.chunks.slotwise import Slotwise, regions_of
 from jaxgather._compiler.chunks.ties import Ties
+from jaxgather._compiler.cost import Lifetimes, bytes_of, time_of
 from jaxgather._compiler.graph import Graph, live, renamed
+from jaxgather._compiler.loops.generate import Regions
+from jaxgather._compiler.loops.lookups import any_site, has_short_rows
+from jaxgather._compiler.loops.regions import accumulates
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._compiler.regions.flatten import flattened
-from jaxgather._compiler.unrolling.groups import Unrolling
 from jaxgather._tracing.constructs import carry_count, is_plain_scan, open_jaxpr
 from jaxgather._tracing.memo import planning
 from jaxgather._tracing.sites import Atom
@@ -25,13 +28,13 @@ class Residuals(NamedTuple):
     saved: list[Var]
     repeated: list[JaxprEqn]  # these recompute all the wanted residuals from `saved`
     bytes_stored: float  # by both passes, if nothing were repeated
-    have_short_axes: bool  # some values can be unrolled, but only if they are not saved
+    are_in_loops: bool  # generated loops can compute some values as they go, unless they are saved
 
     @property
     def is_faster_to_recompute(self) -> bool:
         """Whether recomputing should be faster than saving, on a CPU."""
         added = sum(map(time_of, flattened(self.repeated)[0]))
-        return self.have_short_axes or self.bytes_stored > LEAST_PAYBACK * added
+        return self.are_in_loops or self.bytes_stored > LEAST_PAYBACK * added
 
 
 @planning()
@@ -44,8 +47,8 @@ def residuals_for(
     """
     flat, names = flattened(eqns)
     graph = Graph(flat, ends := renamed(names, [*results, *wanted]))
-    unrolled = Unrolling(graph.eqns, ends, needs_whole_results=False).values_in_planes
-    recomputed = _to_repeat(graph, least_bytes, unrolled)
+    in_loops = _in_loops(graph, ends)
+    recomputed = _to_repeat(graph, least_bytes, in_loops)
     needed, repeated = dict.fromkeys(wanted), []
     for eqn in reversed(eqns):
         made = renamed(names, [var for var in eqn.outvars if var in needed])
@@ -56,8 +59,27 @@ def residuals_for(
                 needed.pop(var, None)
     stored = Lifetimes(graph.eqns, CpuCosts.stores_for).memory(recomputed).total
     return Residuals(
-        list(needed), live(repeated[::-1], wanted), BOTH_PASSES_FACTOR * stored, bool(unrolled)
+        list(needed), live(repeated[::-1], wanted), BOTH_PASSES_FACTOR * stored, bool(in_loops)
     )
+
+
+def _in_loops(graph: Graph, results: Sequence[Atom]) -> set[Var]:
+    """The values for each slot of lookups with short rows. A sum over a point's slots is saved."""
+    regions, found = Regions(graph.eqns, results), set[Var]()
+    for region in regions.all:
+        eqns = regions.originals(region)
+        sites = [x for x in map(any_site, eqns) if x and has_short_rows(x)]
+        if sites:
+            cheap = (
+                x for x in eqns if not (accumulates(x) or has(x, Trait.REDUCES | Trait.UNFUSED))
+            )
+            found.update(
+                var
+                for eqn in cheap
+                for var in eqn.outvars
+                if not (y := any_site(eqn)) or y.job.only_copies
+            )
+    return found
 
 
 def _to_repeat(graph: Graph, least_bytes: float, more: Iterable[Var] = ()) -> set[Var]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compiler.chunks.measures import bytes_of, is_free, time_of
 from jaxgather._compiler.chunks.stages import Stages
 from jaxgather._compiler.chunks.ties import Ties
+from jaxgather._compiler.cost import bytes_of, is_free, time_of
 
 # A value is narrow if it is at most `NARROW_FRACTION` of the region's widest. It is stored for
 # later loops if recomputing it would take `NARROW_GAIN` times as long as storing it.

@@ -11,11 +11,12 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgather._compiler import flow
 from jaxgather._compiler.chunks import sums
 from jaxgather._compiler.chunks.budget import Budget
-from jaxgather._compiler.chunks.measures import Lifetimes, bytes_of, is_free, miss_time_of, time_of
 from jaxgather._compiler.chunks.schedule import Loop
 from jaxgather._compiler.chunks.slotwise import Slotwise
+from jaxgather._compiler.cost import Lifetimes, bytes_of, is_free, miss_time_of, time_of
 from jaxgather._compiler.graph import is_plain_array
-from jaxgather._compiler.unrolling.shapes import SHORT, has_points
+from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
+from jaxgather._compiler.loops.regions import SHORT
 from jaxgather._tracing.sites import site_of, type_of
 
 STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`
@@ -124,7 +125,7 @@ def sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
 def _has_long_outer_axes(region: Slotwise, values: set[Var]) -> bool:
     """Whether some value has many elements along the axes before the region's axis."""
     shapes = ((type_of(var).shape, region.axes[var]) for var in values if var in region.axes)
-    return any(has_points(shape[:axis]) for shape, axis in shapes)
+    return any(math.prod(shape[:axis]) >= FEWEST_ELEMENTS for shape, axis in shapes)
 
 
 def _chunk_length(count: int, longest: int) -> int:

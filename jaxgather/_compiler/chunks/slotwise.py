@@ -8,18 +8,19 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compat import ops
-from jaxgather._compiler.chunks.measures import bytes_of
+from jaxgather._compiler.cost import bytes_of
 from jaxgather._compiler.flow import is_view
 from jaxgather._compiler.graph import Graph, is_plain_array
+from jaxgather._compiler.primitives import Trait, reducer_of
 from jaxgather._compiler.regions.axes import Link
 from jaxgather._compiler.regions.find import LinkIndex, VarAxis, linked_axes
-from jaxgather._compiler.regions.slots import SCATTERS, links_with_slots, site_links
-from jaxgather._compiler.unrolling.shapes import LONGEST_ROW
+from jaxgather._compiler.regions.slots import links_with_slots, site_links
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE
 from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import site_of, type_of
 
+LONGEST_ROW = 4  # elements; XLA and our kernels move longer ones as vectors
 FEW_BYTES = 32  # for each slot; so little may as well be stored, to run one kernel on all slots
 LARGEST_GROUP = 1024  # slots that a reshape may join into one entry, such as a node's neighbours
 
@@ -144,7 +145,9 @@ def regions_of(
 def _along_slots(eqn: JaxprEqn) -> list[Link]:
     """The links of a gather or a scatter that run along its indices."""
     site, op = site_of(eqn), eqn.primitive
-    if not (site or op is ops.gather or op in SCATTERS) or not _has_plain_arrays(eqn):
+    if not (site or op is ops.gather or reducer_of(eqn, Trait.SCATTERS)) or not _has_plain_arrays(
+        eqn
+    ):
         return []
     if site and site.job.notes.is_fused and not site.job.access.summed:
         return []  # hoisting made it, with one slot for each row of a table that is stored anyway

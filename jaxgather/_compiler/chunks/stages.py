@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compiler.chunks.measures import bytes_of, is_free
 from jaxgather._compiler.chunks.slotwise import Slotwise
+from jaxgather._compiler.cost import bytes_of, is_free
 from jaxgather._compiler.graph import Graph
-from jaxgather._compiler.regions.slots import SCATTERS
+from jaxgather._compiler.primitives import Trait, reducer_of
 from jaxgather._core.reducers import SUM
 from jaxgather._tracing.sites import Atom, site_of
 
@@ -24,7 +24,7 @@ MINOR_FRACTION = 1 / 16
 
 def base_of(eqn: JaxprEqn) -> Atom | None:
     site = site_of(eqn)
-    return eqn.invars[0] if eqn.primitive in SCATTERS else site and site.inputs.base
+    return eqn.invars[0] if reducer_of(eqn, Trait.SCATTERS) else site and site.inputs.base
 
 
 class Stages:

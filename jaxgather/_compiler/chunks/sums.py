@@ -10,9 +10,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import places, segments
 from jaxgather._compat import ops
+from jaxgather._compiler.primitives import Trait, has, reducer_of
 from jaxgather._compiler.regions.axes import Link
 from jaxgather._compiler.regions.evaluate import resized_job
-from jaxgather._compiler.regions.slots import SCATTERS, site_links
+from jaxgather._compiler.regions.slots import site_links
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs, with_roles
@@ -33,13 +34,13 @@ def adds_in_place(eqn: JaxprEqn) -> bool:
     also how a long sum keeps its promise to add in blocks.
     """
     if (site := site_of(eqn)) is None:
-        return eqn.primitive in SCATTERS
+        return has(eqn, Trait.SCATTERS)
     return not site.job.must_sum_in_blocks and (site.job.output == "table" or _can_flip(site.job))
 
 
 def start(eqn: JaxprEqn, link: Link, base: jax.Array | None) -> jax.Array:
     aval, site = type_of(eqn.outvars[0]), site_of(eqn)
-    rounds_early = eqn.primitive in SCATTERS or (site and site.job.notes.may_round_early)
+    rounds_early = reducer_of(eqn, Trait.SCATTERS) or (site and site.job.notes.may_round_early)
     dtype = sum_dtype(aval.dtype) if link.reducer == SUM and not rounds_early else aval.dtype
     assert link.reducer is not None
     if base is None:
@@ -68,7 +69,7 @@ def added(
         is_new = lax.broadcast_in_dim(is_new, array.shape, [axis or 0])
         return jnp.where(is_new, array, reducer.identity(array.dtype))
 
-    if op in SCATTERS:
+    if reducer_of(eqn, Trait.SCATTERS):
         updates = without_overlap(operands[2], link.operands[2])
         return bind_equation(eqn, [total, operands[1], updates])[0]
     # Both factors of a product are cleared, since either may be infinite.

@@ -12,21 +12,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ops
 from jaxgather._compiler.graph import Graph
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._core.reducers import SUM
 from jaxgather._tracing.sites import Atom, site_of, type_of
 
-# These give an exact result, such as true, 0 or 1, where their operands are equal or opposite.
-_COMPARING = ops.named("eq ne lt le gt ge sub add div rem")
-# These only select: each element of the result is an element of an operand, perhaps with its sign
-# or type changed.
-_SELECTING = ops.named(
-    "max min clamp reduce_max reduce_min scatter_max scatter_min cummax cummin pmax pmin",
-    "sort top_k select_n gather slice dynamic_slice concatenate reshape squeeze transpose",
-    "broadcast_in_dim copy stop_gradient pvary convert_element_type reduce_precision neg abs",
-    "name optimization_barrier",
-)
 _SEARCH_LIMIT = 64  # how many values the search back from one operand may visit
 
 
@@ -46,7 +36,7 @@ class Ties:
 
     def among(self, eqns: Iterable[JaxprEqn]) -> Iterator[Tie]:
         for eqn in eqns:
-            if eqn.primitive in _COMPARING:
+            if has(eqn, Trait.COMPARES):
                 if id(eqn) not in self._ties:
                     self._ties[id(eqn)] = self._find_tie(eqn)
                 yield from filter(None, [self._ties[id(eqn)]])
@@ -66,7 +56,7 @@ class Ties:
         eqn = self._graph.maker(var)
         site = site_of(eqn)
         selects = site is not None and (site.job.only_copies or site.job.access.reducer != SUM)
-        if eqn is None or not (selects or eqn.primitive in _SELECTING):
+        if eqn is None or not (selects or has(eqn, Trait.SELECTS)):
             return []
         # What is selected from a constant cannot have been rounded in two ways.
         return [x for x in _floats(eqn.invars) if self._graph.constant(x) is None]

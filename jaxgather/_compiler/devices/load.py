@@ -11,12 +11,12 @@ from jaxgather import _compat
 from jaxgather._backends import determinism
 from jaxgather._backends.cuda_costs import CROWDED
 from jaxgather._compat import ops
-from jaxgather._compiler.chunks.measures import Lifetimes, bytes_of
+from jaxgather._compiler.cost import Lifetimes, bytes_of
 from jaxgather._compiler.devices import storage
 from jaxgather._compiler.flow import is_view
 from jaxgather._compiler.graph import Graph, live, renamed
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._compiler.regions.flatten import flattened
-from jaxgather._core.reducers import REDUCERS
 from jaxgather._tracing.sites import Site, as_site, described_as_site, site_of, type_of
 
 LAUNCH_BYTES = 1 << 20  # a GPU moves about this much in the time that it takes to start a kernel
@@ -108,7 +108,7 @@ def _traffic(eqns: Sequence[JaxprEqn], lifetimes: Lifetimes) -> int:
             continue
         depth = 1 + max((depths.get(x, 0) for x in read), default=0)
         depths.update(dict.fromkeys(eqn.outvars, depth))
-        if eqn.primitive in REDUCERS:
+        if has(eqn, Trait.REDUCES):
             read = {x for x in read if (depth, x) not in shared}
             shared.update((depth, x) for x in read)
         total += sum(map(bytes_of, (*read, *eqn.outvars)))

@@ -10,21 +10,19 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends.cuda_costs import CudaCosts
 from jaxgather._compat import ops
-from jaxgather._compiler.chunks.measures import Habits, Lifetimes, bytes_of, usual_habits
+from jaxgather._compiler.cost import Habits, Lifetimes, arithmetic, bytes_of, usual_habits
 from jaxgather._compiler.flow import stores_result
 from jaxgather._compiler.graph import Graph, Labelled
-from jaxgather._compiler.work import arithmetic
-from jaxgather._core.reducers import REDUCERS
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import site_of
 
 LONGEST_FUSED_SUM = 8  # a sum of so few terms is computed inside what reads it
-_NEVER_REPEATED = ops.named("tanh log1p")  # a result that several kernels read is stored
 
 
 def residuals(graph: Graph, perturbed: set[Var]) -> set[Var]:
     """The values that are stored for the gradient, in which the `perturbed` ones take part."""
-    made = {eqn.outvars[0] for eqn in graph.eqns if eqn.primitive in _NEVER_REPEATED}
+    made = {eqn.outvars[0] for eqn in graph.eqns if has(eqn, Trait.SHARED_ON_GPU)}
     scored = {
         rows
         for rows, factor, _ in _products(graph)
@@ -49,8 +47,8 @@ def lifetimes(graph: Graph, results: set[Var]) -> Lifetimes:
 
 @per_kind
 def _habits(eqn: JaxprEqn) -> Habits:
-    habits = usual_habits(eqn)._replace(is_never_repeated=eqn.primitive in _NEVER_REPEATED)
-    if eqn.primitive not in REDUCERS:
+    habits = usual_habits(eqn)._replace(is_never_repeated=has(eqn, Trait.SHARED_ON_GPU))
+    if not has(eqn, Trait.REDUCES):
         return habits
     terms, sums = bytes_of(eqn.invars[0]), bytes_of(eqn.outvars[0])
     return habits._replace(stores_result=terms > LONGEST_FUSED_SUM * sums)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxgather._compat import ops
+from jaxgather._compiler.primitives import Trait, reducer_of
 from jaxgather._compiler.regions.elementwise import is_elementwise
 from jaxgather._core.access import Shape
-from jaxgather._core.reducers import REDUCERS, SUM, Reducer
+from jaxgather._core.reducers import SUM, Reducer
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import is_jax_indexing
 
@@ -85,12 +86,12 @@ def links_of(eqn: JaxprEqn) -> list[Link]:
         return [Link((a,), (d,)) for d, a in enumerate(params["permutation"])]
     if op is ops.squeeze or (op is ops.reshape and params["dimensions"] is None):
         return list(_reshaped(before[0], after[0]))
-    if op in REDUCERS or op in (ops.argmax, ops.argmin):
+    if (reducer := reducer_of(eqn, Trait.REDUCES)) or op in (ops.argmax, ops.argmin):
         kept = [a for a in range(len(before[0])) if a not in params["axes"]]
-        reduced = params["axes"] if op in REDUCERS else ()
+        reduced = params["axes"] if reducer else ()
         return [
             *(Link((a,), (d,)) for d, a in enumerate(kept)),
-            *(Link((a,), (None,), REDUCERS[op]) for a in reduced),
+            *(Link((a,), (None,), reducer) for a in reduced),
         ]
     if is_jax_indexing(eqn):
         return list(_not_indexed(params["dimension_numbers"], before, after[0]))

@@ -12,24 +12,12 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxgather import _compat
 from jaxgather._compat import ops
 from jaxgather._compiler.graph import traced_at
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._core.access import Shape
 from jaxgather._tracing.binding import bind_equation, run_equations, value_of
 from jaxgather._tracing.constructs import open_jaxpr
 from jaxgather._tracing.inlining import inlined, is_jaxs_own
 from jaxgather._tracing.sites import type_of
-
-ELEMENTWISE = ops.named(
-    "add add_any sub mul mulhi div rem neg abs sign max min clamp sqrt rsqrt cbrt square pow",
-    "integer_pow exp exp2 expm1 exp2m1 log log2 log1p log2p1 logistic sin cos tan asin acos atan",
-    "atan2 sinpi cospi tanpi asinpi acospi atanpi atan2pi sinh cosh tanh asinh acosh atanh",
-    "erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac igamma_grad_a",
-    "bessel_i0e bessel_i1e regularized_incomplete_beta fma fmuladd one_minus_square polynomial",
-    "floor ceil round nextafter is_finite select_n reduce_precision",
-    "eq ne lt le gt ge eq_to le_to lt_to and or xor not clz population_count",
-    "shift_left shift_right_logical shift_right_arithmetic",
-    "real imag conj complex convert_element_type bitcast_convert_type",
-    "copy stop_gradient name pvary reshard sharding_constraint",
-)
 
 # By the rule of a `custom_jvp` call, since tracing a derivative takes a millisecond.
 _VERDICTS: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
@@ -42,7 +30,7 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     a user's need not be able to run.
     """
     if eqn.primitive is not ops.custom_jvp_call:
-        return eqn.primitive in ELEMENTWISE
+        return has(eqn, Trait.ELEMENTWISE)
     rule = eqn.params["jvp_jaxpr_fun"]
     if (verdict := _VERDICTS.get(rule.f)) is None:
         verdict = _VERDICTS[rule.f] = _is_elementwise_call(eqn) and _has_elementwise_rule(eqn)
@@ -81,7 +69,7 @@ def _keeps_to(shape: Shape, body: Jaxpr) -> bool:
             return _is_elementwise_call(eqn)
         if eqn.primitive is ops.broadcast_in_dim:
             return operands == {()}
-        return eqn.primitive in ELEMENTWISE or operands | results == {()}
+        return has(eqn, Trait.ELEMENTWISE) or operands | results == {()}
 
     return not body.constvars and all(map(is_fine, inlined(body)[0]))
 

@@ -9,20 +9,12 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxgather._compat import ops
+from jaxgather._compiler.primitives import Trait, reducer_of
 from jaxgather._compiler.regions.axes import Link, links_of
 from jaxgather._core.access import Access
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE, Role
-from jaxgather._core.reducers import MAX, MIN, PRODUCT, SUM
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import Site, site_of, type_of
-
-SCATTERS = {
-    ops.scatter_add: SUM,
-    ops.scatter_sub: SUM,
-    ops.scatter_max: MAX,
-    ops.scatter_min: MIN,
-    ops.scatter_mul: PRODUCT,
-}
 
 
 @per_kind
@@ -30,7 +22,7 @@ def links_with_slots(eqn: JaxprEqn) -> list[Link]:
     op = eqn.primitive
     if site := site_of(eqn):
         return list(site_links(site).values())
-    if op is ops.gather or op in SCATTERS:
+    if op is ops.gather or reducer_of(eqn, Trait.SCATTERS):
         return [*links_of(eqn), *_jax_indexing_links(eqn)]
     if op is ops.iota or _is_counter_based_random(eqn):
         keys = type_of(eqn.invars[0]).ndim if eqn.invars else 0
@@ -72,7 +64,7 @@ def _axis_of(access: Access, role: Role, d: int) -> int | None:
 
 def _jax_indexing_links(eqn: JaxprEqn) -> Iterator[Link]:
     windows, _, _, _, paired = eqn.params["dimension_numbers"]
-    reducer = SCATTERS.get(eqn.primitive)
+    reducer = reducer_of(eqn, Trait.SCATTERS)
     dense = type_of(eqn.outvars[0] if reducer is None else eqn.invars[2])
     for b, d in enumerate(d for d in range(dense.ndim) if d not in windows):
         if b not in paired:

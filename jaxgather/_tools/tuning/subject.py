@@ -23,8 +23,8 @@ from jaxgather._compiler.accelerate import (
     with_plan,
 )
 from jaxgather._compiler.chunks import budget, chunking
+from jaxgather._compiler.loops.generate import Generated
 from jaxgather._compiler.planner import Planner
-from jaxgather._compiler.unrolling.groups import Group
 from jaxgather._tools.tuning import results
 from jaxgather._tools.tuning.search import Choices
 from jaxgather._tracing.constructs import open_jaxpr
@@ -38,8 +38,8 @@ MOST_MEMORY_FRACTION = (
 # Besides the groups of sites, the search has one choice for the size of all chunks.
 CHUNKS, NO_CHUNKS = "chunks", "none"
 CHUNK_SIZES = {NO_CHUNKS: math.inf} | {f"{4**n} MiB": 4**n * 2**20 for n in range(7)}
-# It has another for whether short axes are unrolled.
-SHORT_AXES, UNROLLS = "short axes", {"unrolled": True, "whole": False}
+# It has another for whether a CPU gets generated loops.
+LOOPS, GENERATED, NO_LOOPS = "loops", "generated", "none"
 
 
 def group_of(site: Site) -> str:
@@ -68,10 +68,10 @@ class _Judge:
 
 
 def plan_with(platform: str, choices: Choices, seen: dict[str, Site]) -> Plan:
-    options = budget.Options(math.inf, unrolls=False)
+    options = budget.Options(math.inf, generates=False)
     if choices is not None:
         options = budget.Options(
-            CHUNK_SIZES.get(choices.get(CHUNKS, "")), UNROLLS.get(choices.get(SHORT_AXES, ""))
+            CHUNK_SIZES.get(choices.get(CHUNKS, "")), choices.get(LOOPS) != NO_LOOPS
         )
     planner = Planner(
         options=options,
@@ -161,17 +161,19 @@ class Subject:
 
     @functools.cached_property
     def _program_options(self) -> dict[str, list[str]]:
-        """The choices for the whole program: whether to unroll short axes, and the chunk size.
+        """The choices for the whole program: whether to generate loops, and the chunk size.
 
         Only sizes that give some region several chunks are offered.
         """
         least = min(CHUNK_SIZES, key=CHUNK_SIZES.__getitem__)
         with log.recorded() as heard:
-            self._build_with(plan_with(self._platform, {CHUNKS: least, SHORT_AXES: "unrolled"}, {}))
+            for choices in ({CHUNKS: least, LOOPS: NO_LOOPS}, {}):
+                self._build_with(plan_with(self._platform, choices, {}))
         regions = (x for x in heard if isinstance(x, chunking.Chunked))
         largest = max((region.bytes_before for region in regions), default=0)
         sizes = [name for name, size in CHUNK_SIZES.items() if 2 * size <= largest]
-        found = {SHORT_AXES: [*UNROLLS]} if any(isinstance(x, Group) for x in heard) else {}
+        has_loops = any(isinstance(x, Generated) and x.calls for x in heard)
+        found = {LOOPS: [GENERATED, NO_LOOPS]} if has_loops else {}
         return found | ({CHUNKS: [*sizes[::-1], NO_CHUNKS]} if sizes else {})
 
     def options(self) -> dict[str, list[str]]:

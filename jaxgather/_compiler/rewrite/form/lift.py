@@ -16,11 +16,12 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxgather._compat import ShapedArray, ops
 from jaxgather._compiler.graph import Graph, Labelled, Labels, Rewrite, arranged
+from jaxgather._compiler.primitives import Trait, reducer_of
 from jaxgather._compiler.rewrite.hoisting.distinct import Index
 from jaxgather._compiler.rewrite.hoisting.tables import Tables
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs
-from jaxgather._core.reducers import REDUCERS, SUM, Addition, Extreme
+from jaxgather._core.reducers import SUM, Addition, Extreme
 from jaxgather._tracing.sites import Atom, Site, extreme_scatter, site_of, type_of
 
 _MAX_DEPTH = 8  # keeps the search short in a long chain of products
@@ -75,7 +76,7 @@ class Form(NamedTuple):
 
 
 def lift(draft: Tables, eqn: JaxprEqn) -> Form | None:
-    reducer, scatter = REDUCERS.get(eqn.primitive), site_of(eqn) or extreme_scatter(eqn)
+    reducer, scatter = reducer_of(eqn, Trait.REDUCES), site_of(eqn) or extreme_scatter(eqn)
     if scatter is not None and is_plain(scatter, "scatter_add"):
         reducer, terms, kept = (
             scatter.job.access.reducer,

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compat import ops
 from jaxgather._compiler.graph import Labelled, Rewrite, arranged
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._compiler.regions.axes import Link, links_through
 from jaxgather._compiler.rewrite.form import lift
 from jaxgather._compiler.rewrite.hoisting import tables
@@ -24,12 +25,6 @@ from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._tracing.sites import Atom, site_of, type_of
-
-_LINEAR_IN_ONE = ops.named("mul dot_general div")
-_LINEAR_IN_ALL = ops.named(
-    "add_any neg select_n convert_element_type copy transpose reshape squeeze broadcast_in_dim",
-    "slice split pad concatenate rev reduce_sum",
-)
 
 
 class _SumPlan(NamedTuple):
@@ -136,11 +131,11 @@ def _linear_operands(
     if not tables.can_resize(eqn) or not lift.keeps_precision(eqn):
         return None
     varying = [n for n in range(count) if not draft.follows(eqn, n, index, links)]
-    if op in _LINEAR_IN_ONE:
+    if has(eqn, Trait.MULTIPLIES):
         return None if len(varying) > 1 or (op, varying) == (ops.div, [1]) else varying or [0]
     first = op is ops.select_n
     is_mask = first and type_of(eqn.invars[0]).dtype == np.bool_ and 0 not in varying
-    if op not in _LINEAR_IN_ALL or (first and not is_mask):
+    if not has(eqn, Trait.LINEAR) or (first and not is_mask):
         return None
     return [n for n in range(first, count) if not draft.is_zeros(eqn.invars[n])]
 

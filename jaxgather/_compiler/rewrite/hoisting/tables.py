@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compat import ops
+from jaxgather._compiler.cost import arithmetic
 from jaxgather._compiler.flow import stores_result
 from jaxgather._compiler.graph import (
     Graph,
@@ -24,6 +25,7 @@ from jaxgather._compiler.graph import (
     is_explicitly_sharded,
     is_plain_array,
 )
+from jaxgather._compiler.primitives import Trait, has
 from jaxgather._compiler.regions.axes import Link, links_through
 from jaxgather._compiler.regions.elementwise import is_elementwise
 from jaxgather._compiler.regions.evaluate import bind_resized
@@ -37,7 +39,6 @@ from jaxgather._compiler.rewrite.hoisting.distinct import (
     job_on_bins,
     without_unread_tangents,
 )
-from jaxgather._compiler.work import SLOW, arithmetic
 from jaxgather._core import primitives
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import widened
@@ -145,7 +146,7 @@ class Tables(Draft):
         pending_depth = 1 + max(
             x.pending_depth * (eqn.invars[n] not in self._tables) for n, x in known.items()
         )
-        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or eqn.primitive in SLOW)
+        is_heavy = work(eqn, index) > 0 and (not is_elementwise(eqn) or has(eqn, Trait.SLOW))
         is_light = not is_heavy and all(found.is_light for found in known.values())
         stores_rows = stores_result(eqn) or any(found.stores_rows for found in known.values())
         for n, var in enumerate(eqn.outvars if pending_depth < LONGEST_CHAIN else ()):

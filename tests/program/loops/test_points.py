@@ -1,6 +1,5 @@
-"""Short axes are unrolled on a CPU, with the same results and nothing stored for each corner."""
+"""Work on points gets generated loops, with the same results and nothing stored for each corner."""
 
-import collections
 import functools
 import re
 
@@ -13,13 +12,13 @@ from jax.experimental import checkify
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._tools.tuning.subject import SHORT_AXES, Subject
+from jaxgather._tools.tuning.subject import LOOPS, Subject
 from tests import engines, point_work
 from tests.point_work import ALL, SIDE, deposit, read
 from tests.spellings import USES, assert_close, with_gradients
 
 ARGS = point_work.arguments(8209)
-UNROLLED = "short axes unrolled"
+GENERATED = "generated loops"
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -28,8 +27,8 @@ def unchanged(fn):
     return fn
 
 
-def is_unrolled(fn, *args, **options):
-    return UNROLLED in jg.explain(fn, *(args or ARGS), **options)
+def has_loops(fn, *args, **options):
+    return GENERATED in jg.explain(fn, *(args or ARGS), **options)
 
 
 def scratch(fn, points):
@@ -42,23 +41,22 @@ def scratch(fn, points):
 @pytest.mark.parametrize("name", ALL)
 def test_the_result_is_the_same(name, use):
     ours, theirs = (jax.jit(USES[use](x, ALL[name])) for x in (jg.accelerate, unchanged))
-    assert is_unrolled(ours)
+    assert has_loops(ours)
     assert_close(ours(*ARGS), theirs(*ARGS))
 
 
 @pytest.mark.slow
 def test_random_programs():
-    with point_work.unrolling_at_any_size():
+    with engines.generating_at_any_cost():
         reports = [point_work.check(seed) for seed in range(8)]
-    assert sum(UNROLLED in report for report in reports) >= 4
+    assert sum(GENERATED in report for report in reports) >= 4
 
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("fn", [read, deposit])
 def test_neither_indices_nor_updates_are_stored(fn, use):
-    """With `grad` outside, the deposit's backward pass stores what it looks up for each corner."""
-    points, numbers = 4_000_000, len(point_work.CORNERS) * (2 if use == "grad outside" else 0.5)
-    assert scratch(USES[use](jg.accelerate, fn), points) < points * numbers * 4
+    points = 4_000_000
+    assert scratch(USES[use](jg.accelerate, fn), points) < points * 4 + 2**20
 
 
 @pytest.mark.parametrize("name", ["cloud-in-cell deposit", "windows, edge", "windows, pad"])
@@ -77,8 +75,8 @@ def test_rows_that_are_also_returned_keep_their_bits():
 
     p, cells = ARGS
     p = p | {"table": np.arange(p["table"].size, dtype=np.int32).view(np.float32).reshape(-1, 2)}
-    with point_work.unrolling_at_any_size():
-        assert is_unrolled(jg.accelerate(fn))
+    with engines.generating_at_any_cost():
+        assert has_loops(jg.accelerate(fn))
         rows, _ = jax.jit(jg.accelerate(fn))(p, cells)
     assert_array_equal(np.asarray(rows).view(np.int32), p["table"][cells].view(np.int32))
 
@@ -90,8 +88,8 @@ def test_a_reshape_between_short_rows_of_two_widths():
     rng = np.random.default_rng(0)
     t4, t2, u, v = (rng.random(x, np.float32) for x in ((50, 4), (50, 2), (8192, 2), (8192, 2, 2)))
     args = t4, t2, *(rng.integers(0, 50, x.shape, np.int32) for x in (u, v)), u, v
-    with point_work.unrolling_at_any_size():
-        assert is_unrolled(jg.accelerate(fn), *args)
+    with engines.generating_at_any_cost():
+        assert has_loops(jg.accelerate(fn), *args)
         assert_close(jax.jit(jg.accelerate(fn))(*args), fn(*args))
 
 
@@ -107,8 +105,8 @@ def test_floats_that_cannot_count_the_points(dtype, end):
         return lax.reduce_prod(factors.astype(dtype), [1])
 
     args = point_work.arguments(70_000)
-    with point_work.unrolling_at_any_size():
-        assert is_unrolled(jg.accelerate(fn), *args)
+    with engines.generating_at_any_cost():
+        assert has_loops(jg.accelerate(fn), *args)
         got, expected = (np.float32(jax.jit(x(fn))(*args)) for x in (jg.accelerate, unchanged))
     assert np.isfinite(got).all()
     assert (got != expected).mean() < 1e-4  # a sum in another order may round to the next integer
@@ -118,14 +116,14 @@ def test_a_product_of_booleans():
     def fn(p, cells):
         return jnp.dot(p["table"][cells] > 0, np.array([[True, False], [True, True]])).sum((1, 2))
 
-    assert is_unrolled(jg.accelerate(fn))
+    assert has_loops(jg.accelerate(fn))
     assert_array_equal(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS))
 
 
 def test_64_bits(x64):
     args = jax.tree.map(lambda x: x.astype(float if x.dtype.kind == "f" else int), ARGS)
     fn = with_gradients(read)
-    assert is_unrolled(jg.accelerate(fn), *args)
+    assert has_loops(jg.accelerate(fn), *args)
     assert_close(jax.jit(jg.accelerate(fn))(*args), jax.jit(fn)(*args), 1e-10)
 
 
@@ -133,7 +131,7 @@ def test_narrow_floats_are_rounded_once():
     p, cells = ARGS
     p = p | {"x": jnp.full_like(p["x"], 0.5), "mass": jnp.full_like(p["mass"], 8)}
     fn = jg.accelerate(functools.partial(deposit, dtype=jnp.bfloat16))
-    assert is_unrolled(fn)
+    assert has_loops(fn)
     assert_array_equal(jax.jit(fn)(p, cells)[:2, :2, :2], jnp.full((2, 2, 2), 8209, jnp.bfloat16))
 
 
@@ -143,7 +141,7 @@ def test_checkify_still_sees_the_indices():
 
 
 @pytest.mark.parametrize("use", USES)
-def test_each_shard_is_unrolled(use):
+def test_each_shard_gets_loops(use):
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     p, cells = point_work.arguments(4 * 8209)
     specs = {name: jax.P("x") if name in ("x", "mass") else jax.P() for name in p}
@@ -153,78 +151,47 @@ def test_each_shard_is_unrolled(use):
         return lax.psum(deposit(p | {"mass": read(p, cells)}, cells), "x")
 
     ours, theirs = (jax.jit(USES[use](x, fn)) for x in (jg.accelerate, unchanged))
-    assert is_unrolled(ours, p, cells)
+    assert has_loops(ours, p, cells)
     assert_close(ours(p, cells), theirs(p, cells))
 
 
 def test_an_export_needs_no_kernel():
     fn = jax.jit(jg.accelerate(deposit))
     exported = jax.export.export(fn, platforms=["cpu", "cuda"])(*ARGS)
-    assert not engines.native_calls(exported.mlir_module())
+    assert "jaxgather" not in "".join(re.findall(r"custom_call @\w+", exported.mlir_module()))
     assert_close(exported.call(*ARGS), jax.jit(deposit)(*ARGS))
 
 
-def test_only_a_cpu_unrolls_by_default_and_autotune_tries_both():
-    assert is_unrolled(jg.accelerate(read), platform="cpu")
-    assert not is_unrolled(jg.accelerate(read), platform="cuda")
+def test_only_a_cpu_gets_loops_and_autotune_tries_both_ways():
+    assert has_loops(jg.accelerate(read), platform="cpu")
+    assert not has_loops(jg.accelerate(read), platform="cuda")
     subject = Subject(read, ARGS, "cpu")
-    built = [subject.build({SHORT_AXES: way}) for way in subject.options()[SHORT_AXES]]
+    built = [subject.build({LOOPS: way}) for way in subject.options()[LOOPS]]
     assert len({program.fingerprint for program in built}) == 2
 
 
 LEFT_WHOLE = {
-    "rows that are returned": lambda p, cells: p["x"][cells] - p["x"][:, None],
-    "stored indices": lambda p, cells: p["table"].at[cells].add(p["mass"][:, None, None]),
-    "a maximum": lambda p, cells: jax.nn.softmax(jnp.sin(p["mass"][cells] * 2 + 1)).sum(1),
+    "wide rows that are returned": lambda p, cells: p["mesh"][cells[:, 0]],
     "few points": lambda p, cells: read(p | {"x": p["x"][:1000]}, cells),
 }
 
 
 @pytest.mark.parametrize("name", LEFT_WHOLE)
 def test_what_would_not_gain_is_left_whole(name):
-    assert not is_unrolled(jg.accelerate(LEFT_WHOLE[name]))
-
-
-def warp(p, cells):
-    return ALL["windows, edge"](p, cells)
-
-
-def lookups(fn, args):
-    """How many gathers the lowered program has, by their number of points."""
-    text = jax.jit(fn).lower(*args).as_text()
-    return collections.Counter(map(int, re.findall(r'stablehlo.gather".* -> tensor<(\d+)x', text)))
-
-
-def test_a_row_is_looked_up_whole_unless_it_is_taken_apart(plan_for):
-    plan_for(2)  # so that no tail is peeled
-    args = point_work.arguments(8400)
-    assert lookups(jg.accelerate(warp), args) == {8400: 4}
-    assert lookups(jg.accelerate(lambda *args: warp(*args).prod(-1)), args) == {8400: 4 * 3}
-
-
-@pytest.mark.parametrize(("threads", "tail"), [(1, 0), (2, 1), (6, 1), (8, 7), (12, 7), (16, 7)])
-def test_the_threads_get_equal_shares_of_the_points(plan_for, threads, tail):
-    plan_for(threads)
-    args, ours = point_work.arguments(8407), jg.accelerate(lambda *args: jnp.tanh(read(*args)))
-    corners = len(point_work.CORNERS)
-    assert lookups(ours, args) == {8407 - tail: corners} | ({tail: 1} if tail else {})
-    assert_close(jax.jit(ours)(*args), jnp.tanh(read(*args)))
+    assert not has_loops(jg.accelerate(LEFT_WHOLE[name]))
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("points", [8400, 8407])
-def test_sums_take_each_point_once_with_or_without_a_tail(plan_for, points, use):
+def test_a_read_that_is_deposited_and_averaged(use):
     def fn(p, cells):
         values = read(p, cells)
         return deposit(p | {"mass": values}, cells) + values.mean()
 
-    plan_for(8)
-    args = point_work.arguments(points)
     ours, theirs = (jax.jit(USES[use](x, fn)) for x in (jg.accelerate, unchanged))
-    assert 8400 in lookups(ours, args)
-    assert_close(ours(*args), theirs(*args), 1e-4)
+    assert has_loops(ours)
+    assert_close(ours(*ARGS), theirs(*ARGS))
 
 
 def test_a_long_sum_stores_no_corner():
-    points = 500_000
-    assert scratch(jg.accelerate(lambda *args: (warp(*args) ** 2).sum()), points) < points * 4 * 8
+    warp = ALL["windows, edge"]
+    assert scratch(jg.accelerate(lambda *args: (warp(*args) ** 2).sum()), 500_000) < 2**16

@@ -1,4 +1,8 @@
-"""Estimates of the time and the memory that XLA takes for some equations."""
+"""The cost model: the time and the memory of equations on XLA, and the prices of generated code.
+
+Times are for a CPU, in cycles of one core. Storing a byte in fresh memory and reading it back takes
+about one. No figure depends on this machine, or the bits of a sum would.
+"""
 
 import collections
 import functools
@@ -7,24 +11,37 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather import _compat
 from jaxgather._compat import ShapedArray, ops
 from jaxgather._compiler import flow
-from jaxgather._compiler.regions.elementwise import ELEMENTWISE
+from jaxgather._compiler.primitives import Trait, has
+from jaxgather._compiler.regions.elementwise import is_elementwise
 from jaxgather._compiler.regions.flatten import flattened
-from jaxgather._compiler.work import arithmetic
 from jaxgather._core.notes import Reader
 from jaxgather._tracing.constructs import is_plain_scan, open_jaxpr
+from jaxgather._tracing.inlining import inlined
 from jaxgather._tracing.memo import per_kind
-from jaxgather._tracing.sites import Atom, site_of, type_of
+from jaxgather._tracing.sites import Atom, described_as_site, is_jax_indexing, site_of, type_of
 
-# Times are for a CPU. The unit is the time to store one byte in fresh memory and read it back.
 LOOKUP_TIME = 1  # for each element of a gather or a scatter whose rows stay in the cache
 ARITHMETIC_TIME = 0.4  # for each unit of `arithmetic`
 ELEMENT_TIME = 1 / 8  # for each element of any other result
 MISS_TIME = 25  # for each slot, if its table is too large for an L2 cache
 LARGEST_CACHED_BYTES = 2 << 20
+
+# A generated loop must beat XLA at its best, which is with an allocator that keeps freed memory.
+STORING_TIME = 0.5  # for each byte that is written to such memory and read back
+LEAST_GAIN = 1.2  # both estimates are rough
+THREADS = 4  # work with fewer tasks than this leaves some idle
+CALL_TIME, TASK_TIME = 20_000, 4000
+LANES = 8  # of the vectors that XLA uses
+OPERATION_TIME, DIVISION_TIME, FUNCTION_TIME = 0.5, 4, 20  # on a vector or a scalar
+LANE_LOAD_TIME, LANE_STORE_TIME = 1.2, 2.5  # for each lane that has an address of its own
+LANE_SUM_TIME = 6  # to combine the lanes of a vector
+LOOP_TIME, RESTART_TIME = 2, 50  # to start a loop; and to start a task's part of one
 
 
 def bytes_of(atom: Atom) -> int:
@@ -44,6 +61,19 @@ def is_free(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (ops.broadcast_in_dim, ops.iota) or flow.is_view(eqn)
 
 
+def arithmetic(eqn: JaxprEqn) -> float:
+    """The work of `eqn`, counted in lookups. Cheap operations have none, as XLA fuses them."""
+    op, made = eqn.primitive, type_of(eqn.outvars[0]).size
+    if op is ops.dot_general:
+        shape, contracted = type_of(eqn.invars[0]).shape, eqn.params["dimension_numbers"][0][0]
+        return made * math.prod(shape[d] for d in contracted) / 8
+    if op is ops.custom_jvp_call:
+        return sum(map(arithmetic, inlined(open_jaxpr(eqn.params["call_jaxpr"]))[0]))
+    if has(eqn, Trait.SLOW) or is_elementwise(eqn):
+        return made * (32 if has(eqn, Trait.SLOW) else 4 * has(eqn, Trait.COSTLY))
+    return type_of(eqn.invars[0]).size if has(eqn, Trait.ONE_PASS) else 0
+
+
 @per_kind
 def time_of(eqn: JaxprEqn) -> float:
     if site := site_of(eqn):
@@ -58,12 +88,67 @@ def time_of(eqn: JaxprEqn) -> float:
 
 def miss_time_of(eqn: JaxprEqn) -> float:
     """The time that a gather or a scatter waits for rows, which `time_of` leaves out."""
-    if (site := site_of(eqn)) is None:
+    if (site := site_of(eqn)) is None or (rows := _rows(eqn)) is None:
         return 0
+    return MISS_TIME * math.prod(site.job.access.batch_shape) * (rows[2] > LARGEST_CACHED_BYTES)
+
+
+def waiting_time(table_bytes: int) -> float:
+    """What a load at a random place adds, when many others are on their way too."""
+    return 0 if table_bytes <= 32 << 10 else 1 if table_bytes <= LARGEST_CACHED_BYTES else 4
+
+
+def time_in_tasks(time: float, tasks: int) -> float:
+    """Tasks beyond `THREADS` gain a little, for the machines that have more."""
+    busy = min(tasks, THREADS) * (1 + math.log2(max(tasks / THREADS, 1)) / 25)
+    return time * THREADS / busy + TASK_TIME * (tasks - 1) + CALL_TIME * (tasks > 1)
+
+
+def _rows(eqn: JaxprEqn) -> tuple[float, int, float] | None:
+    """How many rows a gather or a scatter has, their length, and the bytes that they lie in."""
+    site = site_of(eqn) or (described_as_site(eqn) if is_jax_indexing(eqn) else None)
+    if site is None or not site.job.access.is_static or site.job.access.is_empty:
+        return None
     access = site.job.access
     tables = math.prod(x.extent for x in access.axes if None not in (x.batch, x.table))
     table_bytes = math.prod(access.table_shape) * site.job.dtype.itemsize / tables
-    return MISS_TIME * math.prod(access.batch_shape) * (table_bytes > LARGEST_CACHED_BYTES)
+    return access.gathered_size / access.row_length, access.row_length, table_bytes
+
+
+@per_kind
+def least_time_of(eqn: JaxprEqn) -> float:
+    """The time of `eqn` in vectors, with all threads busy and nothing stored."""
+    if is_plain_scan(eqn):
+        steps = flattened(open_jaxpr(eqn.params["jaxpr"]).eqns)[0]
+        return eqn.params["length"] * sum(map(least_time_of, steps))
+    if rows := _rows(eqn):
+        count, length, table_bytes = rows
+        site = site_of(eqn)
+        scatters = has(eqn, Trait.SCATTERS) or (site and site.job.output == "table")
+        each = (LANE_STORE_TIME if scatters else LANE_LOAD_TIME) + waiting_time(int(table_bytes))
+        return count * (each + 2 * OPERATION_TIME * (length - 1) / LANES)
+    if is_free(eqn) or has(eqn, Trait.MOVES):
+        return 0
+    size = max(type_of(atom).size for atom in (*eqn.invars, *eqn.outvars))
+    each = FUNCTION_TIME if has(eqn, Trait.SLOW | Trait.COSTLY) else OPERATION_TIME
+    return size * (DIVISION_TIME if eqn.primitive in (ops.div, ops.sqrt) else each) / LANES / 2
+
+
+@per_kind
+def lost_time_of(eqn: JaxprEqn) -> float:
+    """What XLA:CPU or a kernel takes beyond that, apart from storing the result."""
+    least = least_time_of(eqn)
+    if is_plain_scan(eqn):  # its steps store their carry
+        return eqn.params["length"] * STORING_TIME * sum(map(bytes_of, eqn.outvars))
+    if has(eqn, Trait.SCATTERS):  # on one thread
+        widens = _compat.WIDENS_BFLOAT16 and type_of(eqn.outvars[0]).dtype == jnp.bfloat16
+        return (THREADS - 1) * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])
+    if rows := _rows(eqn):
+        site = site_of(eqn)
+        return least * (rows[1] < LANES) * (1 if site and site.job.output == "table" else 0.5)
+    last = [n for n in type_of(eqn.outvars[0]).shape if n > 1][-1:]
+    is_scalar = has(eqn, Trait.SLOW) or any(n < LANES for n in last)  # it vectorises the last axis
+    return least * (4 if is_scalar else 0.5)
 
 
 class Memory(NamedTuple):
@@ -86,7 +171,7 @@ def usual_habits(eqn: JaxprEqn) -> Habits:
     return Habits(
         flow.is_view(eqn),
         flow.stores_result(eqn),
-        is_lookup or (eqn.primitive in ELEMENTWISE and arithmetic(eqn) > 0),
+        is_lookup or (has(eqn, Trait.ELEMENTWISE) and arithmetic(eqn) > 0),
         [reader.value for reader in flow.readers_of(eqn)],
     )
 

@@ -1,0 +1,385 @@
+"""Reads one element of an array as an expression, through the equations that make it.
+
+A rule is a generator. It yields the elements that it needs, gets their expressions back, and
+returns its own. So a long chain of equations takes no room on Python's stack.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxgather._compat import ops
+from jaxgather._compiler.loops import formulas
+from jaxgather._compiler.loops.expressions import (
+    INT32,
+    INT64,
+    TRUE,
+    ZERO,
+    Buffer,
+    Expr,
+    UnsupportedError,
+    affine,
+    binary,
+    bits_as,
+    clamped,
+    compare,
+    constant,
+    flat_index,
+    load,
+    pair,
+    real_dtype,
+    resized,
+    select,
+    shifted,
+    terms_of,
+)
+from jaxgather._compiler.loops.formulas import both, cast
+from jaxgather._compiler.loops.lookups import gather_of
+from jaxgather._compiler.primitives import Trait, has, reducer_of
+from jaxgather._core.access import Shape
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.reducers import SUM, Reducer
+from jaxgather._tracing.sites import Atom, Site, type_of
+
+MOST_ELEMENTS = 12_000  # that one call may lift; they take about a second to compile
+
+Index = tuple[Expr, ...]
+Element = tuple[Atom, Index]
+Rule = Generator[list[Element], list[Expr], Expr]
+Result = TypeVar("Result")
+
+
+class SplitError(Exception):
+    """A reshape divides a loop's variable, so the loop should be two, with `inner` steps inside."""
+
+    def __init__(self, variable: Expr, inner: int) -> None:
+        self.variable, self.inner = variable, inner
+
+
+def buffer_for(shape: Shape, dtype: np.dtype) -> Buffer:
+    return Buffer(real_dtype(dtype), math.prod(shape) * (1 + (dtype.kind == "c")))
+
+
+class Lifter:
+    def __init__(
+        self,
+        maker: Callable[[Var], JaxprEqn | None],
+        constants: Mapping[Var, np.ndarray],
+    ) -> None:
+        """A value with no `maker` is loaded from memory."""
+        self._maker, self._constants = maker, constants
+        self._known: dict[tuple[int, Index], Expr] = {}
+        self._buffers: dict[int, Buffer] = {}  # by the `id` of the atom
+        self.inputs: dict[Buffer, Atom] = {}
+
+    def buffer(self, atom: Atom) -> Buffer:
+        if id(atom) not in self._buffers:
+            buffer = self._buffers[id(atom)] = buffer_for(type_of(atom).shape, type_of(atom).dtype)
+            self.inputs[buffer] = atom
+        return self._buffers[id(atom)]
+
+    def reads(self, atom: Atom) -> bool:
+        return id(atom) in self._buffers
+
+    def maker(self, atom: Atom) -> JaxprEqn | None:
+        return self._maker(atom) if isinstance(atom, Var) else None
+
+    def element(self, atom: Atom, index: Index) -> Expr:
+        return self.run(_first([(atom, index)]))
+
+    def run(self, rule: Generator[list[Element], list[Expr], Result]) -> Result:
+        try:
+            wanted = next(rule)
+            while True:
+                wanted = rule.send(self._elements(wanted))
+        except StopIteration as end:
+            return end.value
+
+    def _elements(self, wanted: list[Element]) -> list[Expr]:
+        stack: list[tuple[Rule | None, tuple[int, Index], list[Element], list[Expr]]]
+        stack = [(None, (0, ()), wanted, [])]
+        while True:
+            rule, key, wanted, found = stack[-1]
+            if len(found) < len(wanted):
+                atom, index = wanted[len(found)]
+                if (known := self._known.get((id(atom), index))) is not None:
+                    found.append(known)
+                else:
+                    stack.append((self._rule(atom, index), (id(atom), index), [], []))
+                continue
+            if rule is None:
+                return found
+            try:
+                stack[-1] = rule, key, rule.send(found or None), []  # type: ignore[arg-type]
+            except StopIteration as end:
+                self._known[key] = end.value
+                stack.pop()
+                if len(self._known) > MOST_ELEMENTS:
+                    raise UnsupportedError("its loops would take too long to compile") from None
+
+    def _rule(self, atom: Atom, index: Index) -> Rule:
+        eqn = self.maker(atom)
+        if eqn is None:
+            return self._loaded(atom, flat_index(index, type_of(atom).shape))
+        # A reshape of what lies in memory needs no division.
+        source = atom
+        while (view := self.maker(source)) and _keeps_order(view):
+            source = view.invars[0]
+        if view is None:
+            return self._loaded(source, flat_index(index, type_of(atom).shape))
+        return (yield from element_of(eqn, eqn.outvars.index(atom), index))  # type: ignore[arg-type]
+
+    def _loaded(self, atom: Atom, offset: Expr) -> Expr:
+        dtype = type_of(atom).dtype
+        known = atom.val if isinstance(atom, Literal) else self._constants.get(atom)
+        if known is not None and offset.op == "constant":
+            return constant(np.asarray(known, dtype).reshape(-1)[offset.low], dtype)
+        if dtype.kind == "c":
+            return pair(*(load(self.buffer(atom), affine([(offset, 2)], n)) for n in (0, 1)))
+        return load(self.buffer(atom), offset)
+
+
+def _keeps_order(eqn: JaxprEqn) -> bool:
+    op = eqn.primitive
+    return op is ops.squeeze or (op is ops.reshape and eqn.params["dimensions"] is None)
+
+
+def _first(wanted: list[Element]) -> Rule:
+    return (yield wanted)[0]
+
+
+def at(atom: Atom, index: Iterable[Expr]) -> Element:
+    """The element of `atom` at `index`, to which a scalar or an axis of size 1 is broadcast."""
+    shape = type_of(atom).shape
+    places = zip(index, shape, strict=True) if shape else ()
+    return atom, tuple(ZERO if extent == 1 else place for place, extent in places)
+
+
+def inserted(index: Sequence[Expr], places: Mapping[int, Expr]) -> Index:
+    rest = iter(index)
+    return tuple(places[d] if d in places else next(rest) for d in range(len(index) + len(places)))
+
+
+def _replaced(index: Index, axis: int, *places: Expr) -> Index:
+    return (*index[:axis], *places, *index[axis + 1 :])
+
+
+def _divided(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """The quotient and the remainder of an index, which is not negative."""
+    terms, offset = terms_of(index)
+    whole = [(x, n // divisor) for x, n in terms.items() if n % divisor == 0]
+    rest = affine(((x, n) for x, n in terms.items() if n % divisor), offset)
+    if (carry := rest.low // divisor) == rest.high // divisor:
+        return affine(whole, carry), shifted(rest, -carry * divisor)
+    for term, factor in terms_of(rest)[0].items():
+        inner = math.gcd(divisor // math.gcd(divisor, factor), term.high + 1)
+        if term.op == "variable" and 1 < inner <= term.high:
+            raise SplitError(term, inner)
+    by = constant(divisor, index.dtype)
+    return binary("div", index, by), binary("rem", index, by)
+
+
+def _unflattened(offset: Expr, shape: Shape) -> Index:
+    places = []
+    for extent in reversed(shape[1:]):
+        offset, place = _divided(offset, extent)
+        places.append(place)
+    return (offset, *reversed(places))[: len(shape)]
+
+
+def _is_below(place: Expr, bound: int) -> Expr:
+    return compare("lt", place, constant(min(bound, place.high + 1), place.dtype))
+
+
+def element_of(eqn: JaxprEqn, result: int, index: Index) -> Rule:
+    """An element of one of the results of `eqn`, which is no scatter."""
+    op, params, aval = eqn.primitive, eqn.params, type_of(eqn.outvars[result])
+    if has(eqn, Trait.ELEMENTWISE):
+        if op is ops.bitcast_convert_type and type_of(eqn.invars[0]).shape != aval.shape:
+            raise UnsupportedError("a loop does not cast bits to another width")
+        return formulas.formula(eqn, (yield [at(atom, index) for atom in eqn.invars]))
+    if site := gather_of(eqn):
+        place = yield from place_of(site, index)
+        (value,) = yield [at(site.inputs["table"], place.coordinates)]
+        outside, masked = (constant(x, aval.dtype) for x in site.job.access.fill.values(aval.dtype))
+        return select(place.is_unmasked, select(place.is_inside, value, outside), masked)
+    if reduction := reduction_of(eqn):
+        # Like XLA's, a sum starts from positive zero.
+        is_sum = reduction.reducer == SUM and math.prod(reduction.extents) > 1
+        terms = [constant(0, sum_dtype(aval.dtype))] * is_sum
+        for steps in itertools.product(*map(range, reduction.extents)):
+            terms.append((yield from reduction.term(index, tuple(map(constant, steps)))))
+        combine = functools.partial(formulas.combined, OPERATIONS[reduction.reducer.name])
+        return cast(functools.reduce(combine, terms), aval.dtype)
+    if op is ops.iota:
+        return cast(index[params["dimension"]], aval.dtype)
+    if op in (ops.concatenate, ops.stack):
+        return (yield from _joined(eqn, index))
+    if op is ops.pad:
+        return (yield from _padded(eqn, index))
+    if op in (ops.dynamic_slice, ops.dynamic_update_slice):
+        return (yield from _windowed(eqn, index))
+    return (yield [at(eqn.invars[0], _moved(eqn, result, index))])[0]
+
+
+def _moved(eqn: JaxprEqn, result: int, index: Index) -> Iterable[Expr]:
+    """Where an element lies in the operand of an equation that only moves it."""
+    op, params, shape = eqn.primitive, eqn.params, type_of(eqn.invars[0]).shape
+    if op is ops.broadcast_in_dim:
+        return [index[d] for d in params["broadcast_dimensions"]]
+    if op is ops.transpose:
+        return [index[d] for d in np.argsort(params["permutation"])]
+    if op in (ops.reshape, ops.squeeze):
+        order = params["dimensions"] if op is ops.reshape else None
+        order = range(len(shape)) if order is None else order
+        offset = flat_index(index, type_of(eqn.outvars[0]).shape)
+        places = _unflattened(offset, tuple(shape[d] for d in order))
+        return [places[d] for d in np.argsort(order)]
+    if op is ops.slice:
+        steps = zip(index, params["strides"] or [1] * len(shape), strict=True)
+        return map(affine, ([step] for step in steps), params["start_indices"])
+    if op is ops.split:
+        start = int(sum(params["sizes"][:result]))
+        return _replaced(index, params["axis"], shifted(index[params["axis"]], start))
+    if op is ops.unstack:
+        return inserted(index, {params["axis"]: constant(result)})
+    if op is ops.rev:
+        flipped = {d: affine([(index[d], -1)], shape[d] - 1) for d in params["dimensions"]}
+        return [flipped.get(d, place) for d, place in enumerate(index)]
+    if op is ops.tile:
+        return [_divided(place, extent)[1] for place, extent in zip(index, shape, strict=True)]
+    raise UnsupportedError("a loop has no formula for it")
+
+
+def _joined(eqn: JaxprEqn, index: Index) -> Rule:
+    is_stack = eqn.primitive is ops.stack
+    axis, start, wanted, tests = eqn.params["axis" if is_stack else "dimension"], 0, [], []
+    for atom in eqn.invars:
+        place, extent = shifted(index[axis], -start), 1 if is_stack else type_of(atom).shape[axis]
+        if place.high >= 0 and place.low < extent:
+            own = [] if is_stack else [clamped(place, 0, extent - 1)]
+            wanted.append(at(atom, _replaced(index, axis, *own)))
+            tests.append(_is_below(place, extent))
+        start += extent
+    *values, made = yield wanted
+    for test, value in reversed(list(zip(tests, values, strict=False))):
+        made = select(test, value, made)
+    return made
+
+
+def _padded(eqn: JaxprEqn, index: Index) -> Rule:
+    (array, padding), places, is_inside = eqn.invars, [], TRUE
+    sides = zip(index, type_of(array).shape, eqn.params["padding_config"], strict=True)
+    for place, extent, (low, _, gap) in sides:
+        moved = shifted(place, -int(low))
+        kept = clamped(moved, 0, (extent - 1) * (gap + 1))
+        place, between = _divided(kept, int(gap) + 1)
+        is_inside = both(is_inside, both(compare("eq", kept, moved), _is_below(between, 1)))
+        places.append(place)
+    return select(is_inside, *(yield [at(array, places), (padding, ())]))
+
+
+def _windowed(eqn: JaxprEqn, index: Index) -> Rule:
+    """A dynamic slice, or an array with one replaced."""
+    array, is_update = eqn.invars[0], eqn.primitive is ops.dynamic_update_slice
+    window = eqn.invars[1] if is_update else eqn.outvars[0]
+    sizes = list(zip(type_of(array).shape, type_of(window).shape, strict=True))
+    given = (yield [(atom, ()) for atom in eqn.invars[1 + is_update :]]) if sizes else []
+    starts = [clamped(x, 0, whole - part) for x, (whole, part) in zip(given, sizes, strict=True)]
+    moved = [affine([(x, 1), (y, 1 - 2 * is_update)]) for x, y in zip(index, starts, strict=True)]
+    if not is_update:
+        return (yield [at(array, moved)])[0]
+    kept = [clamped(x, 0, part - 1) for x, (_, part) in zip(moved, sizes, strict=True)]
+    is_inside = functools.reduce(both, map(functools.partial(compare, "eq"), moved, kept), TRUE)
+    return select(is_inside, *(yield [at(window, kept), at(array, index)]))
+
+
+class Place(NamedTuple):
+    coordinates: Index  # always inside the table
+    is_inside: Expr
+    is_unmasked: Expr
+
+
+def place_of(site: Site, index: Index) -> Generator[list[Element], list[Expr], Place]:
+    """Where in its table a gather or a scatter has the element `index` of its dense array.
+
+    These are the rules of `kernels/resolve.h`.
+    """
+    access, inputs = site.job.access, site.inputs
+    steps = list(zip(access.axes, index, strict=True))
+    batch = [place for axis, place in steps if axis.batch is not None]
+    coordinates = {axis.table: place for axis, place in steps}
+    wanted = [
+        at(atom, (*batch, constant(n)))
+        for atom in inputs.indices
+        for n in range(type_of(atom).shape[-1])
+    ]
+    wanted += [] if inputs.mask is None else [at(inputs.mask, batch)]
+    given, is_inside = (yield wanted) if wanted else [], TRUE
+    for axis, start in zip(access.indexed, given, strict=False):
+        size, last = access.table_shape[axis], access.last_start(axis)
+        within, bounds = coordinates.get(axis, ZERO), access.bounds(site.job.output)
+        start = _wrapped(start, size) if bounds == "wrap" else start
+        start = formulas.position(start, 2 * (size + within.high) + 1)
+        if access.wrap_negative_indices:
+            from_end = formulas.add(start, constant(size, start.dtype))
+            start = select(_is_below(start, 0), from_end, start)
+        if access.padded:
+            start, within = affine([(clamped(start, -within.high - 1, size), 1), (within, 1)]), ZERO
+        if bounds == "drop" and start.low < 0:  # as unsigned, one comparison does for both ends
+            start = bits_as(start, np.dtype(f"u{start.dtype.itemsize}"))
+        kept = _wrapped(start, size) if bounds == "wrap" else clamped(start, 0, last)
+        is_inside = both(is_inside, compare("eq", kept, start)) if bounds == "drop" else is_inside
+        coordinates[axis] = affine([(kept, 1), (within, 1)])
+    places = tuple(coordinates.get(axis, ZERO) for axis in range(len(access.table_shape)))
+    return Place(places, is_inside, TRUE if inputs.mask is None else given[-1])
+
+
+def _wrapped(index: Expr, size: int) -> Expr:
+    if index.dtype.itemsize < 8:
+        index = resized(index, INT32 if index.high < 2**31 and size < 2**30 else INT64)
+    by = constant(size, index.dtype)
+    rest = binary("rem", index, by)
+    return clamped(select(_is_below(rest, 0), formulas.add(rest, by), rest), 0, size - 1)
+
+
+# The operation of an expression that combines two terms, by the name of the reducer.
+OPERATIONS = {"sum": "add", "prod": "mul"} | {name: name for name in ("max", "min", "and", "or")}
+
+
+class Reduction(NamedTuple):
+    reducer: Reducer
+    extents: Shape  # of the axes that it reduces
+    # A term in the type that sums are made in, given the result's index and the reduced one.
+    term: Callable[[Index, Index], Rule]
+
+
+def reduction_of(eqn: JaxprEqn) -> Reduction | None:
+    """Describes a reduction or a matrix product."""
+    if eqn.primitive is ops.dot_general:
+        contracted, shape = eqn.params["dimension_numbers"][0][0], type_of(eqn.invars[0]).shape
+        return Reduction(SUM, tuple(shape[d] for d in contracted), functools.partial(_product, eqn))
+    if not (reducer := reducer_of(eqn, Trait.REDUCES)):
+        return None
+    (terms,), axes = eqn.invars, eqn.params["axes"]
+
+    def term(index: Index, steps: Index) -> Rule:
+        (value,) = yield [at(terms, inserted(index, dict(zip(axes, steps, strict=True))))]
+        return cast(value, sum_dtype(value.dtype))
+
+    return Reduction(reducer, tuple(type_of(terms).shape[d] for d in axes), term)
+
+
+def _product(dot: JaxprEqn, index: Index, steps: Index) -> Rule:
+    contracted, batch = dot.params["dimension_numbers"]
+    free, wanted = iter(index[len(batch[0]) :]), []
+    for atom, summed, paired in zip(dot.invars, contracted, batch, strict=True):
+        known = dict(zip((*paired, *summed), (*index[: len(paired)], *steps), strict=True))
+        wanted.append(at(atom, [known.get(d) or next(free) for d in range(type_of(atom).ndim)]))
+    dtype = sum_dtype(type_of(dot.outvars[0]).dtype)
+    return formulas.product(*(cast(factor, dtype) for factor in (yield wanted)))

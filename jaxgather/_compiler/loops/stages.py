@@ -1,0 +1,99 @@
+"""Chooses which values the loops store, and which they compute again.
+
+A *stage* is the work that waits for the same stored values. Within one, every value is computed
+where it is used. So its stores do not read each other, and may run in any order.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compiler.cost import STORING_TIME, bytes_of, is_free, least_time_of
+from jaxgather._compiler.graph import Graph
+from jaxgather._compiler.loops.lookups import gather_of, scatter_of
+from jaxgather._compiler.loops.regions import Region, accumulates, continues, variables
+from jaxgather._compiler.primitives import Trait, has
+
+MOST_EQUATIONS = 800  # behind one value; beyond that it is stored, to bound the size of a nest
+
+
+class Stage(NamedTuple):
+    roots: list[Var]  # the values that it stores
+    makers: dict[Var, JaxprEqn]  # of those, and of all that it computes again
+
+
+class Stages:
+    """The stages of all regions. They are numbered together, so that no two wait for each other."""
+
+    def __init__(self, graph: Graph, regions: Sequence[Region]) -> None:
+        self._graph = graph
+        self._members = {id(eqn) for region in regions for eqn in region.eqns}
+        self._outputs = {var for region in regions for var in region.outputs}
+        self._numbers: dict[Var, int] = {}  # the stage that computes a value
+        self._awaited: set[Var] = set()  # those that even their own stage cannot compute again
+        self._number()
+
+    def _number(self) -> None:
+        ready: dict[Var, int] = {}  # the first stage that can have a value from XLA
+        behind: dict[Var, int] = {}  # a bit for each equation that computes it
+        for position, eqn in enumerate(self._graph.eqns):
+            operands, is_member = variables(eqn.invars), id(eqn) in self._members
+            from_xla = max((ready.get(var, 0) for var in operands), default=0)
+            if is_member:
+                site, bits = gather_of(eqn), 0 if is_free(eqn) else 1 << position
+                if site and site.job.access.density > 1 and self._is_computed(site.inputs["table"]):
+                    self._awaited.update(variables([site.inputs["table"]]))
+                number = max((self._first_use(x, ready) for x in operands), default=0)
+                for var in operands:
+                    bits |= 0 if var in self._awaited else behind.get(var, 0)
+                is_stored = accumulates(eqn) or bits.bit_count() > MOST_EQUATIONS
+                for var in eqn.outvars:
+                    self._numbers[var], behind[var] = number, bits
+                    self._awaited.update([var] * (is_stored and not self._is_continued(eqn)))
+            for var in eqn.outvars:
+                ready[var] = self._numbers[var] + 1 if var in self._outputs else from_xla
+
+    def _first_use(self, var: Var, ready: dict[Var, int]) -> int:
+        if var not in self._numbers:
+            return ready.get(var, 0)
+        return self._numbers[var] + (var in self._awaited)
+
+    def _is_computed(self, atom: object) -> bool:
+        """Whether reading an element of it would take more than a load."""
+        while isinstance(atom, Var) and atom in self._numbers and atom not in self._awaited:
+            eqn = self._graph.maker(atom)
+            assert eqn is not None
+            if not (is_free(eqn) or has(eqn, Trait.SLICES)):
+                return True
+            atom = next(iter(eqn.invars), None)
+        return False
+
+    def _is_continued(self, eqn: JaxprEqn) -> bool:
+        """Whether it is a scatter whose table only the next one reads, so that both run as one."""
+        reader = self._graph.only_reader(eqn.outvars[0])
+        return reader is not None and id(reader) in self._members and continues(reader, eqn)
+
+    def of(self, region: Region) -> list[Stage]:
+        makers = {var: eqn for eqn in region.eqns for var in eqn.outvars}
+        roots = collections.defaultdict[int, list[Var]](list)
+        again: dict[Var, dict[int, float]] = {}  # the time of each equation that computes a value
+        for var, eqn in makers.items():
+            times = {id(eqn): least_time_of(eqn)}
+            for operand in variables(eqn.invars):
+                times |= again.get(operand, {})
+            readers = (x for x in self._graph.readers(var) if x and x.outvars[0] in makers)
+            is_read_later = any(self._numbers[x.outvars[0]] > self._numbers[var] for x in readers)
+            is_costly = is_read_later and math.fsum(times.values()) > STORING_TIME * bytes_of(var)
+            is_worth_storing = is_costly and not (is_free(eqn) or scatter_of(eqn))
+            if var in self._awaited or var in self._outputs or is_worth_storing:
+                roots[self._numbers[var]].append(var)
+            else:
+                again[var] = times
+        stages = []
+        for number in sorted(roots):
+            stages.append(Stage(roots[number], makers))
+            makers = {var: eqn for var, eqn in makers.items() if var not in set(roots[number])}
+        return stages

@@ -50,6 +50,12 @@ struct Buffer {
   int64_t bytes;
 };
 
+inline bool overlap(const Buffer& a, const Buffer& b) {
+  const auto first = reinterpret_cast<std::uintptr_t>(a.data);
+  const auto second = reinterpret_cast<std::uintptr_t>(b.data);
+  return a.bytes && b.bytes && first < second + b.bytes && second < first + a.bytes;
+}
+
 struct Buffers {
   std::vector<Buffer> arguments, results;
 };

@@ -373,12 +373,6 @@ void take_data(Op op, Call& call, const BufferRoles& roles, BufferReader& argume
     call.order = static_cast<uint32_t*>(arguments.exactly("order", plan.rows, 4));
 }
 
-bool overlap(const Buffer& a, const Buffer& b) {
-  const auto first = reinterpret_cast<std::uintptr_t>(a.data);
-  const auto second = reinterpret_cast<std::uintptr_t>(b.data);
-  return a.bytes && b.bytes && first < second + b.bytes && second < first + a.bytes;
-}
-
 // Kernels read their arguments while they write their results, so overlapping buffers would give
 // wrong values. The one exception is a scatter in place, whose base is its table.
 void check_disjoint(const BufferRoles& roles, const Buffers& buffers) {

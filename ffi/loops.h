@@ -3,6 +3,7 @@
 
 #include "ffi/module.h"
 // ffi/module.h includes Python.h, which must come before any standard header.
+#include <algorithm>
 #include <memory>
 #include <mutex>
 
@@ -58,6 +59,7 @@ class Loops {
       if (n >= buffers.arguments.size()) cpu::advise_huge_pages(all[n].data, all[n].bytes);
       addresses.push_back(all[n].data);
     }
+    const auto copies = copy_overwritten(buffers, addresses);
     for (size_t n = 0; n < nests_.size(); ++n) {
       cpu::parallel_for(pool, tasks[n],
                         [&](int64_t task, int) { nests_[n](task, addresses.data()); });
@@ -65,6 +67,24 @@ class Loops {
   }
 
  private:
+  // A result may take over the memory of one argument, which the code then never reads. If XLA has
+  // passed that memory as a further argument too, the code gets a copy.
+  static std::vector<std::vector<char>> copy_overwritten(const Buffers& buffers,
+                                                         std::vector<void*>& addresses) {
+    std::vector<std::vector<char>> copies;
+    for (const Buffer& result : buffers.results) {
+      const auto is_overwritten = [&](const Buffer& argument) { return overlap(argument, result); };
+      if (std::count_if(buffers.arguments.begin(), buffers.arguments.end(), is_overwritten) < 2)
+        continue;
+      for (size_t n = 0; n < buffers.arguments.size(); ++n) {
+        if (!is_overwritten(buffers.arguments[n])) continue;
+        const auto* first = static_cast<const char*>(buffers.arguments[n].data);
+        addresses[n] = copies.emplace_back(first, first + buffers.arguments[n].bytes).data();
+      }
+    }
+    return copies;
+  }
+
   struct Unused {
     std::mutex mutex;
     std::vector<nb::handle> owners;

@@ -49,7 +49,6 @@ class Processor(NamedTuple):
     vector_bytes: int = 16
     letter: str = ""  # for these vectors in the names of glibc's vector functions
     problem: str = ""  # why it cannot run loops
-    gathers: bool = True
 
     @property
     def functions(self) -> dict[str, str]:

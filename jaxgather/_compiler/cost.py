@@ -145,7 +145,7 @@ def lost_time_of(eqn: JaxprEqn) -> float:
         return (THREADS - 1) * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])
     if rows := _rows(eqn):
         site = site_of(eqn)
-        return least * (rows[1] < LANES) * (1 if site and site.job.output == "table" else 0.5)
+        return least * (rows[1] < LANES) * (1.5 if site and site.job.output == "table" else 0.5)
     last = [n for n in type_of(eqn.outvars[0]).shape if n > 1][-1:]
     is_scalar = has(eqn, Trait.SLOW) or any(n < LANES for n in last)  # it vectorises the last axis
     return least * (4 if is_scalar else 0.5)

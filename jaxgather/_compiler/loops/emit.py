@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -95,7 +94,7 @@ class _Emitter(Writer):
         self._buffers, self._processor = buffers, processor
         self._values: dict[Expr, Value] = {}
         self._steps = {x: Value(f"%i{n}", "i64", 0, n) for n, x in enumerate(self._plan.loops, 1)}
-        self._exprs = in_order(x for store in self._stores for x in store[1:4])
+        self._exprs = in_order(x for store in self._stores for x in store.exprs)
         self._rows = collections.defaultdict[object, set[int]](set)  # the constants that are loaded
         for expr in self._exprs:
             if expr.op == "load":
@@ -325,17 +324,21 @@ class _Emitter(Writer):
     def _gathered(
         self, buffer: Buffer, address: Value, distances: Value, count: int, column: int
     ) -> Value:
-        element, width = _in_memory(buffer), distances.lanes
-        if count == 1 and not os.environ.get("JG_SCALAR"):
-            result, every = Value("poison", element, width), self.splat(number(1, "i1"), width)
-            text = f"call {result.type} @llvm.masked.gather({{}}, i32 1, {every}, {result})"
-            return self.put(element, width, text, self._moved(buffer, address, distances))
+        """Loads lane by lane. Gather instructions are no faster, and often far slower."""
         rows, padded = [], 1 << (count - 1).bit_length()
-        for lane in range(width):
+        for lane in range(distances.lanes):
             distance = self.put(distances.element, 0, f"extractelement {{}}, i32 {lane}", distances)
-            row = self._read(buffer, self._moved(buffer, address, distance), count)
-            rows.append(self.shuffle([row], range(padded)))
-        return self.shuffle(rows, range(column, padded * width, padded))
+            place = self._moved(buffer, address, distance)
+            rows.append(self._read(buffer, place, count * (count > 1)))
+        if count > 1:
+            rows = [self.shuffle([row], range(padded)) for row in rows]
+            return self.shuffle(rows, range(column, padded * len(rows), padded))
+        made = Value("poison", rows[0].element, len(rows))
+        for lane, row in enumerate(rows):
+            made = self.put(
+                row.element, len(rows), f"insertelement {{}}, {{}}, i32 {lane}", made, row
+            )
+        return made
 
     def _store_all(self) -> None:
         rows = collections.defaultdict[object, list[Store]](list)
@@ -359,7 +362,7 @@ class _Emitter(Writer):
 
     def _store(self, run: list[Store], by_lane: dict[int, list[str]]) -> None:
         """Stores neighbouring elements. What each lane must do by itself is added to `by_lane`."""
-        buffer, offset, _, test, op = run[0]
+        buffer, offset, _, test, _ = run[0]
         element, count, width = _in_memory(buffer), len(run), self._plan.width
         values = [self.convert("zext", self._value(store.value), element) for store in run]
         address, lanes = self._address(buffer, offset, terms_of(offset)[1])

@@ -22,6 +22,7 @@ from jaxgather._compiler.loops.expressions import (
 
 FEWEST_LANES = 8
 WHOLE_ROW = 4  # a row of up to this many vectors is one step of its loop
+IN_FLIGHT = 7  # operations that should be ready to run at any time
 MOST_PERMUTED = 4  # loops; those further out keep their order
 MOST_TASKS, MOST_COPIES = 64, 32
 # More than two copies of a table are made only while they take no more than this.
@@ -37,6 +38,10 @@ class Store(NamedTuple):
     value: Expr
     mask: Expr
     op: str | None  # how the value is combined with what is there; None replaces it
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.offset, self.value, self.mask
 
 
 class Limits(NamedTuple):
@@ -87,20 +92,19 @@ def scheduled(
     fixed = [x for x in nest.loops if is_ordered and nest.shared[x]]
     outer, inner = list(nest.loops)[:-MOST_PERMUTED], list(nest.loops)[-MOST_PERMUTED:]
     options = (
-        nest.vectorised([*outer, *order], vector, vector in fixed)
+        nest.vectorised([*outer, *order], vector, vector in fixed)._replace(is_ordered=is_ordered)
         for order in itertools.permutations(inner)
         if [x for x in (*outer, *order) if x in fixed] == fixed
         for vector in reversed(order)
         if vector not in fixed[:-1]
     )
-    best = min((x for option in options for x in nest.in_tasks(option)), key=lambda x: x.time)
-    return best._replace(is_ordered=is_ordered)
+    return min((x for option in options for x in nest.in_tasks(option)), key=lambda x: x.time)
 
 
 class _Nest:
     def __init__(self, variables: Sequence[Expr], stores: Sequence[Store], limits: Limits) -> None:
         self._limits, self._stores = limits, stores
-        exprs = in_order(x for store in stores for x in (store.offset, store.value, store.mask))
+        exprs = in_order(x for store in stores for x in store.exprs)
         self.loops = _merged(variables, exprs)
         self.shared = {x: frozenset(self._shared_along(x)) for x in self.loops}
         self._accesses = collections.Counter(
@@ -118,9 +122,8 @@ class _Nest:
         self._work[frozenset(variables)][0] += cost.OPERATION_TIME * len(stores)
         loaded = (x.dtype.itemsize for x in exprs if x.op == "load" and x.variables)
         self._item_bytes = max((*loaded, *(4 * (x.dtype.kind == "f") for x in exprs), 1))
-        self._lanes = max(limits.vector_bytes // self._item_bytes, FEWEST_LANES) * int(
-            __import__("os").environ.get("JG_W", 1)
-        )
+        self._lanes = max(limits.vector_bytes // self._item_bytes, FEWEST_LANES)
+        self._interleaved = _vectors_to_interleave(exprs)
 
     def _shared_along(self, loop: Expr) -> Iterator[Buffer]:
         """The buffers in which two steps of this loop may store to one place.
@@ -146,7 +149,10 @@ class _Nest:
     def vectorised(self, order: list[Expr], vector: Expr, in_turn: bool) -> Schedule:
         extent, lanes = self.loops[vector], self._lanes
         is_row = extent <= lanes or (extent <= WHOLE_ROW * lanes and extent % FEWEST_LANES == 0)
-        plan = Schedule({x: self.loops[x] for x in order}, vector, extent if is_row else lanes)
+        width = lanes * max(
+            n for n in (1, 2, 4) if n <= self._interleaved and (n == 1 or 4 * n * lanes <= extent)
+        )
+        plan = Schedule({x: self.loops[x] for x in order}, vector, extent if is_row else width)
         trips = [1, *itertools.accumulate(map(plan.steps, order), lambda a, b: a * b)]
         registers = math.ceil(plan.width * self._item_bytes / self._limits.vector_bytes)
         time = cost.LOOP_TIME * sum(trips[:-1])
@@ -199,7 +205,7 @@ class _Nest:
         yield plan._replace(time=cost.time_in_tasks(plan.time, 1))
         for position, loop in enumerate(plan.loops):
             shared, most = self.shared[loop], self._most_tasks(plan, loop)
-            copy_bytes = sum(buffer.bytes for buffer in shared)
+            copy_bytes = sum(buffer.bytes for buffer in shared) * (1 + plan.is_ordered)
             restarts = math.prod(map(plan.steps, list(plan.loops)[:position]))
             for tasks in (1 << n for n in range(1, most.bit_length())):
                 if tasks * copy_bytes > self._limits.copies_bytes or (
@@ -215,7 +221,10 @@ class _Nest:
         most = [plan.steps(loop) // (1 + (loop is plan.vector)), MOST_TASKS]
         for store in self._stores:
             if store.buffer in self.shared[loop]:
-                most.append(MOST_COPIES if store.op else 1)
+                # Copies are combined in order, which must be that of the updates that replace.
+                is_first = loop is next(x for x in plan.loops if self.shared[x])
+                can_copy = store.op or (is_first and store.buffer.dtype.itemsize < 8)
+                most.append(MOST_COPIES if can_copy else 1)
             elif store.op:
                 stride = abs(terms_of(store.offset)[0][loop]) * store.buffer.dtype.itemsize
                 most.append(stride * plan.loops[loop] // LEAST_TASK_BYTES)
@@ -234,6 +243,16 @@ def _merged(variables: Sequence[Expr], exprs: Sequence[Expr]) -> dict[Expr, int]
         if outer and all(x.get(outer, 0) == extent * x.get(inner, 0) for x in sums):
             loops[inner] *= loops.pop(outer)
     return loops
+
+
+def _vectors_to_interleave(exprs: Sequence[Expr]) -> float:
+    """A lookup takes long, so work that is mostly one chain needs several vectors at a time."""
+    depths: dict[Expr, int] = {}
+    for expr in exprs:
+        depths[expr] = bool(expr.variables) + max((depths[x] for x in expr.args), default=0)
+    looks_up = any(x.op != "variable" for y in exprs if y.op == "load" for x in y.args[0].args)
+    count = sum(map(bool, depths.values()))
+    return max(IN_FLIGHT * max(depths.values()) / count, 1) if looks_up and count else 1
 
 
 def _time_of(expr: Expr) -> tuple[float, bool]:

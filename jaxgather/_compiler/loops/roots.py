@@ -1,0 +1,208 @@
+"""Turns the roots of a stage into stores, and groups those that share their long axes."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._compat import ops
+from jaxgather._compiler.loops import formulas
+from jaxgather._compiler.loops.expressions import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    TRUE,
+    Buffer,
+    Expr,
+    affine,
+    checked,
+    constant,
+    flat_index,
+    on_booleans,
+    variable,
+)
+from jaxgather._compiler.loops.lift import (
+    OPERATIONS,
+    Index,
+    Lifter,
+    SplitError,
+    at,
+    buffer_for,
+    place_of,
+    reduction_of,
+)
+from jaxgather._compiler.loops.lookups import combiner, scatter_of
+from jaxgather._compiler.loops.regions import SHORT, accumulates
+from jaxgather._compiler.loops.schedule import Store
+from jaxgather._core.access import Shape
+from jaxgather._core.dtypes import sum_dtype
+from jaxgather._core.reducers import Reducer
+from jaxgather._tracing.sites import Atom, Site, type_of
+
+LONGEST_LEADING = 4  # unrolled axis before the long ones; a longer one is likely a mere batch
+LONGEST_SUM = 1024  # terms; a longer float32 reduction is made in float64, so it does not drift
+
+Stores = Callable[[Index], Iterator[Store]]  # those of one element
+
+
+class Group(NamedTuple):
+    """Stores that run in one nest."""
+
+    variables: tuple[Expr, ...]
+    stores: list[Store]
+    is_ordered: bool = False  # those that go to one place must keep their order
+
+
+class Total(NamedTuple):
+    """A root that is made in memory: a scatter, or a long reduction."""
+
+    root: Var
+    result: Buffer
+    table: Buffer  # `result`, or a buffer of a wider type
+    op: str | None
+    base: Atom | None
+    is_scatter: bool
+
+
+def _unrolled(extents: Sequence[int], most: int, is_ordered: bool) -> set[int]:
+    found, count = set[int](), 1
+    for n, extent in reversed(list(enumerate(extents))):
+        is_leading = max(extents[:n], default=0) <= SHORT < max(extents[n:])
+        if extent <= (LONGEST_LEADING if is_leading else SHORT) and count * extent <= most:
+            found.add(n)
+            count *= extent
+        elif is_ordered:
+            break
+    return found
+
+
+def over(shape: Shape, stores: Stores, most_unrolled: int = 1, is_ordered: bool = False) -> Group:
+    """Loops over the long axes of `shape`, with the `stores` of each position on the short ones.
+
+    A variable is known by its extent, so stores with the same long axes get the same variables.
+    """
+    factors = [(axis, extent) for axis, extent in enumerate(shape) if extent > 1]
+    while True:
+        extents, seen, choices = [n for _, n in factors], collections.Counter[int](), []
+        unrolled = _unrolled(extents, most_unrolled, is_ordered)
+        for n, extent in enumerate(extents):
+            seen[extent] += n not in unrolled
+            counter = variable(extent, seen[extent])
+            choices.append(list(map(constant, range(extent))) if n in unrolled else [counter])
+        made: list[Store] = []
+        try:
+            for steps in itertools.product(*choices):
+                index = [constant(0)] * len(shape)
+                for step, (axis, extent) in zip(steps, factors, strict=True):
+                    index[axis] = affine([(index[axis], extent), (step, 1)])
+                made += stores(tuple(index))
+        except SplitError as split:
+            n = choices.index([split.variable])
+            axis, extent = factors[n]
+            factors[n : n + 1] = (axis, extent // split.inner), (axis, split.inner)
+        else:
+            return Group(tuple(x[0] for x in choices if x[0].op == "variable"), made, is_ordered)
+
+
+def by_part(offset: Expr, value: Expr) -> list[tuple[Expr, Expr]]:
+    """The real numbers of an element, each with its offset."""
+    if value.op != "pair":
+        return [(offset, value)]
+    return [(affine([(offset, 2)], n), part) for n, part in enumerate(value.args)]
+
+
+def stores_of(
+    buffer: Buffer, offset: Expr, value: Expr, mask: Expr = TRUE, op: str | None = None
+) -> Iterator[Store]:
+    for place, part in by_part(offset, value):
+        yield Store(buffer, checked(buffer, place), formulas.cast(part, buffer.dtype), mask, op)
+
+
+def copied(lifter: Lifter, buffer: Buffer, atom: Atom, index: Index) -> Iterator[Store]:
+    return stores_of(buffer, flat_index(index, type_of(atom).shape), lifter.element(atom, index))
+
+
+class Roots:
+    def __init__(
+        self, roots: Sequence[Var], lifter: Lifter, long_sums: Container[int], most_unrolled: int
+    ) -> None:
+        """`long_sums` has the `id`s of the scatters whose sums must not drift."""
+        self.lifter, self._long_sums, self._most_unrolled = lifter, long_sums, most_unrolled
+        self.results = {buffer_for(type_of(x).shape, type_of(x).dtype): x for x in roots}
+        self.totals: list[Total] = []
+        self.groups: dict[Hashable, Group] = {}
+        self.has_unrolled = False
+        for buffer, root in self.results.items():
+            eqn = lifter.maker(root)
+            assert eqn is not None
+            if scatter_of(eqn):
+                self._add_scatters(buffer, eqn)
+            elif accumulates(eqn):
+                self._add_reduction(buffer, eqn)
+            else:
+                self._add(type_of(root).shape, functools.partial(copied, lifter, buffer, root))
+
+    def _add(self, shape: Shape, stores: Stores, is_ordered: bool = False) -> None:
+        group = over(shape, stores, self._most_unrolled, is_ordered)
+        self.has_unrolled |= math.prod(x.high + 1 for x in group.variables) < math.prod(shape)
+        key = object() if is_ordered else frozenset(group.variables)
+        self.groups.setdefault(key, group._replace(stores=[])).stores.extend(group.stores)
+
+    def _total(
+        self, result: Buffer, eqn: JaxprEqn, reducer: Reducer | None, is_long: bool
+    ) -> Total:
+        op = reducer and OPERATIONS[reducer.name]
+        dtype = sum_dtype(result.dtype) if op else result.dtype
+        dtype = FLOAT64 if is_long and (op, dtype) == ("add", FLOAT32) else dtype
+        table = result if dtype == result.dtype else Buffer(dtype, result.size)
+        op = on_booleans(op) if op and dtype == BOOL else op
+        return Total(eqn.outvars[0], result, table, op, None, is_scatter=False)
+
+    def _add_reduction(self, result: Buffer, eqn: JaxprEqn) -> None:
+        reduction, shape = reduction_of(eqn), type_of(eqn.outvars[0]).shape
+        assert reduction is not None
+        is_long = math.prod(reduction.extents) > LONGEST_SUM
+        self.totals.append(total := self._total(result, eqn, reduction.reducer, is_long))
+        # The axes go in the operand's order, as other stores of the same values have them.
+        rank = len(shape) + len(reduction.extents)
+        reduced = eqn.params.get("axes", range(len(shape), rank))
+        kept = [axis for axis in range(rank) if axis not in reduced]
+        extents = dict(zip((*kept, *reduced), (*shape, *reduction.extents), strict=True))
+
+        def stores(index: Index) -> Iterator[Store]:
+            place, steps = (tuple(index[axis] for axis in axes) for axes in (kept, reduced))
+            term = self.lifter.run(reduction.term(place, steps))
+            return stores_of(total.table, flat_index(place, shape), term, op=total.op)
+
+        self._add(tuple(extents[axis] for axis in range(rank)), stores)
+
+    def _add_scatters(self, result: Buffer, last: JaxprEqn) -> None:
+        """Adds a scatter, and those before it that make its base."""
+        chain, base = list[Site](), last.outvars[0]
+        while base is not None and (site := scatter_of(self.lifter.maker(base))):
+            chain.insert(0, site)
+            base = site.inputs.base  # type: ignore[assignment]
+        reducer, is_long = combiner(last), any(id(x.eqn) in self._long_sums for x in chain)
+        total = self._total(result, last, reducer, is_long)._replace(base=base, is_scatter=True)
+        self.totals.append(total)
+        for site in chain:
+            axes = site.job.access.axes
+            # Where updates replace each other, the slots must come in order, each with its window.
+            order = sorted(range(len(axes)), key=lambda d: not reducer and axes[d].batch is None)
+            stores = functools.partial(self._update, total, site, order)
+            self._add(tuple(axes[d].extent for d in order), stores, is_ordered=not reducer)
+
+    def _update(self, total: Total, site: Site, order: list[int], steps: Index) -> Iterator[Store]:
+        index = tuple(steps[d] for d in np.argsort(order))
+        place = self.lifter.run(place_of(site, index))
+        value = self.lifter.element(*at(site.inputs["dense"], index))
+        if site.eqn.primitive is ops.scatter_sub:
+            value = formulas.negated(formulas.cast(value, sum_dtype(value.dtype)))
+        offset = flat_index(place.coordinates, site.job.shape)
+        mask = formulas.both(place.is_inside, place.is_unmasked)
+        return stores_of(total.table, offset, value, mask, total.op)

@@ -6,12 +6,29 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgather._compiler.loops.expressions import Expr, identity, is_integer, value_of
+
 _FLOATS = {"float32": "float", "float64": "double"}
+
+# For floats, signed integers and unsigned ones. Those that start with `llvm.` are functions.
+INSTRUCTIONS = {
+    **{op: (f"f{op}", op, op) for op in ("add", "sub", "mul")},
+    **{op: (f"f{op}", f"s{op}", f"u{op}") for op in ("div", "rem")},
+    **{op: (op, op, op) for op in ("and", "or", "xor", "shl", "lshr", "ashr")},
+    **{op: (f"llvm.{op}imum", f"llvm.s{op}", f"llvm.u{op}") for op in ("min", "max")},
+    **{op: (f"fcmp o{op}", f"icmp s{op}", f"icmp u{op}") for op in ("lt", "le")},
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
 
 
 def llvm_type(dtype: np.dtype) -> str:
     """Narrower floats are held as their bits."""
     return "i1" if dtype.kind == "b" else _FLOATS.get(dtype.name, f"i{8 * dtype.itemsize}")
+
+
+def _instruction(op: str, dtype: np.dtype) -> str:
+    return INSTRUCTIONS[op][{"f": 0, "i": 1}.get(dtype.kind, 2)]
 
 
 class Value(NamedTuple):
@@ -33,30 +50,33 @@ def vector_type(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
-def number(value: int | float, element: str) -> Value:
-    is_float = element in _FLOATS.values()
-    return Value(f"0x{struct.pack('>d', value).hex()}" if is_float else str(value), element)
+def number(value: int, element: str = "i64") -> Value:
+    return Value(str(value), element)
 
 
 def numbers(values: Iterable[int], element: str) -> Value:
-    each = [f"{element} {'poison' if n is None else n}" for n in values]
+    each = [f"{element} {n}" for n in values]
     return Value(f"<{', '.join(each)}>", element, len(each))
 
 
 class Writer:
     def __init__(self, loops: int, prefix: str = "%v") -> None:
         # For each depth, the lines before the next loop and those after it.
-        self._lines = [([], []) for _ in range(loops)] + [(list[str](),) * 2]
+        innermost: list[str] = []
+        self._lines = [*(([], []) for _ in range(loops)), (innermost, innermost)]
         self._known: dict[str, Value] = {}
         self._prefix, self._names = prefix, 0
-        self.declarations: dict[str, None] = {}
 
     def name(self) -> str:
         self._names += 1
         return f"{self._prefix}.{self._names}"
 
-    def line(self, text: str, depth: int, is_late: bool = True) -> None:
-        self._lines[depth][is_late].append(text)
+    def block(self) -> "Writer":
+        """A writer of lines that run only sometimes, or repeatedly, and so are moved nowhere."""
+        return Writer(0, self.name())
+
+    def line(self, text: str, depth: int = 0, is_late: bool = True) -> None:
+        self._lines[min(depth, len(self._lines) - 1)][is_late].append(text)
 
     def put(self, element: str, lanes: int, text: str, *operands: Value) -> Value:
         """The result of an instruction with no effect. `text` has a `{}` for each operand."""
@@ -69,33 +89,62 @@ class Writer:
 
     def fixed(self, like: Value, text: str) -> Value:
         """The result of an instruction that must run where `like` says, and anew each time."""
-        made = like._replace(name=self.name())
+        made = Value(self.name(), *like[1:])
         self.line(f"{made.name} = {text}", like.depth, like.is_late)
         return made
 
-    def local(self, type_: str) -> Value:
-        return self.fixed(Value("", "ptr"), f"alloca {type_}, align 64")
+    def local(self, like: Value) -> Value:
+        return self.fixed(Value("", "ptr"), f"alloca {like.type}, align 64")
+
+    def constant(self, expr: Expr) -> Value:
+        element = llvm_type(expr.dtype)
+        if is_integer(expr.dtype):
+            return number(expr.detail, element)
+        if expr.dtype.name in _FLOATS and not np.isnan(value := value_of(expr)):
+            return Value(f"0x{struct.pack('>d', value).hex()}", element)
+        bits = number(int.from_bytes(expr.detail, "little"), f"i{8 * expr.dtype.itemsize}")
+        return self.convert("bitcast", bits, element)
 
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes or not lanes:
             return value
         if not value.name.startswith("%"):
             return Value(f"splat ({value})", value.element, lanes)
-        one = self.put(
-            value.element, 1, f"insertelement <1 x {value.element}> poison, {{}}, i32 0", value
-        )
-        return self.shuffle([one], [0] * lanes)
+        return self.shuffle([self.vector([value])], [0] * lanes)
+
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        made = Value("poison", scalars[0].element, len(scalars))
+        for n, scalar in enumerate(scalars):
+            made = self.put(*made[1:3], f"insertelement {{}}, {{}}, i32 {n}", made, scalar)
+        return made
+
+    def lane(self, vector: Value, n: int) -> Value:
+        return self.put(vector.element, 0, f"extractelement {{}}, i32 {n}", vector)
 
     def alike(self, values: Sequence[Value]) -> list[Value]:
-        return [self.splat(value, max(x.lanes for x in values)) for value in values]
+        lanes = max(value.lanes for value in values)
+        return [self.splat(value, lanes) for value in values]
 
-    def operation(self, instruction: str, a: Value, b: Value, element: str = "") -> Value:
+    def operation(self, instruction: str, a: Value, b: Value) -> Value:
         a, b = self.alike([a, b])
-        return self.put(element or a.element, a.lanes, f"{instruction} {{}}, {{.name}}", a, b)
+        if instruction.startswith("llvm."):
+            return self.call(instruction, a, b)
+        element = "i1" if "cmp" in instruction else a.element
+        return self.put(element, a.lanes, f"{instruction} {{}}, {{.name}}", a, b)
+
+    def binary(self, op: str, dtype: np.dtype, a: Value, b: Value) -> Value:
+        return self.operation(_instruction(op, dtype), a, b)
+
+    def across_lanes(self, op: str, dtype: np.dtype, vector: Value) -> Value:
+        name = _instruction(op, dtype).replace("llvm.m", "fm").removeprefix("llvm.")
+        start = f"{self.constant(identity(op, dtype))}, " if name in ("fadd", "fmul") else ""
+        function = f"{'reassoc ' * bool(start)}{vector.element} @llvm.vector.reduce.{name}"
+        return self.put(vector.element, 0, f"call {function}({start}{{}})", vector)
 
     def select(self, test: Value, a: Value, b: Value) -> Value:
-        a, b, _ = self.alike([a, b, test])
-        return self.put(a.element, a.lanes, "select {}, {}, {}", test, a, b)
+        lanes = max(test.lanes, a.lanes, b.lanes)
+        a, b = self.splat(a, lanes), self.splat(b, lanes)
+        return self.put(a.element, lanes, "select {}, {}, {}", test, a, b)
 
     def convert(self, instruction: str, value: Value, element: str) -> Value:
         if value.element == element:
@@ -103,9 +152,9 @@ class Writer:
         text = f"{instruction} {{}} to {vector_type(element, value.lanes)}"
         return self.put(element, value.lanes, text, value)
 
-    def call(self, function: str, *args: Value, flags: str = "") -> Value:
+    def call(self, function: str, *args: Value) -> Value:
         """Calls a function whose result is like its first argument."""
-        text = f"call {flags} {args[0].type} @{function}({', '.join(['{}'] * len(args))})"
+        text = f"call {args[0].type} @{function}({', '.join(['{}'] * len(args))})"
         return self.put(args[0].element, args[0].lanes, text, *args)
 
     def shuffle(self, parts: Sequence[Value], picks: Sequence[int]) -> Value:
@@ -120,7 +169,16 @@ class Writer:
         mask = numbers(picks, "i32")
         return self.put(like.element, mask.lanes, "shufflevector {}, {}, {}", like, second, mask)
 
-    def text(self, loops: Sequence[tuple[str, str, str]]) -> list[str]:
+    def moved(self, address: Value, element: str, by: Value) -> Value:
+        return self.put("ptr", by.lanes, f"getelementptr {element}, {{}}, {{}}", address, by)
+
+    def read(self, address: Value, element: str, lanes: int = 0) -> Value:
+        """Loads from memory that this writer never stores to."""
+        return self.put(
+            element, lanes, f"load {vector_type(element, lanes)}, {{}}, align 1", address
+        )
+
+    def text(self, loops: Sequence[tuple[str, str, str]] = ()) -> list[str]:
         """All the lines, given each loop's counter, first step and end."""
         lines = self._lines[-1][0]
         for (before, after), loop in zip(self._lines[-2::-1], loops[::-1], strict=True):
@@ -138,4 +196,13 @@ def repeated(counter: str, first: str, end: str, body: Sequence[str]) -> list[st
         f"br label {counter}.test\n{label}.test:\n{counter}.next = add nuw nsw i64 {counter}, 1",
         f"{counter}.more = icmp ult i64 {counter}.next, {end}",
         f"br i1 {counter}.more, label {counter}.step, label {counter}.end\n{label}.end:",
+    ]
+
+
+def branched(name: str, test: Value, if_true: Sequence[str], if_false: Sequence[str]) -> list[str]:
+    label = name[1:]
+    return [
+        *(f"br {test}, label {name}.true, label {name}.false\n{label}.true:", *if_true),
+        *(f"br label {name}.end\n{label}.false:", *if_false),
+        f"br label {name}.end\n{label}.end:",
     ]

@@ -131,6 +131,8 @@ def least_time_of(eqn: JaxprEqn) -> float:
         return 0
     size = max(type_of(atom).size for atom in (*eqn.invars, *eqn.outvars))
     each = FUNCTION_TIME if has(eqn, Trait.SLOW | Trait.COSTLY) else OPERATION_TIME
+    if eqn.primitive is ops.rem and jnp.issubdtype(type_of(eqn.outvars[0]).dtype, jnp.floating):
+        return size * 3 * DIVISION_TIME  # it has no vector form
     return size * (DIVISION_TIME if eqn.primitive in (ops.div, ops.sqrt) else each) / LANES / 2
 
 
@@ -142,10 +144,10 @@ def lost_time_of(eqn: JaxprEqn) -> float:
         return eqn.params["length"] * STORING_TIME * sum(map(bytes_of, eqn.outvars))
     if has(eqn, Trait.SCATTERS):  # on one thread
         widens = _compat.WIDENS_BFLOAT16 and type_of(eqn.outvars[0]).dtype == jnp.bfloat16
-        return (THREADS - 1) * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])
+        return 2 * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])
     if rows := _rows(eqn):
         site = site_of(eqn)
-        return least * (rows[1] < LANES) * (1.5 if site and site.job.output == "table" else 0.5)
+        return least * (1.5 if site and site.job.output == "table" else (rows[1] < LANES) / 2)
     last = [n for n in type_of(eqn.outvars[0]).shape if n > 1][-1:]
     is_scalar = has(eqn, Trait.SLOW) or any(n < LANES for n in last)  # it vectorises the last axis
     return least * (4 if is_scalar else 0.5)

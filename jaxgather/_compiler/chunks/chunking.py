@@ -89,7 +89,7 @@ def beyond_loops(eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget) 
     found = set[int]()
     for region in regions_of(Graph(eqns, results)):
         if sum(map(bytes_of, region.made)) > budget.least_bytes:
-            foreign = (eqn for eqn in region.eqns if not generate.can_take(eqn))
+            foreign = (eqn for eqn in region.eqns if not generate.can_take(region.graph, eqn))
             passed = {x for eqn in foreign for x in (*region.sliced(eqn), *eqn.outvars)}
             widest = max(map(bytes_of, passed & region.made), default=0)
             if widest > NARROW_FRACTION * region.widest:

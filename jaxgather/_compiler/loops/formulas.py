@@ -171,13 +171,15 @@ def _sign(x: Expr) -> Expr:
     return select(_is_nan(x), x, intrinsic("copysign", cast(cast(x, BOOL), x.dtype), x))
 
 
-def _in_total_order(op: str, *operands: Expr) -> Expr:
-    def rank(x: Expr) -> Expr:
-        bits = bits_as(x, np.dtype(f"i{x.dtype.itemsize}"))
-        flipped = binary("xor", bits, _like(bits, limits(bits.dtype)[1]))
-        return select(compare("lt", bits, _like(bits, 0)), flipped, bits)
+def ranked(bits: Expr) -> Expr:
+    """Turns a float's bits into an integer in the floats' total order, and back again."""
+    bits = bits_as(bits, np.dtype(f"i{bits.dtype.itemsize}"))
+    signs = binary("ashr", bits, _like(bits, 8 * bits.dtype.itemsize - 1))
+    return binary("xor", bits, binary("lshr", signs, _like(bits, 1)))
 
-    return compare(op, *(x if is_integer(x.dtype) else rank(x) for x in operands))
+
+def _in_total_order(op: str, *operands: Expr) -> Expr:
+    return compare(op, *(x if is_integer(x.dtype) else ranked(x) for x in operands))
 
 
 def _next_after(x: Expr, goal: Expr) -> Expr:

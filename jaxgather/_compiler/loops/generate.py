@@ -14,10 +14,10 @@ from jaxgather._compiler.flow import GENERATED, is_view
 from jaxgather._compiler.graph import Graph, in_dependency_order, renamed
 from jaxgather._compiler.loops import emit
 from jaxgather._compiler.loops.expressions import UnsupportedError
-from jaxgather._compiler.loops.lookups import any_site, is_search, parts_of
+from jaxgather._compiler.loops.lookups import any_site, gather_of, is_search, parts_of
 from jaxgather._compiler.loops.nests import Call, call_for
 from jaxgather._compiler.loops.regions import Finder, Region, variables, why_not
-from jaxgather._compiler.loops.schedule import Limits
+from jaxgather._compiler.loops.schedule import Room
 from jaxgather._compiler.loops.stages import Stages
 from jaxgather._tracing.sites import Atom
 
@@ -31,9 +31,9 @@ class Generated(NamedTuple):
     obstacles: list[tuple[JaxprEqn, str]]  # the operations at which it ends, with the reason
 
 
-def can_take(eqn: JaxprEqn) -> bool:
+def can_take(graph: Graph, eqn: JaxprEqn) -> bool:
     functions = llvm.processor().functions
-    return not any(why_not(part, functions) for part in parts_of(eqn) or [eqn])
+    return not any(why_not(part, functions) for part in parts_of(graph, eqn) or [eqn])
 
 
 class Regions:
@@ -48,9 +48,9 @@ class Regions:
     ) -> None:
         """The equations whose `id` is `reserved` are left out. For `functions`, see `why_not`."""
         self.origins: dict[int, JaxprEqn] = {}  # by the `id` of each equation after the expansion
-        expanded = []
+        graph, expanded = Graph(eqns, results), []
         for eqn in eqns:
-            parts = None if id(eqn) in reserved else parts_of(eqn)
+            parts = None if id(eqn) in reserved else parts_of(graph, eqn)
             if parts is None or any(why_not(part, functions) for part in parts):
                 parts = [eqn]
             self.origins.update(dict.fromkeys(map(id, parts), eqn))
@@ -88,7 +88,7 @@ def with_loops(
     regions = Regions(eqns, results, processor.functions, reserved)
     if not regions.all:
         return eqns
-    stages, limits = Stages(regions.graph, regions.all), Limits(processor.vector_bytes, most_bytes)
+    stages, room = Stages(regions.graph, regions.all), Room(processor.vector_bytes, most_bytes)
     judge = _Judge(eqns, results, most_bytes)
     long_sums = {
         key for key, eqn in regions.origins.items() if (x := any_site(eqn)) and x.job.may_sum_long
@@ -98,7 +98,7 @@ def with_loops(
         originals, made = regions.originals(region), []
         try:
             judge.check_region(originals, region)
-            made = [call_for(x, constants, long_sums, limits) for x in stages.of(region)]
+            made = [call_for(x, constants, long_sums, room) for x in stages.of(region)]
             judge.check_calls(originals, region, made)
             if problem := processor.problem or llvm.why_missing():
                 raise UnsupportedError(problem)
@@ -127,7 +127,12 @@ class _Judge:
         self._lifetimes = cost.Lifetimes(eqns, CpuCosts.stores_for, self._returned)
 
     def _time_without(self, eqns: list[JaxprEqn]) -> float:
-        stored = self._lifetimes.memory(var for eqn in eqns for var in eqn.outvars).total
+        bases = {id(site.inputs.base) for site in map(any_site, eqns) if site}  # reused in place
+        made = (var for eqn in eqns for var in eqn.outvars if id(var) not in bases)
+        stored = self._lifetimes.memory(made).total
+        # A gather that XLA fuses is slower than one that is stored, which may take a kernel.
+        fused = (x.outvars[0] for x in eqns if gather_of(x) and not self._is_stored(x.outvars[0]))
+        stored += sum(map(cost.bytes_of, fused)) // 3
         return (
             sum(cost.least_time_of(x) + cost.lost_time_of(x) for x in eqns)
             + cost.STORING_TIME * stored

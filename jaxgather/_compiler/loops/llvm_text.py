@@ -133,7 +133,24 @@ class Writer:
         return self.put(element, a.lanes, f"{instruction} {{}}, {{.name}}", a, b)
 
     def binary(self, op: str, dtype: np.dtype, a: Value, b: Value) -> Value:
+        if op in ("min", "max") and dtype.kind == "f" and not (a.lanes or b.lanes):
+            return self._scalar_extreme(op, a, b, f"i{8 * dtype.itemsize}")
         return self.operation(_instruction(op, dtype), a, b)
+
+    def _scalar_extreme(self, op: str, a: Value, b: Value, bits: str) -> Value:
+        """LLVM's own would branch on the sign, to tell the zeros apart.
+
+        The two orders of a plain minimum differ only for NaN and for zeros. The union of their bits
+        is then a NaN, or the negative zero.
+        """
+
+        def signed(x: Value) -> Value:
+            return self.put(x.element, 0, "fneg {}", x) if op == "max" else x
+
+        a, b = signed(a), signed(b)
+        least = (self.select(self.operation("fcmp olt", x, y), x, y) for x, y in ((a, b), (b, a)))
+        union = self.operation("or", *(self.convert("bitcast", x, bits) for x in least))
+        return signed(self.convert("bitcast", union, a.element))
 
     def across_lanes(self, op: str, dtype: np.dtype, vector: Value) -> Value:
         name = _instruction(op, dtype).replace("llvm.m", "fm").removeprefix("llvm.")

@@ -3,15 +3,16 @@
 import math
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather._backends import gates
 from jaxgather._backends.base import Candidate
 from jaxgather._backends.xla import XLA
 from jaxgather._compat import ops
-from jaxgather._compiler.graph import Graph, is_plain_array, on_arguments, traced_at
+from jaxgather._compiler.graph import Graph, Labelled, is_plain_array, on_arguments, traced_at
 from jaxgather._compiler.primitives import Trait, has, reducer_of
 from jaxgather._compiler.regions.flatten import flattened
+from jaxgather._core import primitives
 from jaxgather._core.inputs import with_roles
 from jaxgather._core.reducers import SUM, Reducer
 from jaxgather._tracing.binding import types_in
@@ -23,6 +24,7 @@ from jaxgather._tracing.sites import Site, described_as_site, is_jax_indexing, s
 # With fewer slots or elements, a program must run thousands of times to repay the compilation.
 FEWEST_SLOTS, FEWEST_ELEMENTS = 256, 8192
 LONGEST_SHORT_ROW = 9  # elements; XLA and the kernels move longer rows as vectors
+CROWDED = 8  # updates for each element, beside which a pass over the table is cheap
 MOST_UNROLLED_STEPS = 32  # of a `scan`: enough for a binary search of any array
 
 
@@ -71,13 +73,15 @@ def has_short_rows(site: Site) -> bool:
     return site.job.access.row_length <= LONGEST_SHORT_ROW
 
 
-def parts_of(eqn: JaxprEqn) -> list[JaxprEqn] | None:
+def parts_of(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn] | None:
     """Simpler equations with the same results, for a fused site or a search."""
     if is_search(eqn):
         return _steps_of(eqn)
     site = any_site(eqn)
-    if site is None or _is_plain(site) or not is_large(site):
+    if site is None or not is_large(site):
         return None
+    if _is_plain(site):
+        return _parts(eqn, _with_base_added_later(eqn)) if _would_wait(graph, site) else None
     access, weights = site.job.access, site.types.weights
     if access.reducer != SUM or access.match or site.inputs.offsets is not None:
         return None
@@ -85,15 +89,38 @@ def parts_of(eqn: JaxprEqn) -> list[JaxprEqn] | None:
     is_elementwise = weights is not None and weights.size == access.gathered_size
     if access.segments and not (has_short_rows(site) or is_elementwise):
         return None
-    parts, (made,) = on_arguments(_unfused(eqn), eqn.invars, eqn.source_info)
+    return _parts(eqn, _unfused(eqn))
+
+
+def _parts(eqn: JaxprEqn, template: Jaxpr) -> list[JaxprEqn]:
+    parts, (made,) = on_arguments(template, eqn.invars, eqn.source_info)
     return [
         part.replace(outvars=[eqn.outvars[0] if var is made else var for var in part.outvars])
         for part in parts
     ]
 
 
+def _would_wait(graph: Graph, site: Site) -> bool:
+    """Whether it adds many terms to a computed base, which may need a loop of its own first."""
+    maker = site.inputs.base and graph.maker(graph.origin(Labelled.of(site.inputs.base)).atom)
+    is_sum = site_of(site.eqn) is not None and site.job.adds_floats and not site.job.rounds_sums
+    return bool(is_sum and maker and not any_site(maker) and site.job.access.density > CROWDED)
+
+
 @per_kind
-def _unfused(eqn: JaxprEqn) -> jax.extend.core.Jaxpr:
+def _with_base_added_later(eqn: JaxprEqn) -> Jaxpr:
+    site = site_of(eqn)
+    assert site is not None
+
+    def run(*arrays: jax.Array) -> jax.Array:
+        inputs = with_roles(site.inputs.roles, arrays)
+        return inputs["base"] + primitives.bind(site.job, inputs.replace(base=None))
+
+    return traced_at(eqn, run, eqn.invars)
+
+
+@per_kind
+def _unfused(eqn: JaxprEqn) -> Jaxpr:
     """A fused site as XLA would run it, but with its long sums left for a loop to make accurate."""
     site = site_of(eqn)
     assert site is not None

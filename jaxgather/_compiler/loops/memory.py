@@ -7,6 +7,7 @@ or stores its run at once, and shuffles turn the runs into a vector for each ele
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -35,7 +36,9 @@ from jaxgather._compiler.loops.schedule import LONGEST_STRIDE, Store
 
 TASK = Value("%task", "i64")
 LONGEST_RUN = 16
-MOST_CHECKED_RUNS = 4  # with more, a nest does not look for vectors whose lanes share an address
+# A nest with up to this many scattered runs looks for vectors whose lanes share an address, and its
+# loop over the lanes takes several at a time.
+FEW_RUNS, UNROLLED_LANES = 4, 4
 
 
 class _Scattered(NamedTuple):
@@ -56,6 +59,10 @@ def _runs(constants: Sequence[int]) -> Iterator[range]:
         if n == len(constants) or constants[n] != constants[n - 1] + 1 or n - first == LONGEST_RUN:
             yield range(first, n)
             first = n
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _row(buffer: Buffer, offset: Expr) -> tuple[object, ...]:
@@ -176,7 +183,7 @@ class MemoryWriter(Writer):
             if count == 1:
                 value = self.vector([self.read(place, element) for place in places])
             else:
-                padded = 1 << (count - 1).bit_length()
+                padded = _power_of_two(count)
                 rows = [self.shuffle([self.read(x, element, count)], range(padded)) for x in places]
                 value = self.shuffle(rows, range(column, padded * width, padded))
         return self.operation("icmp ne", value, number(0, "i8")) if buffer.dtype == BOOL else value
@@ -234,16 +241,25 @@ class MemoryWriter(Writer):
 
     def _lane_by_lane(self, runs: list[_Scattered]) -> list[str]:
         """The vectors go to the stack, and a loop over the lanes takes each run from there."""
-        before, body, lane = self.block(), self.block(), Value(self.name(), "i64")
-        for like, places, values in runs:
-            taken = []
-            for vector, count in ((places, 1), (_interleaved(before, values), len(values))):
-                before.line(f"store {vector}, {(cell := self.local(vector))}")
-                place = body.moved(cell, f"[{count} x {vector.element}]", lane)
-                taken.append(body.read(place, vector.element, count * (count > 1)))
-            _update(body, like, taken[0], taken[1], None)
-        lines = [*before.text(), *repeated(lane.name, "0", str(self.plan.width), body.text())]
-        if len(runs) > MOST_CHECKED_RUNS or not all(run.like.op for run in runs):
+        before, body, step = self.block(), self.block(), Value(self.name(), "i64")
+        spilled = []
+        for _, places, values in runs:
+            # Padding keeps each run within one stored vector, from which the processor forwards it.
+            vectors = places, _interleaved(before, [*values, *values][: _power_of_two(len(values))])
+            spilled.append(cells := list(map(self.local, vectors)))
+            for vector, cell in zip(vectors, cells, strict=True):
+                before.line(f"store {vector}, {cell}")
+        at_a_time = math.gcd(self.plan.width, UNROLLED_LANES) if len(runs) <= FEW_RUNS else 1
+        for n in range(at_a_time):
+            lane = body.operation("add", body.operation("mul", step, number(at_a_time)), number(n))
+            for (like, _, values), (places, block) in zip(runs, spilled, strict=True):
+                count, element = len(values), values[0].element
+                place = body.moved(block, f"[{_power_of_two(count)} x {element}]", lane)
+                value = body.read(place, element, count * (count > 1))
+                _update(body, like, body.read(body.moved(places, "ptr", lane), "ptr"), value, None)
+        steps = str(self.plan.width // at_a_time)
+        lines = [*before.text(), *repeated(step.name, "0", steps, body.text())]
+        if len(runs) > FEW_RUNS or not all(run.like.op for run in runs):
             return lines
         # With sorted indices all lanes often share an address, and each would wait for the last.
         test, at_once, alike = self.block(), self.block(), []

@@ -22,17 +22,19 @@ from jaxgather._compiler.loops.expressions import (
     binary,
     bits_as,
     checked,
+    compare,
     constant,
     flat_index,
     identity,
     in_order,
+    limits,
     load,
     node,
     resized,
     select,
     shifted,
 )
-from jaxgather._compiler.loops.formulas import both, cast
+from jaxgather._compiler.loops.formulas import both, cast, ranked
 from jaxgather._compiler.loops.lift import Index, Lifter
 from jaxgather._compiler.loops.regions import MOST_UNROLLED
 from jaxgather._compiler.loops.roots import (
@@ -45,7 +47,7 @@ from jaxgather._compiler.loops.roots import (
     over,
     stores_of,
 )
-from jaxgather._compiler.loops.schedule import Limits, Schedule, Store, scheduled
+from jaxgather._compiler.loops.schedule import Room, Schedule, Store, scheduled
 from jaxgather._compiler.loops.stages import Stage
 from jaxgather._core.access import Shape
 from jaxgather._tracing.sites import Atom, type_of
@@ -62,7 +64,7 @@ class Nest(NamedTuple):
 
 
 def call_for(
-    stage: Stage, constants: Mapping[Var, np.ndarray], long_sums: Container[int], limits: Limits
+    stage: Stage, constants: Mapping[Var, np.ndarray], long_sums: Container[int], room: Room
 ) -> "Call":
     """The faster of two calls: with the short axes of its stores unrolled, or as loops."""
 
@@ -74,12 +76,12 @@ def call_for(
     except UnsupportedError:  # too much code
         options = []
     options += [roots(1)] if all(x.has_unrolled for x in options) else []
-    return min((Call(x, limits) for x in options), key=lambda call: call.time)
+    return min((Call(x, room) for x in options), key=lambda call: call.time)
 
 
 class Call:
-    def __init__(self, roots: Roots, limits: Limits) -> None:
-        self._lifter, self._limits, self.results = roots.lifter, limits, roots.results
+    def __init__(self, roots: Roots, room: Room) -> None:
+        self._lifter, self._room, self.results = roots.lifter, room, roots.results
         self.scratch: list[Buffer] = []
         self.in_place: dict[Buffer, Buffer] = {}  # for a result, the input whose memory it takes
         self._before, self._after = list[Nest](), list[Nest]()
@@ -99,7 +101,7 @@ class Call:
 
     def _scheduled(self, group: Group) -> Nest:
         stores = group.stores if group.is_ordered else _combined(group.stores)
-        return Nest(scheduled(group.variables, stores, group.is_ordered, self._limits), stores)
+        return Nest(scheduled(group.variables, stores, group.is_ordered, self._room), stores)
 
     def _nest(self, shape: Shape, stores: Stores) -> Nest:
         return self._scheduled(over(shape, stores))
@@ -115,17 +117,19 @@ class Call:
             return True
         if count == 1 and table is total.result:
             return False
-        # A replaced element is twice as wide in a copy, where one more bit says that it is there.
-        dtype = table.dtype if total.op else np.dtype(f"u{2 * table.dtype.itemsize}")
+        dtype = _encoded(total.op, load(table, ZERO)).dtype
         stride = math.ceil(table.size / PADDING) * PADDING
         self.scratch.append(copies := Buffer(dtype, count * stride))
         for nest in own:
             task = nest.schedule.task if table in nest.schedule.shared else ZERO
             for n, store in nest.of(table).items():
                 offset = checked(copies, affine([(task, stride), (store.offset, 1)]))
-                value = store.value if total.op else _marked(store.value, dtype)
+                value = _encoded(total.op, store.value)
                 nest.stores[n] = store._replace(buffer=copies, offset=offset, value=value)
-        self._fill(copies, identity(total.op or "or", dtype))
+        start = (
+            _encoded(total.op, identity(total.op, table.dtype)) if total.op else constant(0, dtype)
+        )
+        self._fill(copies, start)
         merged = functools.partial(self._merged, total, copies, stride)
         self._after.append(self._nest(type_of(total.root).shape, merged))
         return True
@@ -138,7 +142,7 @@ class Call:
             value = cast(value, total.table.dtype)
             for start in range(0, copies.size, stride):
                 term = load(copies, shifted(offset, start))
-                value = binary(total.op, value, term) if total.op else _unmarked(term, value)
+                value = _with_encoded(total.op, value, term)
             yield from stores_of(total.result, offset, value)
 
     def _start_in_place(self, total: Total) -> None:
@@ -158,14 +162,28 @@ def _start(total: Total) -> Expr:
     return constant(0, dtype) if total.op == "add" else identity(total.op, dtype)
 
 
-def _marked(value: Expr, wide: np.dtype) -> Expr:
-    bits = resized(bits_as(value, np.dtype(f"u{value.dtype.itemsize}")), wide)
-    return binary("or", bits, constant(1 << 8 * value.dtype.itemsize, wide))
+def _encoded(op: str | None, value: Expr) -> Expr:
+    """A value as the copies of a table hold it."""
+    size = value.dtype.itemsize
+    if op is None:  # twice as wide, with one more bit to say that it is there
+        bits = resized(bits_as(value, np.dtype(f"u{size}")), np.dtype(f"u{2 * size}"))
+        return binary("or", bits, constant(1 << 8 * size, bits.dtype))
+    if op in ("min", "max") and value.dtype.kind == "f":  # integers are quicker to compare
+        rank = ranked(value)
+        return select(
+            compare("ne", value, value), constant(limits(rank.dtype)[op == "max"], rank.dtype), rank
+        )
+    return value
 
 
-def _unmarked(marked: Expr, otherwise: Expr) -> Expr:
-    bits = resized(marked, np.dtype(f"u{otherwise.dtype.itemsize}"))
-    return select(cast(marked, BOOL), bits_as(bits, otherwise.dtype), otherwise)
+def _with_encoded(op: str | None, value: Expr, term: Expr) -> Expr:
+    """Combines `value` with an element of a copy."""
+    if op is None:
+        bits = resized(term, np.dtype(f"u{value.dtype.itemsize}"))
+        return select(cast(term, BOOL), bits_as(bits, value.dtype), value)
+    return binary(
+        op, value, term if term.dtype == value.dtype else bits_as(ranked(term), value.dtype)
+    )
 
 
 def _combined(stores: list[Store]) -> list[Store]:

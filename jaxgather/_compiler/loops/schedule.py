@@ -44,7 +44,7 @@ class Store(NamedTuple):
         return self.offset, self.value, self.mask
 
 
-class Limits(NamedTuple):
+class Room(NamedTuple):
     vector_bytes: int
     copies_bytes: float = math.inf  # for the tasks' own copies of tables
 
@@ -83,10 +83,10 @@ class _Access(NamedTuple):
 
 
 def scheduled(
-    variables: Sequence[Expr], stores: Sequence[Store], is_ordered: bool, limits: Limits
+    variables: Sequence[Expr], stores: Sequence[Store], is_ordered: bool, room: Room
 ) -> Schedule:
     """The fastest way by the estimate. If it `is_ordered`, stores to one place keep their order."""
-    nest = _Nest(variables, stores, limits)
+    nest = _Nest(variables, stores, room)
     if not nest.loops:
         return Schedule({}, None, is_ordered=is_ordered)
     fixed = [x for x in nest.loops if is_ordered and nest.shared[x]]
@@ -102,8 +102,8 @@ def scheduled(
 
 
 class _Nest:
-    def __init__(self, variables: Sequence[Expr], stores: Sequence[Store], limits: Limits) -> None:
-        self._limits, self._stores = limits, stores
+    def __init__(self, variables: Sequence[Expr], stores: Sequence[Store], room: Room) -> None:
+        self._room, self._stores = room, stores
         exprs = in_order(x for store in stores for x in store.exprs)
         self.loops = _merged(variables, exprs)
         self.shared = {x: frozenset(self._shared_along(x)) for x in self.loops}
@@ -122,7 +122,7 @@ class _Nest:
         self._work[frozenset(variables)][0] += cost.OPERATION_TIME * len(stores)
         loaded = (x.dtype.itemsize for x in exprs if x.op == "load" and x.variables)
         self._item_bytes = max((*loaded, *(4 * (x.dtype.kind == "f") for x in exprs), 1))
-        self._lanes = max(limits.vector_bytes // self._item_bytes, FEWEST_LANES)
+        self._lanes = max(room.vector_bytes // self._item_bytes, FEWEST_LANES)
         self._interleaved = _vectors_to_interleave(exprs)
 
     def _shared_along(self, loop: Expr) -> Iterator[Buffer]:
@@ -154,7 +154,7 @@ class _Nest:
         )
         plan = Schedule({x: self.loops[x] for x in order}, vector, extent if is_row else width)
         trips = [1, *itertools.accumulate(map(plan.steps, order), lambda a, b: a * b)]
-        registers = math.ceil(plan.width * self._item_bytes / self._limits.vector_bytes)
+        registers = math.ceil(plan.width * self._item_bytes / self._room.vector_bytes)
         time = cost.LOOP_TIME * sum(trips[:-1])
         for variables, (whole, by_lane) in self._work.items():
             each = (
@@ -177,10 +177,10 @@ class _Nest:
         places = plan.width if is_scattered else 1
         time = cost.OPERATION_TIME * count * (1 if is_load else 2)
         if is_scattered:
-            time *= registers * (count > 1) * 4
+            time *= registers * (count > 1) * min(count, LONGEST_STRIDE)  # to shuffle them
             time += places * (cost.LANE_LOAD_TIME if is_load else cost.LANE_STORE_TIME)
         elif stride:
-            time *= registers * (1 if stride == 1 else 3)
+            time *= registers * stride
         elif not is_load:
             time += cost.LANE_SUM_TIME * count
         # It waits for memory if the innermost loop that moves it goes far.
@@ -208,7 +208,7 @@ class _Nest:
             copy_bytes = sum(buffer.bytes for buffer in shared) * (1 + plan.is_ordered)
             restarts = math.prod(map(plan.steps, list(plan.loops)[:position]))
             for tasks in (1 << n for n in range(1, most.bit_length())):
-                if tasks * copy_bytes > self._limits.copies_bytes or (
+                if tasks * copy_bytes > self._room.copies_bytes or (
                     tasks > 2 and tasks * copy_bytes > COPIES_BYTES
                 ):
                     break

@@ -113,6 +113,12 @@ def cpu():
         yield chosen
 
 
+@pytest.fixture(scope="module")
+def without_generated_loops():
+    with engines.without_generated_loops():
+        yield
+
+
 @pytest.fixture
 def at_any_cost():
     with engines.at_any_cost():

@@ -20,12 +20,11 @@ from jaxgather._backends.cpu import CpuBackend
 from jaxgather._backends.cuda import CudaBackend
 from jaxgather._backends.native import NativeBackend
 from jaxgather._compiler import cost as prices
-from jaxgather._compiler import log
 from jaxgather._compiler.devices import branches
 from jaxgather._compiler.devices.choice import DeviceChoice
 from jaxgather._compiler.loops import generate, lookups, schedule
 from jaxgather._compiler.rewrite.hoisting import tables
-from jaxgather._dispatch import cost
+from jaxgather._dispatch import cost, log
 from jaxgather._dispatch.choice import Target
 from tests import emulator
 
@@ -248,10 +247,10 @@ def hoisting_at_any_size():
 
 @contextlib.contextmanager
 def generating_at_any_cost():
-    """Every region gets loops, in several tasks. Yields the log of the programs that are lowered."""
+    """Every region gets loops, in several tasks. Yields the log of what is lowered."""
     with (
         mock.patch.multiple(lookups, FEWEST_SLOTS=2, FEWEST_ELEMENTS=2),
-        mock.patch.multiple(prices, LEAST_GAIN=0, CALL_TIME=0, TASK_TIME=0, RESTART_TIME=0),
+        mock.patch.multiple(prices, LEAST_GAIN=0, WAKING_TIME=0, TASK_TIME=0, RESTART_TIME=0),
         mock.patch.object(schedule, "LEAST_TASK_BYTES", 1),
         _fresh_caches(),
         log.recorded() as heard,
@@ -264,6 +263,11 @@ def without_generated_loops():
     """A CPU runs what an export or a machine with no llvmlite would."""
     with mock.patch.object(generate, "with_loops", lambda eqns, *_: eqns), _fresh_caches():
         yield
+
+
+def has_own_code(text):
+    """Whether compiled HLO calls a kernel or a generated loop."""
+    return bool(native_calls(text)) or f'custom_call_target="{llvm.TARGET}"' in text
 
 
 def generated_calls(fn, *args):

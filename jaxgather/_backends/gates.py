@@ -20,7 +20,6 @@ from jaxgather._backends.base import Candidate
 from jaxgather._backends.lax_forms import read
 from jaxgather._backends.places import (
     Places,
-    computed_once,
     multiplies_zeros,
     over_windows,
     places_of,
@@ -77,7 +76,6 @@ def run_gated(
         return _with_nans_added(job, inputs, skipped, kernel(inputs.without_gates))
     # With one weight for each slot, a skipped slot whose weight is not finite can make its own NaN:
     # it reads row 0 after all, with a weight of NaN.
-    weights = computed_once(weights) if weights.size < skipped.size else weights
     is_nan = skipped & ~jnp.isfinite(weights)
     changes: dict[str, object] = {"weights": jnp.where(is_nan, np.nan, weights)}
     if inputs.mask is not None:

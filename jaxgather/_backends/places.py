@@ -14,7 +14,6 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgather._core.access import Access, Axis
-from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
 
@@ -136,17 +135,3 @@ def with_zero_products(
     """Extends `keep`, which has the gathered array's rank, by the slots of `multiplies_zeros`."""
     more = multiplies_zeros(job, inputs)
     return keep if keep is None or more is None else keep | over_windows(job.access, more)
-
-
-def computed_once(array: jax.Array) -> jax.Array:
-    """Returns the same values, but makes XLA:CPU compute them only once.
-
-    XLA:CPU would compute them again for each reader, and for each element of a broadcast. It never
-    repeats a division, so this divides by ones that it cannot recognise. A barrier would not do:
-    JAX 0.10 drops it before fusion.
-    """
-    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2 or not array.ndim:
-        return array  # few of the narrower floats could hold the count
-    wide = sum_dtype(array.dtype)
-    steps = (lax.broadcasted_iota(wide, array.shape, d) for d in range(array.ndim))
-    return array / jnp.minimum(sum(steps, 1), 1).astype(array.dtype)

@@ -36,7 +36,9 @@ LARGEST_CACHED_BYTES = 2 << 20
 STORING_TIME = 0.5  # for each byte that is written to such memory and read back
 LEAST_GAIN = 1.2  # both estimates are rough
 THREADS = 4  # work with fewer tasks than this leaves some idle
-CALL_TIME, TASK_TIME = 20_000, 4000
+CALL_TIME = 80_000  # mostly since a call stops XLA from compiling a small `while` as one kernel
+WAKING_TIME, TASK_TIME = 20_000, 4000
+FUSED_GATHER_TIME = 1 / 6  # for each byte; XLA copies rows more slowly inside another operation
 LANES = 8  # of the vectors that XLA uses
 OPERATION_TIME, DIVISION_TIME, FUNCTION_TIME = 0.5, 4, 20  # on a vector or a scalar
 LANE_LOAD_TIME, LANE_STORE_TIME = 1.2, 2.5  # for each lane that has an address of its own
@@ -101,7 +103,7 @@ def waiting_time(table_bytes: int) -> float:
 def time_in_tasks(time: float, tasks: int) -> float:
     """Tasks beyond `THREADS` gain a little, for the machines that have more."""
     busy = min(tasks, THREADS) * (1 + math.log2(max(tasks / THREADS, 1)) / 25)
-    return time * THREADS / busy + TASK_TIME * (tasks - 1) + CALL_TIME * (tasks > 1)
+    return time * THREADS / busy + TASK_TIME * (tasks - 1) + WAKING_TIME * (tasks > 1)
 
 
 def _rows(eqn: JaxprEqn) -> tuple[float, int, float] | None:

@@ -19,7 +19,7 @@ from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
-from jaxgather._dispatch import local, processes, reuse, running
+from jaxgather._dispatch import local, log, processes, reuse, running
 from jaxgather._dispatch.choice import Target
 from jaxgather._sharding import automatic, explicit
 
@@ -123,7 +123,7 @@ def _emit(
         )
 
     lowered = run
-    if running.observer.get() is None:  # equal layers of a model are traced once
+    if log.current() is None:  # equal layers of a model are traced once
         key = "jaxgather", job, values.roles, target, equation.result, tuple(platforms)
         if key not in equation.memo:
             equation.memo[key] = jax.jit(run, inline=_compat.INLINE_WHILE_TRACING)

@@ -1,9 +1,9 @@
 """A job as the operations that run it: whole, or split over a mesh."""
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -12,20 +12,25 @@ from jax.sharding import NamedSharding
 from jaxgather import _compat
 from jaxgather._core.inputs import Inputs, Typed, with_roles
 from jaxgather._core.job import Job
+from jaxgather._dispatch import log
 from jaxgather._dispatch.choice import Choice, Target, choose
 from jaxgather._sharding import automatic, explicit
 
-Observer = Callable[[Job, Inputs[Typed], Choice], None]
 
-# `explain` listens here.
-observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
+class Chosen(NamedTuple):
+    """A job's entry in the log."""
+
+    job: Job
+    inputs: Inputs[Typed]
+    choice: Choice
+    source: source_info_util.SourceInfo
 
 
 def chosen(target: Target, job: Job, inputs: Inputs[jax.Array]) -> Choice:
     choice = choose(job, inputs, target)
     if target.is_auto_sharded and not choice.why_xla:
         choice = dataclasses.replace(choice, is_provisional=True)
-    if notify := observer.get():
+    if notify := _announcer():
         notify(job, inputs, choice)
     return choice
 
@@ -78,7 +83,7 @@ def _run_as(choice: Choice, target: Target, job: Job, inputs: Inputs[jax.Array])
 def _split_call(target: Target, job: Job, inputs: Inputs[jax.Array]) -> automatic.SplitCall:
     types = inputs.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype))
     one_device = dataclasses.replace(target, is_auto_sharded=False)
-    notify = _observer_from_here()
+    notify = _announcer()
 
     def run_natively(part: Job, arrays: Inputs[jax.Array]) -> jax.Array:
         choice = choose(part, arrays, one_device)
@@ -103,13 +108,14 @@ def _split_call(target: Target, job: Job, inputs: Inputs[jax.Array]) -> automati
     )
 
 
-def _observer_from_here() -> Observer | None:
-    """The observer, bound to the current source line so that another thread can call it later."""
-    notify, traceback = observer.get(), source_info_util.current().traceback
+def _announcer() -> Callable[[Job, Inputs[Typed], Choice], None] | None:
+    """Adds to the log that is being recorded now, with this source line, from any thread."""
+    if (entries := log.current()) is None:
+        return None
+    source = source_info_util.current()
 
-    def notify_later(job: Job, inputs: Inputs[Typed], choice: Choice) -> None:
-        assert notify is not None
-        with source_info_util.user_context(traceback):
-            notify(job, inputs, choice)
+    def announce(job: Job, inputs: Inputs[Typed], choice: Choice) -> None:
+        types = inputs.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype))
+        entries.append(Chosen(job, types, choice, source))
 
-    return notify and notify_later
+    return announce

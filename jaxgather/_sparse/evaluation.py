@@ -19,7 +19,7 @@ from jaxgather._sparse import slots
 from jaxgather._sparse.analysis import Level, Sparse, Step
 from jaxgather._sparse.slots import Slots
 from jaxgather._tracing.binding import bind_equation, in_context_of, value_of
-from jaxgather._tracing.constructs import carry_count, first_carry
+from jaxgather._tracing.constructs import carry_count, first_carry, scan_like
 from jaxgather._tracing.sites import Atom, site_of, type_of
 
 Value = Any  # an array, or a list of `Slots`
@@ -152,8 +152,7 @@ def _scan(level: Level, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         stacked = {c: results[c] for c in totals if c not in sums}
         return (without_totals(results[:count]), sums), (results[count:], stacked)
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    (last, tables), (ys, stacks) = lax.scan(step, (without_totals(first), tables), xs, **options)
+    (last, tables), (ys, stacks) = scan_like(eqn, step, (without_totals(first), tables), xs)
     for c, parts in stacks.items():
         last[c] = parts_of(first[c]) + [part.unstacked() for part in parts if length]
     for c, (sums, touched) in tables.items():

@@ -14,7 +14,6 @@ from jaxgather import _compat
 from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
 from jaxgather._compat import ops
-from jaxgather._compiler import log
 from jaxgather._compiler.borders import with_borders
 from jaxgather._compiler.chunks import chunking
 from jaxgather._compiler.devices.branches import is_pair, nested_eqns
@@ -26,8 +25,9 @@ from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, Reader
 from jaxgather._core.reducers import SUM
-from jaxgather._dispatch import running
+from jaxgather._dispatch import log
 from jaxgather._dispatch.choice import Choice
+from jaxgather._dispatch.running import Chosen
 from jaxgather._sparse.verdicts import verdict_of
 from jaxgather._tools import report
 from jaxgather._tools.obstacles import obstacle
@@ -64,7 +64,6 @@ class _Call(NamedTuple):
     source: str
     details: tuple[str, ...] = ()
     bytes_moved: int = 0
-    is_provisional: bool = False
 
 
 def _describes_array(leaf: object) -> bool:
@@ -85,16 +84,16 @@ def explain(
     the arguments by default, and `"cuda"` needs no GPU.
     """
     platform = None if platform is None else as_platform(platform)
-    calls: list[_Call] = []
     traced = _traced_anew(fn, args, kwargs)
-    token = running.observer.set(lambda *seen: calls.append(_describe(*seen)))
-    try:
-        with log.recorded() as heard:
-            lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
-    finally:
-        running.observer.reset(token)
-    if any(call.is_provisional for call in calls) and platform is None:
-        _settle(calls, lowered)
+    with log.recorded() as heard:
+        lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
+    is_provisional = any(isinstance(x, Chosen) and x.choice.is_provisional for x in heard)
+    is_settled = is_provisional and platform is None and _settle(lowered)
+    calls = [
+        _describe(*x)
+        for x in heard
+        if isinstance(x, Chosen) and not (is_settled and x.choice.is_provisional)
+    ]
 
     counts = collections.Counter(calls)
     largest = set(sorted(counts, key=lambda call: -call.bytes_moved)[:MOST_IN_FULL])
@@ -113,7 +112,7 @@ def explain(
     findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
     for region in (x for x in heard if isinstance(x, Generated) and x.why_none):
         lookups = report.lookups_of(region)
-        findings[_NO_LOOPS] += [_Call("", region.why_none, line) for _, line in lookups]
+        findings[_NO_LOOPS] += [_Call("", report.why_no_loops(region), line) for _, line in lookups]
     for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
         lookup = finding.verdict.partition(":")[0], finding.source
         if heading != _NOT_FUSED or not any(lookup in report.lookups_of(group) for group in groups):
@@ -126,13 +125,13 @@ def explain(
     return Report("\n\n".join(parts))
 
 
-def _settle(calls: list[_Call], lowered: jax.stages.Lowered) -> None:
-    """Compiles, to replace provisional `calls` by the final choices made under Auto axes."""
+def _settle(lowered: jax.stages.Lowered) -> bool:
+    """Compiles if it can, which logs the final choices that are made under Auto axes."""
     try:
         lowered.compile()
     except RuntimeError:  # an abstract mesh has no devices to compile for
-        return
-    calls[:] = [call for call in calls if not call.is_provisional]
+        return False
+    return True
 
 
 def _traced_anew(
@@ -156,7 +155,9 @@ def _traced_anew(
     return jax.jit(flat).trace(*call.arrays)
 
 
-def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
+def _describe(
+    job: Job, inputs: Inputs[Typed], choice: Choice, line: source_info_util.SourceInfo
+) -> _Call:
     read_from = inputs["dense" if inputs.table is None else "table"]
     at = ", ".join(map(typed, inputs.indices)) or "no index"
     title = f"{job.name} {typed(read_from)} at {at} -> {typed(job)}, mode {job.access.mode}"
@@ -175,8 +176,7 @@ def _describe(job: Job, inputs: Inputs[Typed], choice: Choice) -> _Call:
         details.append(
             f"bytes:  {wording.size(read)} read, {wording.size(written)} written{scratch}"
         )
-    source = wording.source(source_info_util.current())
-    return _Call(title, verdict, source, tuple(details), read + written, choice.is_provisional)
+    return _Call(title, verdict, wording.source(line), tuple(details), read + written)
 
 
 def _findings(

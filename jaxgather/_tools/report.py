@@ -64,9 +64,17 @@ def describe_generated(region: Generated) -> str:
         loops = (f"{n}{f' by {main.width}' * (x is main.vector)}" for x, n in main.loops.items())
         lines.append(f"loops:  {' x '.join(loops) or 'none'}, in {counted(main.tasks, 'task')}")
         lines.append(f"stores: {', '.join(typed(type_of(var)) for var in call.results.values())}")
-    for eqn, reason in region.obstacles:
-        lines.append(
-            f"ends:   at {wording.operation(eqn)}, {wording.source(eqn.source_info)}, as {reason}"
-        )
+    lines += [f"ends:   {end}" for end in _ends(region)]
     heading = f"generated loops, with {size(scratch)} of scratch" if scratch else "generated loops"
     return "\n   ".join([heading, *lines])
+
+
+def why_no_loops(region: Generated) -> str:
+    return ", and it would end ".join([region.why_none, *_ends(region)[:1]])
+
+
+def _ends(region: Generated) -> list[str]:
+    return [
+        f"at {wording.operation(eqn)}, {wording.source(eqn.source_info)}, as {reason}"
+        for eqn, reason in region.obstacles
+    ]

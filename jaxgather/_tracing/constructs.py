@@ -70,6 +70,12 @@ def first_carry(scan: JaxprEqn) -> int:
     return len(body.invars) - sum(map(is_stacked, scan.invars, body.invars)) - carry_count(scan)
 
 
+def scan_like(scan: JaxprEqn, step: Callable[..., Any], carry: Any, xs: Any) -> tuple[Any, Any]:
+    """`lax.scan` with the length, direction and unrolling of the equation `scan`."""
+    options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
+    return jax.lax.scan(step, carry, xs, **options)
+
+
 def with_inner_rewritten(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
     """`eqn` with `rewrite` applied to the programs it holds, or the same object if none changed."""
     params = _entered(eqn.params, _compat.programs_held(eqn), rewrite)

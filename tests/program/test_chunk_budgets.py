@@ -31,7 +31,7 @@ from tests.program.chunked import (
 )
 from tests.spellings import USES, assert_close, summed
 
-pytestmark = pytest.mark.usefixtures("cpu")
+pytestmark = pytest.mark.usefixtures("cpu", "without_generated_loops")
 
 
 def collectives(program):

@@ -13,7 +13,7 @@ from jax.ops import segment_max, segment_sum
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
-from jaxgather._compiler import log
+from jaxgather._dispatch import log
 from tests import edge_work, programs
 from tests.edge_work import ALL, BOUNDED, messages
 from tests.program.chunked import (
@@ -32,7 +32,7 @@ from tests.program.chunked import (
 )
 from tests.spellings import USES, assert_close, summed, with_gradients
 
-pytestmark = pytest.mark.usefixtures("cpu")
+pytestmark = pytest.mark.usefixtures("cpu", "without_generated_loops")
 
 
 @pytest.mark.parametrize("use", USES)

@@ -63,7 +63,8 @@ def test_a_users_rule_for_one_of_jaxs_functions_stays_with_the_slots(define):
         return summed(p, mixing(p["h"][s]), r)
 
     assert_close(*(jax.jit(USES["grad outside"](x, fn))(*ARGS) for x in (jg.accelerate, unchanged)))
-    assert "the rows go to tanh" in jg.explain(jg.accelerate(fn), *ARGS)
+    with engines.without_generated_loops():
+        assert "the rows go to tanh" in jg.explain(jg.accelerate(fn), *ARGS)
 
 
 def test_a_users_rule_is_not_run_for_the_values():

@@ -10,6 +10,7 @@ import pytest
 from jax.experimental import pallas, sparse
 
 import jaxgather as jg
+from tests import engines
 
 TABLE = jax.ShapeDtypeStruct((4000, 512), np.float32)
 PICKS = jax.ShapeDtypeStruct((4000, 8), np.int32)
@@ -84,6 +85,7 @@ def section(report, heading):
     return found.splitlines()
 
 
+@engines.without_generated_loops()
 def test_what_stood_in_the_way_of_each_fusion():
     def model(table, picks):
         first, second = table[picks[:, 0]], table[picks[:, 1]]

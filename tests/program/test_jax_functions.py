@@ -12,9 +12,10 @@ import pytest
 
 import jaxgather as jg
 from jaxgather._compat import ops
-from jaxgather._compiler import flow, log
+from jaxgather._compiler import flow
 from jaxgather._compiler.chunks import chunking
-from jaxgather._compiler.loops import lift
+from jaxgather._compiler.loops import generate, lift
+from jaxgather._dispatch import log
 from tests import edge_work, engines, jax_functions
 from tests.jax_functions import between_gather_and_sum, with_gradients
 from tests.spellings import USES, assert_close
@@ -74,7 +75,7 @@ def in_chunks():
         log.recorded() as heard,
     ):
         yield functools.partial(jg.accelerate, chunk_bytes=600)
-    assert {type(event) for event in heard} == {chunking.Chunked}
+    assert any(isinstance(entry, chunking.Chunked) for entry in heard)
 
 
 @contextlib.contextmanager
@@ -84,7 +85,7 @@ def in_generated_loops():
         engines.generating_at_any_cost() as heard,
     ):
         yield jg.accelerate
-    assert any(region.calls for region in heard)
+    assert any(isinstance(entry, generate.Generated) and entry.calls for entry in heard)
 
 
 def check(calls, uses):

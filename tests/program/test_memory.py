@@ -96,6 +96,7 @@ def test_chunk_bytes_never_adds_memory(name, chunk_bytes):
     assert scratch(jg.accelerate(fn, chunk_bytes=chunk_bytes), *args) <= allowed
 
 
+@engines.without_generated_loops()
 def test_a_kernel_that_saves_memory_still_runs_and_explain_names_one_that_would_not():
     bounded = functools.partial(jg.accelerate, chunk_bytes=2**28)
     args = floats(100_000, 32), *[integers(EDGES)] * 2

@@ -55,7 +55,7 @@ def test_no_row_is_stored(name, use):
     is_jax_right = jax.__version_info__ >= (0, 12) or name not in ("at min", "min of a padded bag")
     for args in awkward(is_jax_right):
         assert_close(ours(*args), plain(*args))
-    assert engines.native_calls(ours.as_text())
+    assert engines.has_own_code(ours.as_text())
     if is_jax_right or (name, use) != ("at min", "grad inside"):
         assert ours.memory_analysis().temp_size_in_bytes < ROWS_BYTES / 2
 
@@ -151,7 +151,7 @@ def test_the_tangent_of_a_fill_of_nan_is_zero():
         lambda h, s, _: jnp.take(h, s.reshape(-1, 8), 0).sum(1),
     ):
         ours = compiled(functools.partial(tangent, jg.accelerate(fn)))
-        assert engines.native_calls(ours.as_text())
+        assert engines.has_own_code(ours.as_text())
         assert_close(ours(*ARGS), tangent(fn, *ARGS))
 
 
@@ -207,7 +207,7 @@ def test_other_types(x64, name, dtype):
     exact = with_gradients(fn)(jax.tree.map(np.float64, args[0]), s, r)
     for use in ("grad inside", "grad outside"):
         ours = compiled(spellings.USES[use](jg.accelerate, fn), *args)
-        assert engines.native_calls(ours.as_text())
+        assert engines.has_own_code(ours.as_text())
         assert_close(ours(*args), exact, 1e-12 if dtype == np.float64 else 5e-2)
 
 
@@ -270,7 +270,7 @@ def test_on_a_mesh(kind, name):
         fn = jax.shard_map(fn, mesh=mesh, **specs)
     for use in ("grad inside", "grad outside"):
         ours = compiled(spellings.USES[use](jg.accelerate, fn), p, s, r)
-        assert engines.native_calls(ours.as_text())
+        assert engines.has_own_code(ours.as_text())
         assert_close(ours(p, s, r), jax.jit(with_gradients(fn))(p, s, r))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compiler import flow, log
+from jaxgather._compiler import flow
 from jaxgather._compiler.chunks.budget import LEAST_PAYBACK, Budget
 from jaxgather._compiler.chunks.schedule import NARROW_FRACTION, schedules
 from jaxgather._compiler.chunks.sizing import SizedLoop, sized
@@ -23,6 +23,7 @@ from jaxgather._compiler.loops import generate
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import with_roles
+from jaxgather._dispatch import log
 from jaxgather._tracing.sites import Atom, site_of
 
 # Chunks along the outermost axis are contiguous, so that axis is preferred if it saves at least

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgather import _compat
@@ -15,6 +14,7 @@ from jaxgather._compiler.chunks import primitive
 from jaxgather._compiler.chunks.budget import Options
 from jaxgather._compiler.graph import Graph, program_of
 from jaxgather._tracing import constructs
+from jaxgather._tracing.constructs import scan_like
 from jaxgather._tracing.inlining import inlined
 from jaxgather._tracing.sites import Atom, type_of
 
@@ -80,8 +80,7 @@ class _Scan(Pass):
             made = body([next(sources[str(way)]) for way in ways])
             return made[: len(carry)], made[len(carry) :]
 
-        options = {name: self.eqn.params[name] for name in ("length", "reverse", "unroll")}
-        last, ys = lax.scan(step, given(_CARRIED), given(_STACKED), **options)
+        last, ys = scan_like(self.eqn, step, given(_CARRIED), given(_STACKED))
         return [*last, *ys]
 
 

@@ -16,7 +16,7 @@ from jaxgather._compiler.chunks.sizing import SizedLoop
 from jaxgather._compiler.flow import CHUNK_LOOP
 from jaxgather._compiler.graph import program_of
 from jaxgather._compiler.signatures import structure_of
-from jaxgather._dispatch import running
+from jaxgather._dispatch import log
 from jaxgather._tracing.binding import bind_equation
 
 
@@ -24,8 +24,7 @@ def binder(eqns: Sequence[JaxprEqn]) -> Callable[[JaxprEqn, list[Any]], Sequence
     """A function that binds any of `eqns`, also if it stands for a loop."""
     groups = collections.defaultdict(list)
     for eqn in eqns:
-        # `explain` must hear of the jobs in each loop.
-        if eqn.primitive is CHUNK_LOOP and not running.observer.get():
+        if eqn.primitive is CHUNK_LOOP and log.current() is None:
             groups[_key_of(eqn)].append(eqn)
     shared = {}
     for group in (x for x in groups.values() if len(x) > 1):

@@ -1,5 +1,6 @@
 """Replaces each region that gains by calls of its generated loops."""
 
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,17 +10,25 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgather._backends import llvm
 from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._compat import ShapedArray
-from jaxgather._compiler import cost, log
+from jaxgather._compiler import cost
 from jaxgather._compiler.flow import GENERATED, is_view
 from jaxgather._compiler.graph import Graph, in_dependency_order, renamed
 from jaxgather._compiler.loops import emit
 from jaxgather._compiler.loops.expressions import UnsupportedError
-from jaxgather._compiler.loops.lookups import any_site, gather_of, is_search, parts_of
+from jaxgather._compiler.loops.lookups import (
+    any_site,
+    gather_of,
+    has_short_rows,
+    is_search,
+    parts_of,
+)
 from jaxgather._compiler.loops.nests import Call, call_for
-from jaxgather._compiler.loops.regions import Finder, Region, variables, why_not
+from jaxgather._compiler.loops.regions import Finder, Region, accumulates, variables, why_not
 from jaxgather._compiler.loops.schedule import Room
 from jaxgather._compiler.loops.stages import Stages
-from jaxgather._tracing.sites import Atom
+from jaxgather._compiler.primitives import Trait, has
+from jaxgather._dispatch import log
+from jaxgather._tracing.sites import Atom, type_of
 
 
 class Generated(NamedTuple):
@@ -129,17 +138,41 @@ class _Judge:
     def _time_without(self, eqns: list[JaxprEqn]) -> float:
         bases = {id(site.inputs.base) for site in map(any_site, eqns) if site}  # reused in place
         made = (var for eqn in eqns for var in eqn.outvars if id(var) not in bases)
-        stored = self._lifetimes.memory(made).total
-        # A gather that XLA fuses is slower than one that is stored, which may take a kernel.
-        fused = (x.outvars[0] for x in eqns if gather_of(x) and not self._is_stored(x.outvars[0]))
-        stored += sum(map(cost.bytes_of, fused)) // 3
-        return (
-            sum(cost.least_time_of(x) + cost.lost_time_of(x) for x in eqns)
-            + cost.STORING_TIME * stored
-        )
+        stored, shares, time = self._lifetimes.memory(made).total, dict[Var, float](), 0.0
+        for eqn in reversed(eqns):
+            share = max(map(functools.partial(self._share_computed, shares), eqn.outvars))
+            shares.update(dict.fromkeys(eqn.outvars, share))
+            own = cost.least_time_of(eqn) + cost.lost_time_of(eqn)
+            if gather_of(eqn) and not self._is_stored(eqn.outvars[0]):
+                own += cost.FUSED_GATHER_TIME * cost.bytes_of(eqn.outvars[0])
+            time += share * own
+        return time + cost.STORING_TIME * stored
+
+    def _share_computed(self, shares: Mapping[Var, float], var: Var) -> float:
+        """XLA computes only the part of a fused value that is read."""
+        total = float(self._lifetimes.is_stored(var))
+        for reader in self._graph.readers(var):
+            parts = [x for x in reader.outvars if self._graph.readers(x)] if reader else []
+            share = max((shares.get(x, 1) for x in parts), default=1)
+            is_slice = reader is not None and has(reader, Trait.SLICES)
+            total += share * (
+                sum(map(cost.bytes_of, parts)) / cost.bytes_of(var) if is_slice else 1
+            )
+        return min(total, 1)
 
     def check_region(self, eqns: list[JaxprEqn], region: Region) -> None:
         """Refuses early where even the best loops could not gain."""
+        # XLA moves long rows well, and may fuse or merge what it would have to store for a loop.
+        sizes = [
+            x.job.access.gathered_size for x in map(any_site, eqns) if x and not has_short_rows(x)
+        ]
+        rows = (
+            x
+            for x in region.outputs
+            if not any(x is y.outvars[0] and accumulates(y) for y in region.eqns)
+        )
+        if sizes and any(2 * type_of(x).size > max(sizes) for x in rows):
+            raise UnsupportedError("it would store a long row for each slot")
         least = sum(map(cost.least_time_of, eqns))
         least += cost.STORING_TIME * sum(map(cost.bytes_of, region.outputs))
         if cost.LEAST_GAIN * least > self._time_without(eqns):
@@ -158,30 +191,10 @@ class _Judge:
         if added > self._most_bytes:
             raise UnsupportedError("its loops would take more memory, and chunk_bytes was given")
         time = sum(call.time for call in calls)
-        time += cost.CALL_TIME * len(calls) + cost.STORING_TIME * sum(
+        time += cost.CALL_TIME * (len(calls) + 1) + cost.STORING_TIME * sum(
             map(cost.bytes_of, forced | made)
         )
-        import os
-
-        if os.environ.get("JG_DEBUG"):
-            print(f"   est loop {time / 1e6:.2f}M without {self._time_without(eqns) / 1e6:.2f}M")
-            for call in calls:
-                for nest in call.nests:
-                    s = nest.schedule
-                    print(
-                        "     ",
-                        [
-                            (n, "v" * (x is s.vector) + "s" * (x is s.split))
-                            for x, n in s.loops.items()
-                        ],
-                        s.width,
-                        "tasks",
-                        s.tasks,
-                        len(s.shared),
-                        len(nest.stores),
-                        f"{s.time / 1e6:.2f}M",
-                    )
-        if cost.LEAST_GAIN * time > self._time_without(eqns) and not os.environ.get("JG_FORCE"):
+        if cost.LEAST_GAIN * time > self._time_without(eqns):
             raise UnsupportedError("XLA and the kernels should be about as fast")
 
     def _is_stored(self, var: Var) -> bool:
@@ -201,7 +214,7 @@ def _equations(calls: list[Call], region: Region, processor: llvm.Processor) -> 
     like, eqns = next(filter(any_site, region.eqns), region.eqns[-1]), []
     for call in calls:
         inputs, buffers = list(call.inputs), [*call.inputs, *call.results, *call.scratch]
-        results = renamed(names, call.results.values())
+        results = [names.get(var, var) for var in call.results.values()]
         results += [Var(ShapedArray((x.bytes,), np.uint8)) for x in call.scratch]
         params = {
             "code": llvm.Code(

@@ -156,7 +156,7 @@ class Roots:
     def _total(
         self, result: Buffer, eqn: JaxprEqn, reducer: Reducer | None, is_long: bool
     ) -> Total:
-        op = reducer and OPERATIONS[reducer.name]
+        op = OPERATIONS[reducer.name] if reducer else None
         dtype = sum_dtype(result.dtype) if op else result.dtype
         dtype = FLOAT64 if is_long and (op, dtype) == ("add", FLOAT32) else dtype
         table = result if dtype == result.dtype else Buffer(dtype, result.size)

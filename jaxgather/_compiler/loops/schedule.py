@@ -155,7 +155,7 @@ class _Nest:
         plan = Schedule({x: self.loops[x] for x in order}, vector, extent if is_row else width)
         trips = [1, *itertools.accumulate(map(plan.steps, order), lambda a, b: a * b)]
         registers = math.ceil(plan.width * self._item_bytes / self._room.vector_bytes)
-        time = cost.LOOP_TIME * sum(trips[:-1])
+        time: float = cost.LOOP_TIME * sum(trips[:-1])
         for variables, (whole, by_lane) in self._work.items():
             each = (
                 whole * registers + by_lane * plan.width if vector in variables else whole + by_lane
@@ -234,14 +234,14 @@ class _Nest:
 def _merged(variables: Sequence[Expr], exprs: Sequence[Expr]) -> dict[Expr, int]:
     """The loops' extents, after each has taken over its outer neighbour where that changes nothing.
 
-    That is so if the two only ever appear as `outer * extent + inner`. The outer one then stays zero.
+    That is so if the two only ever appear as `outer * extent + inner`. The outer then stays zero.
     """
     sums = [terms_of(expr)[0] for expr in exprs if expr.op == "affine"]
     loops: dict[Expr, int] = {}
-    for outer, inner in itertools.pairwise([None, *variables]):
-        loops[inner] = extent = inner.high + 1
-        if outer and all(x.get(outer, 0) == extent * x.get(inner, 0) for x in sums):
-            loops[inner] *= loops.pop(outer)
+    for inner in variables:
+        outer, extent = next(reversed(loops), None), inner.high + 1
+        is_alike = outer and all(x.get(outer, 0) == extent * x.get(inner, 0) for x in sums)
+        loops[inner] = extent * (loops.popitem()[1] if is_alike else 1)
     return loops
 
 

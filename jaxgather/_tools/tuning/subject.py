@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jaxgather import _compat
 from jaxgather._backends.platforms import native_backend
 from jaxgather._backends.xla import XLA
-from jaxgather._compiler import log
 from jaxgather._compiler.accelerate import (
     Plan,
     is_concrete_mask,
@@ -25,6 +24,7 @@ from jaxgather._compiler.accelerate import (
 from jaxgather._compiler.chunks import budget, chunking
 from jaxgather._compiler.loops.generate import Generated
 from jaxgather._compiler.planner import Planner
+from jaxgather._dispatch import log
 from jaxgather._tools.tuning import results
 from jaxgather._tools.tuning.search import Choices
 from jaxgather._tracing.constructs import open_jaxpr

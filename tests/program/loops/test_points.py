@@ -112,6 +112,7 @@ def test_floats_that_cannot_count_the_points(dtype, end):
     assert (got != expected).mean() < 1e-4  # a sum in another order may round to the next integer
 
 
+@engines.generating_at_any_cost()
 def test_a_product_of_booleans():
     def fn(p, cells):
         return jnp.dot(p["table"][cells] > 0, np.array([[True, False], [True, True]])).sum((1, 2))

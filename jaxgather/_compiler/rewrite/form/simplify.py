@@ -6,14 +6,13 @@ None gains by itself. Each is undone unless a later rule removes the need for th
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 
 from jaxgather._backends import determinism, places
 from jaxgather._compat import ops
@@ -26,13 +25,12 @@ from jaxgather._compiler.rewrite.form.lift import Factor, Form, Values
 from jaxgather._compiler.rewrite.hoisting import tables
 from jaxgather._compiler.rewrite.hoisting.tables import Tables
 from jaxgather._core import primitives
-from jaxgather._core.access import Axis, Shape
+from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
-from jaxgather._core.inputs import Role, with_roles
+from jaxgather._core.inputs import with_roles
 from jaxgather._core.reducers import SUM
 from jaxgather._tracing.sites import (
     Atom,
-    Site,
     described_as_site,
     is_fusable_scatter,
     site_of,
@@ -101,7 +99,7 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             resizes = {link: lambda _, size=size: size}
             results += bind_resized(each, primitives.varying_alike(operands), resizes)
         if link.results[0] is None:
-            return places.computed_once(functools.reduce(lax.add, results)).astype(dtype)
+            return functools.reduce(lax.add, results).astype(dtype)
         return lax.concatenate(results, link.results[0])
 
     dead = {ops.dot_general: [], ops.reduce_sum: eqn.invars}.get(op, [made])
@@ -121,11 +119,11 @@ def _part(
     return jnp.broadcast_to(array, sizes)
 
 
-def _addends(draft: Tables, atom: Atom, *additions: Primitive) -> list[Atom]:
+def _addends(draft: Tables, atom: Atom) -> list[Atom]:
     """The terms of the sum `atom`. A difference is kept as one term."""
     found, waiting = list[Atom](), [atom]
     while waiting:
-        eqn = draft.maker(atom := waiting.pop(), *additions)
+        eqn = draft.maker(atom := waiting.pop(), ops.add, ops.add_any)
         shapes = {type_of(x).shape for x in eqn.invars} if eqn else set()
         has_room = len(found) + len(waiting) < MOST_ADDENDS
         if eqn and len(shapes) == 1 and has_room and not lift.is_difference(draft, eqn):
@@ -142,7 +140,7 @@ def split_scores(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
     cast, axes = draft.maker(eqn.invars[0], ops.convert_element_type), eqn.params["axes"]
     dtype = type_of(eqn.outvars[0]).dtype
     summed = (cast if cast and lift.keeps_precision(cast) else eqn).invars[0]
-    terms = _addends(draft, summed, ops.add, ops.add_any)
+    terms = _addends(draft, summed)
 
     def is_product(atom: Atom) -> bool:
         """A product is rounded already, so adding such terms before the sum is no more exact."""
@@ -160,34 +158,6 @@ def split_scores(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
         return functools.reduce(lax.add, (lax.reduce_sum(x.astype(dtype), axes) for x in arrays))
 
     return draft.rewrite(eqn, apart, terms, must_become_dead=terms)
-
-
-def split_cotangents(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
-    """Scatters each term of a sum of cotangents by itself. Rows get one term from each reader."""
-    site = site_of(eqn)
-    if site is None or not lift.is_plain(site, "scatter_add") or site.job.notes.may_round_early:
-        return None
-    terms, rest = (
-        _addends(draft, site.inputs["dense"], ops.add_any),
-        site.inputs.replace(dense=None),
-    )
-    # The terms that no job can fuse are still added up before they are scattered.
-    stored = [term for term in terms if not lift.is_product_of_lookups(draft, term)]
-    fused = [term for term in terms if not any(term is other for other in stored)]
-    if len(terms) < 2 or not fused:
-        return None
-
-    def apart(values: Values) -> jax.Array:
-        inputs, parts = values.inputs(site), [values[term] for term in fused]
-        if stored:
-            parts.append(functools.reduce(lax.add, (values[term] for term in stored)))
-        for dense in parts:
-            inputs = inputs.replace(base=primitives.bind(site.job, inputs.replace(dense=dense)))
-        return inputs["base"]
-
-    return lift.rewrite_with(
-        draft, eqn, apart, [*rest.flat, *terms], must_become_dead=[site.inputs["dense"], *fused]
-    )
 
 
 def regroup(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
@@ -225,66 +195,3 @@ def _regrouped(draft: Tables, form: Form, groups: Sequence[Sequence[Factor]]) ->
     *_, last = (new for new in rewrite.eqns if new.primitive is ops.reduce_sum or site_of(new))
     terms = last.invars[0] if (added := site_of(last)) is None else added.inputs["dense"]
     return rewrite._replace(must_become_dead=[terms])
-
-
-def gather_in_shape(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    """Folds the reshape of `t[i].reshape(...)` into the indices (as bags) and table (as heads)."""
-    site = site_of(graph.maker(eqn.invars[0])) if _is_reshape(eqn) else None
-    if site is None or not site.job.only_copies:
-        return None
-    return _in_shape(graph, eqn, site, type_of(eqn.outvars[0]).shape, None)
-
-
-def scatter_in_shape(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    site = site_of(eqn)
-    if site is None or site.job.output != "table":
-        return None
-    reshape = graph.maker(site.inputs["dense"])
-    if reshape is None or not _is_reshape(reshape):
-        return None
-    return _in_shape(graph, eqn, site, type_of(reshape.invars[0]).shape, reshape.invars[0])
-
-
-def _is_reshape(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is ops.reshape and eqn.params["dimensions"] is None
-
-
-def _in_shape(
-    draft: Graph, eqn: JaxprEqn, site: Site, shape: Shape, updates: Atom | None
-) -> Rewrite | None:
-    """`site` with a dense array of this shape, if that does not mix slots with rows."""
-    access = site.job.access
-    if not site.can_rewrite or access.summed or len(access.batch_shape) != 1:
-        return None
-    (first, *row), table = access.axes, access.table_shape
-    splits = [k for k in range(1, len(shape) + 1) if math.prod(shape[:k]) == first.extent]
-    if first.batch is None or first.table is not None or not splits:
-        return None
-    if [n for n in shape if n != 1] == [n for n in access.shape_of("dense") if n != 1]:
-        return None  # only axes of size 1 differ, and the other rules see through that
-    batch, new_row = shape[: splits[0]], shape[splits[0] :]
-    if new_row != tuple(axis.extent for axis in row):
-        if not access.has_whole_rows:
-            return None
-        start = len(table) - len(row)
-        table = (*table[:start], *new_row)
-        row = [Axis(n, a, None) for a, n in enumerate(table)][start:]
-    axes = [*(Axis(n, None, b) for b, n in enumerate(batch)), *row]
-    job = site.job.with_access(access.with_axes(axes, access.indexed, table))
-    inputs = site.inputs.replace(dense=updates)
-
-    def in_shape(role: Role, array: jax.Array) -> jax.Array:
-        if role in ("indices", "mask"):
-            slots = batch if len(array) > 1 else [1] * len(batch)
-            return array.reshape(*slots, *array.shape[1:])
-        return array if role == "dense" else array.reshape(table)
-
-    def reshaped(*args: jax.Array) -> jax.Array:
-        arrays = with_roles(inputs.roles, map(in_shape, inputs.roles, args))
-        result = primitives.bind(job.with_fused("a reshape"), arrays)
-        return result.reshape(type_of(eqn.outvars[0]).shape)
-
-    dead = eqn.outvars if updates is None else [updates]
-    return draft.rewrite(
-        eqn.replace(source_info=site.source), reshaped, inputs.flat, must_become_dead=dead
-    )

@@ -19,7 +19,7 @@ from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.totals import Sum, Term
 from jaxgather._tracing import constructs, inlining
 from jaxgather._tracing.binding import run_program
-from jaxgather._tracing.constructs import open_jaxpr
+from jaxgather._tracing.constructs import open_jaxpr, scan_like
 from jaxgather._tracing.sites import Atom, as_site, type_of
 
 _STEPS = "the steps of a scan"
@@ -65,8 +65,7 @@ def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             None if c in stacked else widened(x, sum_dtype(x.dtype)) if c in totals else x
             for c, x in enumerate(first)
         ]
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        last, (ys, updates) = lax.scan(step, start, args[first_x:], **options)
+        last, (ys, updates) = scan_like(eqn, step, start, args[first_x:])
         # Copy, since JAX may return a loop's input as it is, and a rewrite must define each result.
         outputs = [x if c in totals else lax.copy_p.bind(x) for c, x in enumerate([*last, *ys])]
         for c, parts in totals.items():

@@ -1,4 +1,4 @@
-"""Scalars and short rows at computed places, under `accelerate`, in 32 and in 64 bits."""
+"""Work around lookups and scatters at computed places, under `accelerate`, in 32 and 64 bits."""
 
 import dataclasses
 import itertools
@@ -65,6 +65,25 @@ def _sparse_product(rows: int) -> Workload:
     return accelerated("sorted COO times a vector", inputs, product)
 
 
+def _back_projection(sinogram: Any, angles: Any) -> Any:
+    """A sum over the leading axis, of two lookups for each view and pixel."""
+    across, view = jnp.arange(256) - 128, jnp.arange(len(angles))[:, None, None]
+    place = 180 + 0.7 * (jnp.cos(angles)[view] * across[:, None] + jnp.sin(angles)[view] * across)
+    cell = jnp.floor(place).astype(int)
+    left, right = sinogram[view, cell], sinogram[view, cell + 1]
+    return (left + (right - left) * (place - cell)).sum(0)
+
+
+def _polarised(maps: Any, pixels: Any, weights: Any, angles: Any) -> Any:
+    """The points lie on the last axis."""
+    intensity, q, u = (maps[:, pixels] * weights).sum(1)
+    return intensity + q * jnp.cos(angles) + u * jnp.sin(angles)
+
+
+def _depth_buffer(points: Any) -> Any:
+    return jnp.ones((512, 512)).at[*(points[:, :2] * 512).astype(int).T].min(points[:, 2])
+
+
 def _floats(*shape: int) -> jax.Array:
     """In [0, 1), and of 64 bits if those are on."""
     return (values(shape).astype(float) + values(shape) / 256 + 2) % 1
@@ -88,4 +107,31 @@ def workloads(s: int) -> list[Workload]:
         _assembly(85_000 * s),
         _sparse_product(200_000 * s),
     ]
-    return [*usual, *(dataclasses.replace(x, name=f"{x.name}, 64-bit", x64=True) for x in usual)]
+    others = [
+        accelerated(
+            "back projection",
+            lambda: (_floats(180 * s, 363), 3 * _floats(180 * s)),
+            _back_projection,
+        ),
+        accelerated(
+            "polarised maps, gradient",
+            lambda: (
+                _floats(3, 800_000),
+                ids(800_000, (4, 500_000 * s)),
+                _floats(4, 500_000 * s),
+                _floats(500_000 * s),
+            ),
+            gradient_of(_polarised),
+        ),
+        accelerated("depth buffer", lambda: (_floats(2_000_000 * s, 3),), _depth_buffer),
+        accelerated(
+            "histogram",
+            lambda: (_floats(2_000_000 * s),),
+            lambda x: jnp.histogram(x, 64, (0, 1))[0],
+        ),
+    ]
+    return [
+        *usual,
+        *others,
+        *(dataclasses.replace(x, name=f"{x.name}, 64-bit", x64=True) for x in usual),
+    ]

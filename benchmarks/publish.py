@@ -16,6 +16,9 @@ BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 # By the name of the file.
 RUNS = {
+    "programs": "Whole programs",
+    "programs-warm": "Whole programs, warm",
+    "programs-newest": "Whole programs, newest JAX",
     "cpu": "CPU",
     "cpu-warm": "CPU, warm",
     "cpu-newest": "CPU, newest JAX",
@@ -26,7 +29,7 @@ RUNS = {
 }
 PROGRAMS = {
     "libraries": "public libraries under `accelerate`",
-    "points": "scalars and short rows",
+    "points": "lookups and scatters at computed places",
     "chunks": "any work on each edge",
     "models": "training code that the kernels were made for",
     "sweep-programs": "random programs",
@@ -68,9 +71,14 @@ def read() -> Published:
     return {name: runs.read(ROOT / "benchmarks/published" / f"{name}.json") for name in RUNS}
 
 
+def _groups(published: Published, run: str) -> dict[str, list[runs.Row]]:
+    """A CPU's groups of whole programs change most often, and so have runs of their own."""
+    return published[run]["groups"] | published[run.replace("cpu", "programs")]["groups"]
+
+
 def _summaries(published: Published, title: str, groups: Mapping[str, str]) -> str:
     def rows(run: str, group: str) -> Sequence[runs.Row]:
-        return published[run]["groups"].get(group, [])
+        return _groups(published, run).get(group, [])
 
     columns = {
         heading: [report.summary(rows(run, group), peer) for group in groups]
@@ -86,7 +94,8 @@ def _headline(published: Published) -> str:
         rows = published[run]["groups"]["libraries"]
         return {row["name"]: f"{report.speedup(row, 'jax'):.1f}x" for row in rows}
 
-    cpu, columns = published["cpu"], [speedups(run) for run in ("cpu", "cpu-warm", "cpu-newest")]
+    names = "programs", "programs-warm", "programs-newest"
+    cpu, columns = published["programs"], list(map(speedups, names))
     lines = [
         [
             row["name"],
@@ -96,14 +105,14 @@ def _headline(published: Published) -> str:
         ]
         for row in cpu["groups"]["libraries"]
     ]
-    oldest, newest = (f"JAX {published[run]['versions']['jax']}" for run in ("cpu", "cpu-newest"))
+    oldest, newest = (f"JAX {published[run]['versions']['jax']}" for run in names[::2])
     header = ["on a CPU", "plain JAX, ms", "speed-up", "warm", f"on {newest}", "memory, MiB"]
     caption = f"The CPU is {cpu['hardware']}. The other columns are of {oldest}."
     return f"{report.markdown(header, lines)}\n\n{caption}"
 
 
 def _example(published: Published) -> str:
-    row = published["cpu"]["groups"]["libraries"][0]
+    row = published["programs"]["groups"]["libraries"][0]
     after, before = (f"{row['seconds'][who] * 1e3:.0f} ms" for who in ("ours", "jax"))
     small, large = (f"{size / 2**20:.0f} MiB" for size in row["temporary_bytes"])
     return (
@@ -151,8 +160,9 @@ def _blocks(published: Published) -> dict[str, str]:
         "calls": _summaries(published, "single calls", CALLS | MORE_CALLS),
         "deep": _deep(published),
         "h100": _compiled(published),
-        "machines": f"The CPU is {cpu['hardware']}, and the GPU is one {gpu['hardware']}. The "
-        f"GPU's figures are of commit {gpu['commit']}.",
+        "machines": f"The first three groups ran on {published['programs']['hardware']}, and the "
+        f"others on {cpu['hardware']}. "
+        f"The GPU is one {gpu['hardware']}, and its figures are of commit {gpu['commit']}.",
         "last on a gpu": f"**The last commit that ran on a GPU is {gpu['commit']}, on one "
         f"{gpu['hardware']}.** It predates most of `accelerate` and of the CUDA code.",
         "runs": "\n".join(
@@ -161,7 +171,7 @@ def _blocks(published: Published) -> dict[str, str]:
         ),
         "workloads": "\n\n".join(
             f"## {RUNS[name]}\n\n{report.tables(published[name])}"
-            for name in ("cpu", "cpu-sharded", "gpu")
+            for name in ("programs", "cpu", "cpu-sharded", "gpu")
         ),
     }
 
@@ -173,12 +183,12 @@ def updated(page: str, published: Published) -> str:
 
 def _chart(published: Published) -> None:
     def panel(run: str, groups: Mapping[str, str]) -> dict[str, Sequence[runs.Row]]:
-        found = published[run]["groups"]
+        found = _groups(published, run)
         return {name.replace("`", ""): found[g] for g, name in groups.items() if g in found}
 
     panels = {
-        f"Whole programs: {published['cpu']['hardware']}": panel("cpu", PROGRAMS),
-        "Single calls on that CPU": panel("cpu", CALLS),
+        "Whole programs on a CPU": panel("cpu", PROGRAMS),
+        "Single calls on a CPU": panel("cpu", CALLS),
         published["gpu"]["hardware"]: panel("gpu", PROGRAMS | CALLS),
     }
     report.chart(panels, ROOT / "docs/speed.png")

@@ -53,12 +53,20 @@ class Program:
         return jnp.clip(x, -3, 3)
 
     def indices(self, shape, size, like=None):
-        kind = self.draw.choice(["stored", "stored", "counted", "computed"])
+        kind = self.draw.choice(["stored", "stored", "counted", "counted", "computed", "mixed"])
+        kind = "stored" if kind == "mixed" and max(shape[-1:], default=9) > 4 else kind
         if kind == "counted" and shape:
-            axis = self.draw.randrange(len(shape))
-            return lax.broadcasted_iota("int32", shape, axis) + self.draw.randint(-1, 1)
+            # Each axis steps by nothing, by a little, or by all that the later axes span.
+            spans = [math.prod(shape[d + 1 :]) for d in range(len(shape))]
+            steps = [self.draw.choice([0, 0, 1, -1, 3, span, span]) for span in spans]
+            counts = (lax.broadcasted_iota("int32", shape, d) * n for d, n in enumerate(steps))
+            return sum(counts) + self.draw.randint(-1, 1)
         values = self.rng.integers(-1, size + 1, shape)
         values = np.where(self.rng.random(shape) < 0.05, self.rng.choice(WILD, shape), values)
+        if kind == "mixed" and shape:
+            return jnp.stack(
+                [self.indices(shape[:-1], size).astype("int32") for _ in range(shape[-1])], -1
+            )
         stored = self.argument(values.astype(self.draw.choice(["int32"] * 4 + ["uint32", "int16"])))
         if kind == "computed" and like is not None and list(like.shape) == shape:
             return stored.astype("int32") + jnp.real(like).astype("int32")
@@ -113,7 +121,7 @@ class Program:
         for role in ["inserted"] * draw.randint(1, 2) + ["paired"] * (
             bool(batch) * draw.randint(0, 1)
         ):
-            extent = batch[0] if role == "paired" else draw.choice(EXTENTS[:12])
+            extent = batch[0] if role == "paired" else draw.choice([*EXTENTS[:12], 900])
             roles.insert(draw.randint(0, len(roles)), (role, extent))
         having = lambda name: tuple(a for a, (role, _) in enumerate(roles) if role == name)  # noqa: E731
         indexed = (*having("inserted"), *having("window")[: draw.randint(0, 1)])

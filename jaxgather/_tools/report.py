@@ -57,13 +57,13 @@ def lookups_of(region: Generated) -> list[tuple[str, str]]:
 
 
 def describe_generated(region: Generated) -> str:
-    scratch = max(sum(buffer.bytes for buffer in call.scratch) for call in region.calls)
+    scratch = max(sum(call.compiled.scratch) for call in region.calls)
     lines = [f"{name} at {line}" for name, line in lookups_of(region)]
     for call in region.calls:
-        main = max((nest.schedule for nest in call.nests), key=lambda schedule: schedule.time)
+        main = call.compiled.main
         loops = (f"{n}{f' by {main.width}' * (x is main.vector)}" for x, n in main.loops.items())
         lines.append(f"loops:  {' x '.join(loops) or 'none'}, in {counted(main.tasks, 'task')}")
-        lines.append(f"stores: {', '.join(typed(type_of(var)) for var in call.results.values())}")
+        lines.append(f"stores: {', '.join(typed(type_of(var)) for var in call.results)}")
     lines += [f"ends:   {end}" for end in _ends(region)]
     heading = f"generated loops, with {size(scratch)} of scratch" if scratch else "generated loops"
     return "\n   ".join([heading, *lines])

@@ -13,6 +13,7 @@ from jax.ops import segment_max, segment_sum
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
+from jaxgather._compiler.chunks import chunking
 from jaxgather._dispatch import log
 from tests import edge_work, programs
 from tests.edge_work import ALL, BOUNDED, messages
@@ -324,7 +325,7 @@ def test_an_eager_call_runs_in_chunks_and_compiles_once():
     fn = with_gradients(ALL["gates"])
     with log.recorded() as seen:
         results = [jg.accelerate(fn, chunk_bytes=123_456)(*ARGS) for _ in range(3)]
-    assert len(seen) == 1
+    assert sum(isinstance(entry, chunking.Chunked) for entry in seen) == 1
     assert_close(results[-1], plain("gates", "grad inside")(*ARGS))
     assert_close(with_gradients(chunked(ALL["gates"]))(*ARGS), results[0])
 

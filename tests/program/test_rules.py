@@ -135,31 +135,6 @@ def test_a_row_that_is_spread_over_a_bag_is_stored_once(spread, dense):
     assert site.types.dense.shape == dense
 
 
-def test_a_reshape_of_the_rows_becomes_one_of_the_indices():
-    def bags_of(t, i, w):
-        return take(t, i.ravel()).reshape(3, 5, 4).sum(1)
-
-    def spread(t, i, w):
-        return zeros_plus(i.ravel(), (t[:3, None] * w[..., None]).reshape(15, 4))
-
-    for rules, fn in (
-        ([simplify.gather_in_shape, select], bags_of),
-        ([simplify.scatter_in_shape, select], spread),
-    ):
-        assert [site.job.access.bag_size for site in checked_sites(rules, fn)] == [5]
-
-
-def test_a_reshape_into_heads_becomes_one_of_the_table():
-    def split(t, i, w):
-        return zeros_plus(
-            i[0], (-take(t, i[2]).reshape(5, 2, 2) * w[:2].T[..., None]).reshape(5, 4)
-        )
-
-    rules = [simplify.gather_in_shape, simplify.scatter_in_shape, select]
-    (site,) = checked_sites(rules, split)
-    assert (site.job.access.segments.head_rank, site.types.dense.shape) == (1, (7, 2, 2))
-
-
 @pytest.fixture
 def hoisting():
     with engines.hoisting_at_any_size():
@@ -203,11 +178,6 @@ SIMPLIFIED = {
         jnp.concatenate([t[i], t[i[::-1]]], -1) @ jnp.tile(t[0], 2)
     ),
     simplify.split_scores: lambda t, i, w: (t[i] * t[0] + t[i[::-1]] * t[1]).sum(-1),
-    simplify.split_cotangents: lambda t, i, w: jax.grad(
-        lambda t: (
-            ((rows := t[i]).sum(1) * w[:, :4]).sum() + (rows.sum(0) * w.T[:, :1] * t[:5]).sum()
-        )
-    )(t),
     simplify.regroup: lambda t, i, w: (t[i] * t[i[::-1]] * t[0]).sum(-1),
     matches.share_as_factor: lambda t, i, w: jax.grad(
         lambda t: (jax.ops.segment_max(t[i.ravel()], i.ravel()[::-1], 7) * t).sum()

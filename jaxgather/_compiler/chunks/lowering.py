@@ -1,7 +1,6 @@
 """Lowers the primitive: as loops where the platform's budget says so, and otherwise as its body."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -79,6 +78,5 @@ def _with_loops(
     """Returns `eqns` itself if no generated loop gains."""
     needed = live(eqns, results)
     reserved = chunking.beyond_loops(needed, results, budget)
-    most_bytes = budget.chunk_bytes if budget.bounds_memory else math.inf
-    changed = generate.with_loops(needed, results, constants, reserved, most_bytes)
+    changed = generate.with_loops(needed, results, constants, reserved, budget.most_bytes)
     return eqns if changed is needed else changed

@@ -15,8 +15,7 @@ from jaxgather._compiler.chunks.schedule import Loop
 from jaxgather._compiler.chunks.slotwise import Slotwise
 from jaxgather._compiler.cost import Lifetimes, bytes_of, is_free, miss_time_of, time_of
 from jaxgather._compiler.graph import is_plain_array
-from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
-from jaxgather._compiler.loops.regions import SHORT
+from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS, SHORT
 from jaxgather._tracing.sites import site_of, type_of
 
 STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`

@@ -70,7 +70,7 @@ def cast(x: Expr, dtype: np.dtype) -> Expr:
     if sum_dtype(source) != source:
         return cast(_widened(x), dtype)
     if sum_dtype(dtype) != dtype:
-        if source == FLOAT64 and dtype == FLOAT16:
+        if (source, dtype) == (FLOAT64, FLOAT16) and x.op != "constant":
             raise UnsupportedError("processors cannot round float64 to float16 in one step")
         return _narrowed(cast(x, FLOAT32), dtype)
     if dtype == BOOL:

@@ -1,6 +1,5 @@
 """Replaces each region that gains by calls of its generated loops."""
 
-import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,27 +7,20 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends import llvm
-from jaxgather._backends.cpu_costs import CpuCosts
-from jaxgather._compat import ShapedArray
-from jaxgather._compiler import cost
-from jaxgather._compiler.flow import GENERATED, is_view
-from jaxgather._compiler.graph import Graph, in_dependency_order, renamed
-from jaxgather._compiler.loops import emit
+from jaxgather._compiler.graph import Graph, in_dependency_order
+from jaxgather._compiler.loops.calls import Call, call_for
 from jaxgather._compiler.loops.expressions import UnsupportedError
+from jaxgather._compiler.loops.judge import Judge
 from jaxgather._compiler.loops.lookups import (
     any_site,
-    gather_of,
-    has_short_rows,
     is_search,
     parts_of,
 )
-from jaxgather._compiler.loops.nests import Call, call_for
-from jaxgather._compiler.loops.regions import Finder, Region, accumulates, variables, why_not
+from jaxgather._compiler.loops.regions import Finder, Region, why_not
 from jaxgather._compiler.loops.schedule import Room
 from jaxgather._compiler.loops.stages import Stages
-from jaxgather._compiler.primitives import Trait, has
 from jaxgather._dispatch import log
-from jaxgather._tracing.sites import Atom, type_of
+from jaxgather._tracing.sites import Atom
 
 
 class Generated(NamedTuple):
@@ -91,14 +83,17 @@ def with_loops(
 ) -> list[JaxprEqn]:
     """`eqns` with loops for the regions that gain, or `eqns` itself if none does.
 
-    The loops of a region may add at most `most_bytes` to what XLA would store.
+    The loops of a region may store at most `most_bytes`, besides its tables and the results.
     """
     processor = llvm.processor()
     regions = Regions(eqns, results, processor.functions, reserved)
     if not regions.all:
         return eqns
-    stages, room = Stages(regions.graph, regions.all), Room(processor.vector_bytes, most_bytes)
-    judge = _Judge(eqns, results, most_bytes)
+    stages, room = (
+        Stages(regions.graph, regions.all, most_bytes),
+        Room(processor.vector_bytes, most_bytes),
+    )
+    judge = Judge(eqns, results, most_bytes)
     long_sums = {
         key for key, eqn in regions.origins.items() if (x := any_site(eqn)) and x.job.may_sum_long
     }
@@ -116,7 +111,11 @@ def with_loops(
         else:
             why_none = ""
             changed.update(map(id, originals))
-            calls += _equations(made, region, processor)
+            # A value that only passes between the calls gets a new name, as XLA may compute it too.
+            passed = {var for call in made for var in call.results} - {*region.outputs}
+            names = {var: Var(var.aval) for var in passed}
+            like = next(filter(any_site, region.eqns), region.eqns[-1])
+            calls += [call.equation(like, names) for call in made]
         lookups = [eqn for eqn in originals if any_site(eqn) or is_search(eqn)]
         log.announce(Generated(lookups, made, why_none, regions.obstacles(region)))
     if not calls:
@@ -125,109 +124,3 @@ def with_loops(
     return in_dependency_order(
         [*(x for x in eqns if id(x) not in changed), *parts], calls, results, eqns
     )
-
-
-class _Judge:
-    """Holds a region's loops against what XLA and the kernels would take."""
-
-    def __init__(self, eqns: list[JaxprEqn], results: Sequence[Atom], most_bytes: float) -> None:
-        self._graph, self._most_bytes = Graph(eqns, results), most_bytes
-        self._returned = set(variables(results))
-        self._lifetimes = cost.Lifetimes(eqns, CpuCosts.stores_for, self._returned)
-
-    def _time_without(self, eqns: list[JaxprEqn]) -> float:
-        bases = {id(site.inputs.base) for site in map(any_site, eqns) if site}  # reused in place
-        made = (var for eqn in eqns for var in eqn.outvars if id(var) not in bases)
-        stored, shares, time = self._lifetimes.memory(made).total, dict[Var, float](), 0.0
-        for eqn in reversed(eqns):
-            share = max(map(functools.partial(self._share_computed, shares), eqn.outvars))
-            shares.update(dict.fromkeys(eqn.outvars, share))
-            own = cost.least_time_of(eqn) + cost.lost_time_of(eqn)
-            if gather_of(eqn) and not self._is_stored(eqn.outvars[0]):
-                own += cost.FUSED_GATHER_TIME * cost.bytes_of(eqn.outvars[0])
-            time += share * own
-        return time + cost.STORING_TIME * stored
-
-    def _share_computed(self, shares: Mapping[Var, float], var: Var) -> float:
-        """XLA computes only the part of a fused value that is read."""
-        total = float(self._lifetimes.is_stored(var))
-        for reader in self._graph.readers(var):
-            parts = [x for x in reader.outvars if self._graph.readers(x)] if reader else []
-            share = max((shares.get(x, 1) for x in parts), default=1)
-            is_slice = reader is not None and has(reader, Trait.SLICES)
-            total += share * (
-                sum(map(cost.bytes_of, parts)) / cost.bytes_of(var) if is_slice else 1
-            )
-        return min(total, 1)
-
-    def check_region(self, eqns: list[JaxprEqn], region: Region) -> None:
-        """Refuses early where even the best loops could not gain."""
-        # XLA moves long rows well, and may fuse or merge what it would have to store for a loop.
-        sizes = [
-            x.job.access.gathered_size for x in map(any_site, eqns) if x and not has_short_rows(x)
-        ]
-        rows = (
-            x
-            for x in region.outputs
-            if not any(x is y.outvars[0] and accumulates(y) for y in region.eqns)
-        )
-        if sizes and any(2 * type_of(x).size > max(sizes) for x in rows):
-            raise UnsupportedError("it would store a long row for each slot")
-        least = sum(map(cost.least_time_of, eqns))
-        least += cost.STORING_TIME * sum(map(cost.bytes_of, region.outputs))
-        if cost.LEAST_GAIN * least > self._time_without(eqns):
-            raise UnsupportedError("a loop would avoid too little work")
-
-    def check_calls(self, eqns: list[JaxprEqn], region: Region, calls: list[Call]) -> None:
-        made = {var for call in calls for var in call.results.values()}
-        forced = {
-            var
-            for call in calls
-            for var in variables(list(call.inputs.values()))
-            if var not in made and not self._is_stored(var)
-        }
-        scratch = max(sum(x.bytes for x in call.scratch) for call in calls)
-        added = sum(cost.bytes_of(x) for x in forced | made if not self._is_stored(x)) + scratch
-        if added > self._most_bytes:
-            raise UnsupportedError("its loops would take more memory, and chunk_bytes was given")
-        time = sum(call.time for call in calls)
-        time += cost.CALL_TIME * (len(calls) + 1) + cost.STORING_TIME * sum(
-            map(cost.bytes_of, forced | made)
-        )
-        if cost.LEAST_GAIN * time > self._time_without(eqns):
-            raise UnsupportedError("XLA and the kernels should be about as fast")
-
-    def _is_stored(self, var: Var) -> bool:
-        while (eqn := self._graph.maker(var)) and is_view(eqn) and variables(eqn.invars):
-            (var,) = variables(eqn.invars)
-        return eqn is None or self._lifetimes.is_stored(var)
-
-
-def _equations(calls: list[Call], region: Region, processor: llvm.Processor) -> list[JaxprEqn]:
-    """A value that only passes between the calls gets a new variable, as XLA may compute it too."""
-    names = {
-        var: Var(var.aval)
-        for call in calls
-        for var in call.results.values()
-        if var not in region.outputs
-    }
-    like, eqns = next(filter(any_site, region.eqns), region.eqns[-1]), []
-    for call in calls:
-        inputs, buffers = list(call.inputs), [*call.inputs, *call.results, *call.scratch]
-        results = [names.get(var, var) for var in call.results.values()]
-        results += [Var(ShapedArray((x.bytes,), np.uint8)) for x in call.scratch]
-        params = {
-            "code": llvm.Code(
-                emit.module(call.nests, buffers, processor),
-                tuple(nest.schedule.tasks for nest in call.nests),
-                tuple(buffer.bytes for buffer in buffers),
-                tuple(
-                    (inputs.index(call.in_place[x]), n)
-                    for n, x in enumerate(call.results)
-                    if x in call.in_place
-                ),
-            ),
-            "types": tuple(var.aval for var in results),
-        }
-        eqns.append(like.replace(renamed(names, call.inputs.values()), results, GENERATED, params))
-    return eqns

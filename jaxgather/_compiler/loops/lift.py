@@ -275,7 +275,10 @@ def _joined(eqn: JaxprEqn, index: Index) -> Rule:
 def _padded(eqn: JaxprEqn, index: Index) -> Rule:
     (array, padding), places, is_inside = eqn.invars, [], TRUE
     sides = zip(index, type_of(array).shape, eqn.params["padding_config"], strict=True)
-    for place, extent, (low, _, gap) in sides:
+    for place, extent, (low, high, gap) in sides:
+        if not (low or high or gap):
+            places.append(place)
+            continue
         moved = shifted(place, -int(low))
         kept = clamped(moved, 0, (extent - 1) * (gap + 1))
         place, between = _divided(kept, int(gap) + 1)

@@ -23,7 +23,7 @@ from jaxgather._tracing.sites import Site, described_as_site, is_jax_indexing, s
 
 # With fewer slots or elements, a program must run thousands of times to repay the compilation.
 FEWEST_SLOTS, FEWEST_ELEMENTS = 256, 8192
-LONGEST_SHORT_ROW = 9  # elements; XLA and the kernels move longer rows as vectors
+SHORT = 9  # the longest row or axis that is unrolled; XLA and the kernels vectorise longer ones
 CROWDED = 8  # updates for each element, beside which a pass over the table is cheap
 MOST_UNROLLED_STEPS = 32  # of a `scan`: enough for a binary search of any array
 
@@ -70,7 +70,7 @@ def is_large(site: Site, copies: int = 1) -> bool:
 
 
 def has_short_rows(site: Site) -> bool:
-    return site.job.access.row_length <= LONGEST_SHORT_ROW
+    return site.job.access.row_length <= SHORT
 
 
 def parts_of(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn] | None:

@@ -31,8 +31,9 @@ from jaxgather._compiler.loops.llvm_text import (
     numbers,
     repeated,
 )
+from jaxgather._compiler.loops.lookups import SHORT
 from jaxgather._compiler.loops.nests import Nest
-from jaxgather._compiler.loops.schedule import LONGEST_STRIDE, Store
+from jaxgather._compiler.loops.schedule import Store
 
 TASK = Value("%task", "i64")
 LONGEST_RUN = 16
@@ -110,8 +111,8 @@ class MemoryWriter(Writer):
     def counter(self, variable: Expr) -> Value:
         """A variable's value, in the first lane if its loop is the vector loop."""
         plan = self.plan
-        if variable is not plan.vector:  # it stays zero if another loop has taken it over
-            return TASK if variable is plan.task else self.steps.get(variable, number(0))
+        if variable is not plan.vector:
+            return TASK if variable is plan.task else self.steps[variable]
         start = self.operation("mul", self.steps[variable], number(plan.width))
         last = number(plan.loops[variable] - plan.width)
         return self.call("llvm.umin", start, last) if plan.loops[variable] % plan.width else start
@@ -173,7 +174,7 @@ class MemoryWriter(Writer):
         address, lanes = self._address(buffer, offset, constant - column)
         if isinstance(lanes, int) and lanes in (0, 1):
             value = self.read(self.moved(address, element, number(column)), element, lanes * width)
-        elif isinstance(lanes, int) and 0 < lanes <= max(LONGEST_STRIDE, count):
+        elif isinstance(lanes, int) and 0 < lanes <= max(SHORT, count):
             block = self.read(address, element, (width - 1) * lanes + count)
             value = self.shuffle([block], range(column, column + lanes * width, lanes))
         else:
@@ -227,7 +228,9 @@ class MemoryWriter(Writer):
                 _update(self, like, self.moved(address, element, number(n)), value, mask, depth)
             return
         values = [self.splat(value, width) for value in values]
-        if lanes == count and not self.plan.in_turn:
+        # The runs that go lane by lane are stored last, so in order no other may go first.
+        must_wait = self.plan.in_turn or (self.plan.is_ordered and count < len(self._stores))
+        if lanes == count and not must_wait:
             mask = _interleaved(self, [mask] * count) if mask and mask.lanes else mask
             _update(self, like, address, _interleaved(self, values), mask, depth)
             return

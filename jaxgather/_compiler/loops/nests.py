@@ -1,15 +1,14 @@
-"""Makes a stage's call: its nests, and around them those that start and finish each total.
+"""Schedules a stage's nests, and adds those that start and finish each total.
 
 Tasks that may store to one place each get a copy of the table. The copies are combined in order.
 """
 
 import functools
 import math
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import Var
 
 from jaxgather._compiler.loops.expressions import (
     BOOL,
@@ -17,7 +16,6 @@ from jaxgather._compiler.loops.expressions import (
     ZERO,
     Buffer,
     Expr,
-    UnsupportedError,
     affine,
     binary,
     bits_as,
@@ -35,8 +33,7 @@ from jaxgather._compiler.loops.expressions import (
     shifted,
 )
 from jaxgather._compiler.loops.formulas import both, cast, ranked
-from jaxgather._compiler.loops.lift import Index, Lifter
-from jaxgather._compiler.loops.regions import MOST_UNROLLED
+from jaxgather._compiler.loops.lift import Index
 from jaxgather._compiler.loops.roots import (
     Group,
     Roots,
@@ -46,9 +43,9 @@ from jaxgather._compiler.loops.roots import (
     copied,
     over,
     stores_of,
+    with_loops_merged,
 )
 from jaxgather._compiler.loops.schedule import Room, Schedule, Store, scheduled
-from jaxgather._compiler.loops.stages import Stage
 from jaxgather._core.access import Shape
 from jaxgather._tracing.sites import Atom, type_of
 
@@ -63,43 +60,29 @@ class Nest(NamedTuple):
         return {n: store for n, store in enumerate(self.stores) if store.buffer is table}
 
 
-def call_for(
-    stage: Stage, constants: Mapping[Var, np.ndarray], long_sums: Container[int], room: Room
-) -> "Call":
-    """The faster of two calls: with the short axes of its stores unrolled, or as loops."""
-
-    def roots(most_unrolled: int) -> Roots:
-        return Roots(stage.roots, Lifter(stage.makers.get, constants), long_sums, most_unrolled)
-
-    try:
-        options = [roots(MOST_UNROLLED)]
-    except UnsupportedError:  # too much code
-        options = []
-    options += [roots(1)] if all(x.has_unrolled for x in options) else []
-    return min((Call(x, room) for x in options), key=lambda call: call.time)
-
-
-class Call:
+class Nests:
     def __init__(self, roots: Roots, room: Room) -> None:
         self._lifter, self._room, self.results = roots.lifter, room, roots.results
         self.scratch: list[Buffer] = []
         self.in_place: dict[Buffer, Buffer] = {}  # for a result, the input whose memory it takes
         self._before, self._after = list[Nest](), list[Nest]()
         main = [self._scheduled(group) for group in roots.groups.values()]
-        for total in [x for x in roots.totals if not self._is_made_apart(x, main)]:
+        others = [total for total in roots.totals if not self._is_made_apart(total, main)]
+        for total in others:  # last, since a base that any nest reads cannot be written in place
             self._start_in_place(total)
-        self.nests = [
+        self.all = [
             Nest(plan, [_accumulated(plan, store) if store.op else store for store in stores])
             for plan, stores in (*self._before, *main, *self._after)
         ]
-        self.time = sum(nest.schedule.time for nest in self.nests)
-        exprs = in_order(x for nest in self.nests for store in nest.stores for x in store.exprs)
+        self.time = sum(nest.schedule.time for nest in self.all)
+        exprs = in_order(x for nest in self.all for store in nest.stores for x in store.exprs)
         used = {x.detail for x in exprs if x.op == "load"} | {*self.in_place.values()}
         self.inputs: dict[Buffer, Atom] = {
             buffer: atom for buffer, atom in self._lifter.inputs.items() if buffer in used
         }
 
     def _scheduled(self, group: Group) -> Nest:
+        group = with_loops_merged(group)
         stores = group.stores if group.is_ordered else _combined(group.stores)
         return Nest(scheduled(group.variables, stores, group.is_ordered, self._room), stores)
 
@@ -130,11 +113,11 @@ class Call:
             _encoded(total.op, identity(total.op, table.dtype)) if total.op else constant(0, dtype)
         )
         self._fill(copies, start)
-        merged = functools.partial(self._merged, total, copies, stride)
-        self._after.append(self._nest(type_of(total.root).shape, merged))
+        finished = functools.partial(self._finished, total, copies, stride)
+        self._after.append(self._nest(type_of(total.root).shape, finished))
         return True
 
-    def _merged(self, total: Total, copies: Buffer, stride: int, index: Index) -> Iterator[Store]:
+    def _finished(self, total: Total, copies: Buffer, stride: int, index: Index) -> Iterator[Store]:
         """The result is its base and all the copies, combined in order and rounded once."""
         aval = type_of(total.root)
         base = _start(total) if total.base is None else self._lifter.element(total.base, index)

@@ -28,14 +28,20 @@ from jaxgather._compiler.loops.lift import (
     element_of,
     reduction_of,
 )
-from jaxgather._compiler.loops.lookups import any_site, combiner, gather_of, is_large, scatter_of
+from jaxgather._compiler.loops.lookups import (
+    SHORT,
+    any_site,
+    combiner,
+    gather_of,
+    is_large,
+    scatter_of,
+)
 from jaxgather._compiler.primitives import Trait, has
 from jaxgather._core.dtypes import bit_width, sum_dtype
 from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import Atom, type_of
 
-SHORT = 9  # the longest axis that is unrolled
 MOST_UNROLLED = 32  # elements of one store, or terms of one sum
 # A value is small beside a lookup with this many times as many slots. If it takes arithmetic, it is
 # better computed once, by XLA. One that is this many times larger is not centred on the lookup.
@@ -91,7 +97,7 @@ def _needs(eqn: JaxprEqn) -> str | list[str]:
         return "a loop has no formula for it"
     try:
         found = in_order([_sample(eqn.replace(invars=[Var(x.aval) for x in eqn.invars]))])
-    except SplitError:
+    except SplitError:  # from a reshape or the like, which needs no function
         return []
     except UnsupportedError as error:
         return str(error)

@@ -17,13 +17,17 @@ from jaxgather._compiler.loops.expressions import (
     FLOAT32,
     FLOAT64,
     TRUE,
+    ZERO,
     Buffer,
     Expr,
     affine,
     checked,
     constant,
     flat_index,
+    in_order,
+    node,
     on_booleans,
+    terms_of,
     variable,
 )
 from jaxgather._compiler.loops.lift import (
@@ -36,8 +40,8 @@ from jaxgather._compiler.loops.lift import (
     place_of,
     reduction_of,
 )
-from jaxgather._compiler.loops.lookups import combiner, scatter_of
-from jaxgather._compiler.loops.regions import SHORT, accumulates
+from jaxgather._compiler.loops.lookups import SHORT, combiner, scatter_of
+from jaxgather._compiler.loops.regions import accumulates
 from jaxgather._compiler.loops.schedule import Store
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
@@ -97,7 +101,7 @@ def over(shape: Shape, stores: Stores, most_unrolled: int = 1, is_ordered: bool 
         made: list[Store] = []
         try:
             for steps in itertools.product(*choices):
-                index = [constant(0)] * len(shape)
+                index = [ZERO] * len(shape)
                 for step, (axis, extent) in zip(steps, factors, strict=True):
                     index[axis] = affine([(index[axis], extent), (step, 1)])
                 made += stores(tuple(index))
@@ -107,6 +111,33 @@ def over(shape: Shape, stores: Stores, most_unrolled: int = 1, is_ordered: bool 
             factors[n : n + 1] = (axis, extent // split.inner), (axis, split.inner)
         else:
             return Group(tuple(x[0] for x in choices if x[0].op == "variable"), made, is_ordered)
+
+
+def with_loops_merged(group: Group) -> Group:
+    """Makes one loop of two neighbours that only ever appear as `outer * extent + inner`."""
+    exprs = in_order(x for store in group.stores for x in store.exprs)
+    sums, loops = [terms_of(x)[0] for x in exprs if x.op == "affine"], list[list[Expr]]()
+    for outer, inner in itertools.pairwise([None, *group.variables]):
+        assert inner is not None
+        if outer and all(x.get(outer, 0) == (inner.high + 1) * x.get(inner, 0) for x in sums):
+            loops[-1].append(inner)
+        else:
+            loops.append([inner])
+    if len(loops) == len(group.variables):
+        return group
+    variables = [variable(math.prod(x.high + 1 for x in own), own[-1]) for own in loops]
+    new = dict.fromkeys(group.variables, ZERO) | {
+        own[-1]: x for own, x in zip(loops, variables, strict=True)
+    }
+    for expr in exprs:
+        if expr.op == "affine":
+            terms, offset = terms_of(expr)
+            new[expr] = affine(((new[x], n) for x, n in terms.items()), offset, expr.dtype)
+        elif expr.op != "variable":
+            args, bounds = map(new.__getitem__, expr.args), (expr.low, expr.high)
+            new[expr] = node(expr.op, expr.dtype, *args, detail=expr.detail, bounds=bounds)
+    stores = [Store(x.buffer, new[x.offset], new[x.value], new[x.mask], x.op) for x in group.stores]
+    return Group(tuple(variables), stores, group.is_ordered)
 
 
 def by_part(offset: Expr, value: Expr) -> list[tuple[Expr, Expr]]:
@@ -120,6 +151,8 @@ def stores_of(
     buffer: Buffer, offset: Expr, value: Expr, mask: Expr = TRUE, op: str | None = None
 ) -> Iterator[Store]:
     for place, part in by_part(offset, value):
+        # A long sum of 16 bits comes here as float64, which rounds to those by way of float32.
+        part = part if part.dtype == buffer.dtype else formulas.cast(part, sum_dtype(buffer.dtype))
         yield Store(buffer, checked(buffer, place), formulas.cast(part, buffer.dtype), mask, op)
 
 

@@ -19,17 +19,18 @@ from jaxgather._compiler.loops.expressions import (
     terms_of,
     variable,
 )
+from jaxgather._compiler.loops.lookups import SHORT
 
 FEWEST_LANES = 8
 WHOLE_ROW = 4  # a row of up to this many vectors is one step of its loop
 IN_FLIGHT = 7  # operations that should be ready to run at any time
+MOST_LANE_LOADS = 1024  # of a nest with several vectors at a time; more take long to compile
 MOST_PERMUTED = 4  # loops; those further out keep their order
 MOST_TASKS, MOST_COPIES = 64, 32
 # More than two copies of a table are made only while they take no more than this.
 COPIES_BYTES = 16 << 20
 LEAST_TASK_BYTES = 1024  # of a table, or tasks would write to the same cache lines
 LINE_BYTES = 64
-LONGEST_STRIDE = 9  # of elements that are loaded as one block, and then shuffled apart
 
 
 class Store(NamedTuple):
@@ -105,7 +106,7 @@ class _Nest:
     def __init__(self, variables: Sequence[Expr], stores: Sequence[Store], room: Room) -> None:
         self._room, self._stores = room, stores
         exprs = in_order(x for store in stores for x in store.exprs)
-        self.loops = _merged(variables, exprs)
+        self.loops = {x: x.high + 1 for x in variables}
         self.shared = {x: frozenset(self._shared_along(x)) for x in self.loops}
         self._accesses = collections.Counter(
             _Access(buffer, tuple(terms_of(offset)[0].items()), offset.variables, op)
@@ -121,9 +122,16 @@ class _Nest:
             self._work[expr.variables][is_by_lane] += time
         self._work[frozenset(variables)][0] += cost.OPERATION_TIME * len(stores)
         loaded = (x.dtype.itemsize for x in exprs if x.op == "load" and x.variables)
-        self._item_bytes = max((*loaded, *(4 * (x.dtype.kind == "f") for x in exprs), 1))
+        # Each lane of a lookup has a load of its own, and an offset of four bytes.
+        lookups = sum(
+            access.op == "load" and any(x.op != "variable" for x, _ in access.terms)
+            for access in self._accesses
+        )
+        has_words = lookups > 0 or any(x.dtype.kind == "f" for x in exprs)
+        self._item_bytes = max((*loaded, 4 if has_words else 1))
         self._lanes = max(room.vector_bytes // self._item_bytes, FEWEST_LANES)
-        self._interleaved = _vectors_to_interleave(exprs)
+        most = MOST_LANE_LOADS / (lookups * self._lanes) if lookups else 1
+        self._interleaved = max(min(_vectors_in_flight(exprs), most), 1)
 
     def _shared_along(self, loop: Expr) -> Iterator[Buffer]:
         """The buffers in which two steps of this loop may store to one place.
@@ -136,15 +144,12 @@ class _Nest:
             terms, constant = terms_of(store.offset)
             stride = terms.pop(loop, 0)
             period = abs(stride) * self.loops[loop] or 1
-            low = {x: n for x, n in terms.items() if n % period and not self._is_merged(x)}
+            low = {x: n for x, n in terms.items() if n % period}
             found[store.buffer].append((stride, *bounds_of(low, constant % period)))
         for buffer, each in found.items():
             strides, lows, highs = zip(*each, strict=True)
             if len(set(strides)) > 1 or max(highs) - min(lows) >= abs(strides[0]):
                 yield buffer
-
-    def _is_merged(self, term: Expr) -> bool:
-        return term.op == "variable" and term not in self.loops
 
     def vectorised(self, order: list[Expr], vector: Expr, in_turn: bool) -> Schedule:
         extent, lanes = self.loops[vector], self._lanes
@@ -172,12 +177,12 @@ class _Nest:
         looked_up = [x for x in terms if x.op != "variable"]
         stride = abs(terms.get(plan.vector, 0))
         is_scattered = any(plan.vector in x.variables for x in looked_up) or (
-            stride > (LONGEST_STRIDE if is_load else count)
+            stride > (SHORT if is_load else count)
         )
         places = plan.width if is_scattered else 1
         time = cost.OPERATION_TIME * count * (1 if is_load else 2)
         if is_scattered:
-            time *= registers * (count > 1) * min(count, LONGEST_STRIDE)  # to shuffle them
+            time *= registers * (count > 1) * min(count, SHORT)  # to shuffle them
             time += places * (cost.LANE_LOAD_TIME if is_load else cost.LANE_STORE_TIME)
         elif stride:
             time *= registers * stride
@@ -231,28 +236,12 @@ class _Nest:
         return min(most)
 
 
-def _merged(variables: Sequence[Expr], exprs: Sequence[Expr]) -> dict[Expr, int]:
-    """The loops' extents, after each has taken over its outer neighbour where that changes nothing.
-
-    That is so if the two only ever appear as `outer * extent + inner`. The outer then stays zero.
-    """
-    sums = [terms_of(expr)[0] for expr in exprs if expr.op == "affine"]
-    loops: dict[Expr, int] = {}
-    for inner in variables:
-        outer, extent = next(reversed(loops), None), inner.high + 1
-        is_alike = outer and all(x.get(outer, 0) == extent * x.get(inner, 0) for x in sums)
-        loops[inner] = extent * (loops.popitem()[1] if is_alike else 1)
-    return loops
-
-
-def _vectors_to_interleave(exprs: Sequence[Expr]) -> float:
+def _vectors_in_flight(exprs: Sequence[Expr]) -> float:
     """A lookup takes long, so work that is mostly one chain needs several vectors at a time."""
     depths: dict[Expr, int] = {}
     for expr in exprs:
         depths[expr] = bool(expr.variables) + max((depths[x] for x in expr.args), default=0)
-    looks_up = any(x.op != "variable" for y in exprs if y.op == "load" for x in y.args[0].args)
-    count = sum(map(bool, depths.values()))
-    return max(IN_FLIGHT * max(depths.values()) / count, 1) if looks_up and count else 1
+    return IN_FLIGHT * max(depths.values()) / max(sum(map(bool, depths.values())), 1)
 
 
 def _time_of(expr: Expr) -> tuple[float, bool]:

@@ -6,7 +6,7 @@ where it is used. So its stores do not read each other, and may run in any order
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -22,14 +22,16 @@ MOST_EQUATIONS = 800  # behind one value; beyond that it is stored, to bound the
 
 class Stage(NamedTuple):
     roots: list[Var]  # the values that it stores
-    makers: dict[Var, JaxprEqn]  # of those, and of all that it computes again
+    eqns: list[JaxprEqn]  # that make those, and all that it computes again
+    stored: Container[Var]  # the values that earlier stages have left in memory
 
 
 class Stages:
     """The stages of all regions. They are numbered together, so that no two wait for each other."""
 
-    def __init__(self, graph: Graph, regions: Sequence[Region]) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, regions: Sequence[Region], most_bytes: float) -> None:
+        """A value of over `most_bytes` is computed again, however long that takes."""
+        self._graph, self._most_bytes = graph, most_bytes
         self._members = {id(eqn) for region in regions for eqn in region.eqns}
         self._outputs = {var for region in regions for var in region.outputs}
         self._numbers: dict[Var, int] = {}  # the stage that computes a value
@@ -87,13 +89,21 @@ class Stages:
             readers = (x for x in self._graph.readers(var) if x and x.outvars[0] in makers)
             is_read_later = any(self._numbers[x.outvars[0]] > self._numbers[var] for x in readers)
             is_costly = is_read_later and math.fsum(times.values()) > STORING_TIME * bytes_of(var)
-            is_worth_storing = is_costly and not (is_free(eqn) or scatter_of(eqn))
-            if var in self._awaited or var in self._outputs or is_worth_storing:
+            may_store = bytes_of(var) <= self._most_bytes and not (is_free(eqn) or scatter_of(eqn))
+            if var in self._awaited or var in self._outputs or (is_costly and may_store):
                 roots[self._numbers[var]].append(var)
             else:
                 again[var] = times
-        stages = []
-        for number in sorted(roots):
-            stages.append(Stage(roots[number], makers))
-            makers = {var: eqn for var, eqn in makers.items() if var not in set(roots[number])}
+        stages, stored = [], set[Var]()
+        for _, own in sorted(roots.items()):
+            eqns, waiting = dict[int, JaxprEqn](), list(own)
+            while waiting:
+                if (maker := makers.get(var := waiting.pop())) and var not in stored:
+                    waiting += [] if id(maker) in eqns else variables(maker.invars)
+                    eqns[id(maker)] = maker
+            in_order = sorted(eqns.values(), key=self._graph.position)
+            stages.append(
+                Stage(own, in_order, {x for eqn in in_order for x in eqn.outvars} & stored)
+            )
+            stored.update(own)
         return stages

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgather as jg
 from jaxgather._backends import llvm
-from tests import engines, point_work, processes
+from tests import engines, guarded, point_work, processes
 from tests.point_work import deposit, read
 from tests.spellings import assert_close, with_gradients
 
@@ -101,6 +101,59 @@ def test_the_last_update_wins(x64, dtype):
     with engines.generating_at_any_cost():
         fn = lambda at, values: jnp.ones(120, dtype).at[at].set(values.astype(dtype))  # noqa: E731
         assert_array_equal(*both(fn, at, values))
+
+
+@pytest.mark.parametrize("how", ["add", "set"])
+def test_overlapping_frames_of_two_axes(how):
+    def fn(frames):
+        count, height, width = frames.shape
+        at = 16 * jnp.arange(count)[:, None, None] + width * jnp.arange(height)[:, None]
+        return getattr(jnp.zeros(16 * count + 120).at[at + jnp.arange(width)], how)(frames * 2)
+
+    with guarded.guard_pages():
+        assert_array_equal(*both_guarded(fn, np.float32(RNG.integers(0, 9, (2000, 10, 12)))))
+
+
+def both_guarded(fn, *args):
+    assert "generated loops" in jg.explain(jg.accelerate(fn), *args)
+    return jax.jit(jg.accelerate(fn))(*args), jax.jit(fn)(*args)
+
+
+def test_a_later_update_at_a_fixed_place_wins():
+    fn = jax.vmap(lambda table, at, new: table.at[jnp.stack([at, 0, 1])].set(new * 2))
+    args = RNG.random((8192, 2)), RNG.integers(0, 2, 8192), RNG.random((8192, 3))
+    with engines.generating_at_any_cost():
+        assert_array_equal(*both(fn, *args))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_long_sums_of_16_bits_are_rounded_once(dtype):
+    def fn(terms, at):
+        return jnp.zeros(2, dtype).at[at % 2].add(terms[at] * 2)
+
+    got, _ = both(fn, jnp.full(400_000, 1 / 128, dtype), np.arange(400_000))
+    assert_array_equal(got, jnp.full(2, 200_000 / 64, dtype))
+
+
+BOUNDED = {
+    "a later pass": lambda e, at: ((e - e.mean()) ** 2).sum(),
+    "a softmax": lambda e, at: jax.ops.segment_sum(
+        e / jax.ops.segment_sum(e, at, 500)[at], at, 500
+    ),
+    "products": lambda e, at: jax.ops.segment_sum(
+        jnp.tanh(jnp.stack([e, -e, e * e], 1) @ jnp.ones((3, 32))) @ jnp.ones((32, 3)), at, 500
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BOUNDED)
+def test_chunk_bytes_bounds_what_loops_store(name):
+    def fn(table, at, weights):
+        return BOUNDED[name](jnp.exp(jnp.sin(table[at] * weights)), at)
+
+    args = np.ones(500), *(jax.ShapeDtypeStruct((3_000_000,), x) for x in ("int32", "float32"))
+    program = jax.jit(jg.accelerate(fn, chunk_bytes=2**20)).lower(*args).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**21
 
 
 @pytest.mark.parametrize("size", [5, 100_000])

@@ -99,13 +99,25 @@ def split_blocks(draft: Tables, eqn: JaxprEqn) -> Rewrite | None:
             resizes = {link: lambda _, size=size: size}
             results += bind_resized(each, primitives.varying_alike(operands), resizes)
         if link.results[0] is None:
-            return functools.reduce(lax.add, results).astype(dtype)
+            return _stored(functools.reduce(lax.add, results)).astype(dtype)
         return lax.concatenate(results, link.results[0])
 
     dead = {ops.dot_general: [], ops.reduce_sum: eqn.invars}.get(op, [made])
     return draft.rewrite(
         eqn, by_blocks, [*(x.atom for x in sources), *join.invars], must_become_dead=dead
     )
+
+
+def _stored(array: jax.Array) -> jax.Array:
+    """The same values, which XLA:CPU then stores in place of all the blocks that they are a sum of.
+
+    No generated loop can do this work, which lies between matrix products. XLA never repeats a
+    division, so this divides by ones that it cannot recognise. JAX 0.10 would drop a barrier.
+    """
+    if not jnp.issubdtype(array.dtype, jnp.floating) or not array.ndim:
+        return array
+    steps = (lax.broadcasted_iota(array.dtype, array.shape, d) for d in range(array.ndim))
+    return array / jnp.minimum(sum(steps, 1), 1)
 
 
 def _part(

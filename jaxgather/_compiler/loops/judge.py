@@ -1,0 +1,93 @@
+"""Holds a region's loops against what XLA and the kernels would take."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxgather._backends.cpu_costs import CpuCosts
+from jaxgather._compiler import cost
+from jaxgather._compiler.cost import STORING_TIME, bytes_of
+from jaxgather._compiler.flow import is_view
+from jaxgather._compiler.graph import Graph
+from jaxgather._compiler.loops.calls import Call
+from jaxgather._compiler.loops.expressions import UnsupportedError
+from jaxgather._compiler.loops.lookups import any_site, gather_of, has_short_rows
+from jaxgather._compiler.loops.regions import Region, accumulates, variables
+from jaxgather._compiler.primitives import Trait, has
+from jaxgather._tracing.sites import Atom, type_of
+
+
+class Judge:
+    """A check raises its reason for having no loops. `eqns` are the region's before expansion."""
+
+    def __init__(
+        self, eqns: Sequence[JaxprEqn], results: Sequence[Atom], most_bytes: float
+    ) -> None:
+        self._graph, self._most_bytes = Graph(eqns, results), most_bytes
+        self._returned = set(variables(results))
+        self._lifetimes = cost.Lifetimes(eqns, CpuCosts.stores_for, self._returned)
+
+    def check_region(self, eqns: Sequence[JaxprEqn], region: Region) -> None:
+        """Refuses early where even the best loops could not gain."""
+        # XLA moves long rows well, and may fuse or merge what it would have to store for a loop.
+        sites = filter(None, map(any_site, eqns))
+        sizes = [site.job.access.gathered_size for site in sites if not has_short_rows(site)]
+        rows = {*region.outputs} - _totals(region)
+        if sizes and any(2 * type_of(var).size > max(sizes) for var in rows):
+            raise UnsupportedError("it would store a long row for each slot")
+        least = sum(map(cost.least_time_of, eqns))
+        least += STORING_TIME * sum(map(bytes_of, region.outputs))
+        if cost.LEAST_GAIN * least > self._time_without(eqns):
+            raise UnsupportedError("a loop would avoid too little work")
+
+    def check_calls(self, eqns: Sequence[JaxprEqn], region: Region, calls: Sequence[Call]) -> None:
+        made = {var for call in calls for var in call.results}
+        read = {self._source(var) for call in calls for var in variables(call.inputs)} - made
+        computed = {var for var in read if self._graph.maker(var)}
+        # Chunks would not store the values for each slot that pass into a call or out of it.
+        inputs = (site.inputs for site in map(any_site, region.eqns) if site)
+        tables = [x for own in inputs for x in (own.table, own.base) if isinstance(x, Var)]
+        whole = {*map(self._source, tables), *_totals(region), *map(self._source, self._returned)}
+        scratch = max(sum(call.compiled.scratch) for call in calls)
+        if scratch + sum(map(bytes_of, (computed | made) - whole)) > self._most_bytes:
+            raise UnsupportedError("it would take more memory than chunks")
+        forced = {var for var in computed if not self._lifetimes.is_stored(var)}
+        time = sum(call.compiled.time for call in calls) + cost.CALL_TIME * (len(calls) + 1)
+        time += STORING_TIME * sum(map(bytes_of, forced | made))
+        if cost.LEAST_GAIN * time > self._time_without(eqns):
+            raise UnsupportedError("XLA and the kernels should be about as fast")
+
+    def _time_without(self, eqns: Sequence[JaxprEqn]) -> float:
+        bases = {id(site.inputs.base) for site in map(any_site, eqns) if site}  # reused in place
+        made = (var for eqn in eqns for var in eqn.outvars if id(var) not in bases)
+        time, shares = STORING_TIME * self._lifetimes.memory(made).total, dict[Var, float]()
+        for eqn in reversed(eqns):
+            share = max(map(functools.partial(self._share_computed, shares), eqn.outvars))
+            shares.update(dict.fromkeys(eqn.outvars, share))
+            own = cost.least_time_of(eqn) + cost.lost_time_of(eqn)
+            if gather_of(eqn) and not self._lifetimes.is_stored(eqn.outvars[0]):
+                own += cost.FUSED_GATHER_TIME * bytes_of(eqn.outvars[0])
+            time += share * own
+        return time
+
+    def _share_computed(self, shares: Mapping[Var, float], var: Var) -> float:
+        """XLA computes only the part of a fused value that is read."""
+        total = float(self._lifetimes.is_stored(var))
+        for reader in self._graph.readers(var):
+            parts = [x for x in reader.outvars if self._graph.readers(x)] if reader else []
+            share = max((shares.get(x, 1) for x in parts), default=1)
+            if reader and has(reader, Trait.SLICES):
+                share *= sum(map(bytes_of, parts)) / bytes_of(var)
+            total += share
+        return min(total, 1)
+
+    def _source(self, var: Var) -> Var:
+        """The value whose buffer `var` is a view of."""
+        while (eqn := self._graph.maker(var)) and is_view(eqn) and variables(eqn.invars):
+            (var,) = variables(eqn.invars)
+        return var
+
+
+def _totals(region: Region) -> set[Var]:
+    return {eqn.outvars[0] for eqn in region.eqns if accumulates(eqn)}

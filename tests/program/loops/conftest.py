@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("llvmlite", reason="the GPU check installs no dependencies")

@@ -149,7 +149,9 @@ def lost_time_of(eqn: JaxprEqn) -> float:
         return 2 * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])
     if rows := _rows(eqn):
         site = site_of(eqn)
-        return least * (1.5 if site and site.job.output == "table" else (rows[1] < LANES) / 2)
+        if site and site.job.output == "table":  # a kernel sorts the updates of a large table
+            return least * (1.5 if rows[2] <= LARGEST_CACHED_BYTES else 2)
+        return least * (rows[1] < LANES) / 2
     last = [n for n in type_of(eqn.outvars[0]).shape if n > 1][-1:]
     is_scalar = has(eqn, Trait.SLOW) or any(n < LANES for n in last)  # it vectorises the last axis
     return least * (4 if is_scalar else 0.5)

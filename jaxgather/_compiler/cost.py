@@ -43,6 +43,7 @@ LANES = 8  # of the vectors that XLA uses
 OPERATION_TIME, DIVISION_TIME, FUNCTION_TIME = 0.5, 4, 20  # on a vector or a scalar
 LANE_LOAD_TIME, LANE_STORE_TIME = 1.2, 2.5  # for each lane that has an address of its own
 LANE_SUM_TIME = 6  # to combine the lanes of a vector
+PLACING_TIME = 12  # for a kernel to find the thread of a row that is a vector or more
 LONG_RUN = 256  # slots with one index, of which most vectors hold no other
 LOOP_TIME, RESTART_TIME = 2, 50  # to start a loop; and to start a task's part of one
 
@@ -153,7 +154,8 @@ def lost_time_of(eqn: JaxprEqn) -> float:
         if site and site.job.is_said_sorted and site.job.access.density < LONG_RUN:
             return 0  # the kernels follow the runs, which a loop's vectors would straddle
         if site and site.job.output == "table":  # a kernel sorts the updates of a large table
-            return least * (1.5 if rows[2] <= LARGEST_CACHED_BYTES else 2)
+            placing = PLACING_TIME * rows[0] * (rows[1] >= LANES)
+            return placing + least * (1.5 if rows[2] <= LARGEST_CACHED_BYTES else 2)
         return least * (rows[1] < LANES) / 2
     last = [n for n in type_of(eqn.outvars[0]).shape if n > 1][-1:]
     is_scalar = has(eqn, Trait.SLOW) or any(n < LANES for n in last)  # it vectorises the last axis

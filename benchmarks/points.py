@@ -68,7 +68,9 @@ def _sparse_product(rows: int) -> Workload:
 def _back_projection(sinogram: Any, angles: Any) -> Any:
     """A sum over the leading axis, of two lookups for each view and pixel."""
     across, view = jnp.arange(256) - 128, jnp.arange(len(angles))[:, None, None]
-    place = 180 + 0.7 * (jnp.cos(angles)[view] * across[:, None] + jnp.sin(angles)[view] * across)
+    # The places are exact, or plain JAX would take a cell and its weight from two roundings.
+    down, along = (jnp.round(45 * wave(angles)) / 64 for wave in (jnp.cos, jnp.sin))
+    place = 180 + down[view] * across[:, None] + along[view] * across
     cell = jnp.floor(place).astype(int)
     left, right = sinogram[view, cell], sinogram[view, cell + 1]
     return (left + (right - left) * (place - cell)).sum(0)

@@ -47,6 +47,7 @@ from jaxgather._tracing.sites import (
 # These rules run in one pass each, since they must know a value's readers. They are never undone,
 # since they cost nothing if XLA ends up running the sites.
 _BEFORE = (
+    libraries.open_search,
     loops.round_after_scan,
     gradients.drop_zeros,
     casts.gather_before_cast,

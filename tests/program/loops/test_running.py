@@ -20,7 +20,7 @@ import jaxgather as jg
 from jaxgather._backends import llvm
 from tests import engines, guarded, point_work, processes
 from tests.point_work import deposit, read
-from tests.spellings import assert_close, with_gradients
+from tests.spellings import USES, assert_close, with_gradients
 
 ARGS = point_work.arguments(20_011)
 RNG = np.random.default_rng(0)
@@ -67,6 +67,23 @@ def test_under_transformations(around):
     ours = around(jg.accelerate(read))
     assert engines.generated_calls(ours, *ARGS)
     assert_close(jax.jit(ours)(*ARGS), jax.jit(around(read))(*ARGS))
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_search_joins_the_loop_that_uses_it(use):
+    def fn(p, knots):
+        return jnp.interp(p["x"], knots, p["heights"])
+
+    p = {
+        "x": np.float32([np.nan, np.inf, -0.0, *RNG.normal(size=50_000)]),
+        "heights": np.float32(RNG.random(99)),
+    }
+    args = p, np.linspace(-2, 2, 99, dtype=np.float32)
+    ours, theirs = (jax.jit(USES[use](x, fn)) for x in (jg.accelerate, lambda f: f))
+    text = ours.lower(*args).as_text()
+    assert llvm.TARGET in text
+    assert "stablehlo.while" not in text
+    assert_close(ours(*args), theirs(*args))
 
 
 def test_a_donated_table_is_updated_in_place():

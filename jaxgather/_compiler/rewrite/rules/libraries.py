@@ -9,9 +9,11 @@ from jaxgather import _compat
 from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends import determinism
 from jaxgather._compat import ops
-from jaxgather._compiler.graph import Graph, Rewrite, applied, live, program_of
+from jaxgather._compiler.graph import Graph, Rewrite, applied, is_plain_array, live, program_of
+from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.notes import Checked
+from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.sites import as_site, site_of, type_of
 
 
@@ -53,6 +55,15 @@ def expand(is_for_devices: bool, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     return Rewrite(
         eqns, must_become_dead=rows, needs_kernel=follows_offsets and any(map(site_of, eqns))
     )
+
+
+def open_search(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """Expands a large `searchsorted`, so that it can join a generated loop."""
+    search = _compat.binary_search_of(eqn)
+    if search is None or not all(map(is_plain_array, types_in([eqn]))):
+        return None
+    is_large = type_of(eqn.outvars[0]).size >= FEWEST_ELEMENTS
+    return graph.rewrite(eqn, search, eqn.invars) if is_large else None
 
 
 def _is_plain_csr_product(eqn: JaxprEqn) -> bool:

@@ -32,8 +32,12 @@ def deferred(
     least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
     is_heavy = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
     may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
-    has_points = any(is_search(x) or ((site := any_site(x)) and is_large(site)) for x in nested)
-    if not ((has_points or (is_heavy and may_index)) and (span := _span(eqns, results, least))):
+    has_points = any(
+        is_search(x, copies) or ((site := any_site(x)) and is_large(site, copies)) for x in nested
+    )
+    if not (
+        (has_points or (is_heavy and may_index)) and (span := _span(eqns, results, least, copies))
+    ):
         return eqns
     ordered = eqns[span.stop :]
     needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
@@ -66,12 +70,12 @@ def _variables(atoms: Iterable[Atom]) -> set[Var]:
     return {atom for atom in atoms if isinstance(atom, Var)}
 
 
-def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float) -> range:
+def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float, copies: int) -> range:
     """From the first equation that makes or reads a large region's values to the last such one."""
     names: dict[Var, Atom] = {}
     opened = [flattened([eqn], names)[0] for eqn in eqns]
     graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
-    regions = Regions(graph.eqns, renamed(names, results))
+    regions = Regions(graph.eqns, renamed(names, results), copies=copies)
     large = {var for x in regions.all for eqn in regions.originals(x) for var in eqn.outvars}
     lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
     for region in regions_of(graph, covered=covered):

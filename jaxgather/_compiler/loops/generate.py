@@ -46,12 +46,13 @@ class Regions:
         results: Sequence[Atom],
         functions: Container[str] | None = None,
         reserved: Container[int] = (),
+        copies: int = 1,
     ) -> None:
         """The equations whose `id` is `reserved` are left out. For `functions`, see `why_not`."""
         self.origins: dict[int, JaxprEqn] = {}  # by the `id` of each equation after the expansion
         graph, expanded = Graph(eqns, results), []
         for eqn in eqns:
-            parts = None if id(eqn) in reserved else parts_of(graph, eqn)
+            parts = None if id(eqn) in reserved else parts_of(graph, eqn, copies)
             if parts is None or any(why_not(part, functions) for part in parts):
                 parts = [eqn]
             self.origins.update(dict.fromkeys(map(id, parts), eqn))
@@ -61,7 +62,7 @@ class Regions:
             return "it runs in chunks" if id(eqn) in reserved else why_not(eqn, functions)
 
         self.graph = Graph(expanded, results)
-        finder = Finder(self.graph.eqns, results, obstacle)
+        finder = Finder(self.graph.eqns, results, obstacle, copies)
         self.all, self._obstacles = finder.regions(self.origins), finder.obstacles
 
     def originals(self, region: Region) -> list[JaxprEqn]:

@@ -63,7 +63,8 @@ def combiner(scatter: JaxprEqn) -> Reducer | None:
     return reducer_of(scatter, Trait.SCATTERS) if has(scatter, Trait.SCATTERS) else SUM
 
 
-def is_large(site: Site, copies: int = 1) -> bool:
+def is_large(site: Site, copies: int) -> bool:
+    """`copies` is the batch size of any `vmap` that is still to come."""
     access = site.job.access
     has_slots = math.prod(access.batch_shape) * copies >= FEWEST_SLOTS
     return has_slots and access.gathered_size * copies >= FEWEST_ELEMENTS
@@ -73,12 +74,12 @@ def has_short_rows(site: Site) -> bool:
     return site.job.access.row_length <= SHORT
 
 
-def parts_of(graph: Graph, eqn: JaxprEqn) -> list[JaxprEqn] | None:
+def parts_of(graph: Graph, eqn: JaxprEqn, copies: int = 1) -> list[JaxprEqn] | None:
     """Simpler equations with the same results, for a fused site or a search."""
-    if is_search(eqn):
+    if is_search(eqn, copies):
         return _steps_of(eqn)
     site = any_site(eqn)
-    if site is None or not is_large(site):
+    if site is None or not is_large(site, copies):
         return None
     if _is_plain(site):
         return _parts(eqn, _with_base_added_later(eqn)) if _would_wait(graph, site) else None
@@ -134,7 +135,7 @@ def _unfused(eqn: JaxprEqn) -> Jaxpr:
     return traced_at(eqn, run, eqn.invars)
 
 
-def is_search(eqn: JaxprEqn) -> bool:
+def is_search(eqn: JaxprEqn, copies: int = 1) -> bool:
     """Whether it is a short `scan` that only passes on its carry, and has a large gather."""
     if not is_plain_scan(eqn) or eqn.params["length"] > MOST_UNROLLED_STEPS:
         return False
@@ -143,7 +144,7 @@ def is_search(eqn: JaxprEqn) -> bool:
     if carry_count(eqn) < len(eqn.outvars) or any(x.aval != y.aval for x, y in types):
         return False
     sites = list(filter(None, map(any_site, flattened(body.eqns)[0])))
-    return any(map(is_large, sites)) and all(x.job.only_copies for x in sites)
+    return any(is_large(x, copies) for x in sites) and all(x.job.only_copies for x in sites)
 
 
 def _steps_of(scan: JaxprEqn) -> list[JaxprEqn]:

@@ -151,8 +151,9 @@ class Finder:
         eqns: Sequence[JaxprEqn],
         results: Sequence[Atom],
         why_not: Callable[[JaxprEqn], str | None],
+        copies: int,
     ) -> None:
-        self._eqns, self._why_not = eqns, why_not
+        self._eqns, self._why_not, self._copies = eqns, why_not, copies
         self._members: set[int] = set()  # by the `id` of the equation
         self.obstacles: dict[int, tuple[JaxprEqn, str]] = {}  # where a region ends, and why
         self._add_readers()
@@ -172,7 +173,7 @@ class Finder:
         for eqn in self._eqns:
             size = max((sizes.get(var, 0) for var in variables(eqn.invars)), default=0)
             site = gather_of(eqn) or scatter_of(eqn)
-            if site and is_large(site):
+            if site and is_large(site, self._copies):
                 size = site.job.access.gathered_size
             elif site or not size or not eqn.outvars or not _is_near(eqn, size):
                 continue
@@ -248,8 +249,12 @@ class Finder:
             if eqn.outvars[0] in makers:
                 own = [*(x for var in variables(eqn.invars) for x in views[var]), eqn]
                 groups[leader(id(eqn))].update((id(x), x) for x in own)
+        outputs = set(self._outputs)
+        for group in groups.values():  # a total may pass from one region to another
+            read = (var for eqn in group.values() for var in variables(eqn.invars))
+            outputs.update(var for var in read if var in makers and id(makers[var]) not in group)
         found = (
-            Region(eqns, [var for eqn in eqns for var in eqn.outvars if var in self._outputs])
+            Region(eqns, [var for eqn in eqns for var in eqn.outvars if var in outputs])
             for eqns in ([*group.values()] for group in groups.values())
         )
         return [region for region in found if region.outputs]

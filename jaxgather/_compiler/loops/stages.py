@@ -81,11 +81,14 @@ class Stages:
     def of(self, region: Region) -> list[Stage]:
         makers = {var: eqn for eqn in region.eqns for var in eqn.outvars}
         roots = collections.defaultdict[int, list[Var]](list)
-        again: dict[Var, dict[int, float]] = {}  # the time of each equation that computes a value
+        again: dict[
+            Var, dict[int, float]
+        ] = {}  # for a value, the time of each equation and each load
         for var, eqn in makers.items():
             times = {id(eqn): least_time_of(eqn)}
             for operand in variables(eqn.invars):
-                times |= again.get(operand, {})
+                reading = STORING_TIME / 2 * min(bytes_of(operand), bytes_of(var))
+                times |= again.get(operand, {id(operand): reading})
             readers = (x for x in self._graph.readers(var) if x and x.outvars[0] in makers)
             is_read_later = any(self._numbers[x.outvars[0]] > self._numbers[var] for x in readers)
             is_costly = is_read_later and math.fsum(times.values()) > STORING_TIME * bytes_of(var)

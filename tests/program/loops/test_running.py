@@ -86,6 +86,26 @@ def test_a_search_joins_the_loop_that_uses_it(use):
     assert_close(ours(*args), theirs(*args))
 
 
+def test_a_vmap_makes_small_work_large():
+    p, cells = point_work.arguments(100)
+    many = jnp.stack([p["x"] + n / 100 for n in range(400)])
+    ours, theirs = (
+        jax.vmap(lambda x, f=f: f(p | {"x": x}, cells)) for f in (jg.accelerate(read), read)
+    )
+    assert engines.generated_calls(ours, many)
+    assert_close(jax.jit(ours)(many), theirs(many))
+
+
+def test_a_table_passes_from_one_region_to_the_next():
+    def fn(p, other):
+        return read(p | {"x": other, "mesh": deposit(p, None)}, None)
+
+    args = ARGS[0], ARGS[0]["x"][::-1]
+    assert jg.explain(jg.accelerate(fn), *args).count("generated loops") == 2
+    assert "scatter" not in jax.jit(jg.accelerate(fn)).lower(*args).as_text()
+    assert_close(*both(fn, *args))
+
+
 def test_a_donated_table_is_updated_in_place():
     def fn(table, at, rows):
         return table.at[at].set(rows * 2)

@@ -22,6 +22,7 @@ from jaxgather._compiler.chunks import deferral
 from jaxgather._compiler.chunks.budget import Options
 from jaxgather._compiler.flow import Boundary, Flow
 from jaxgather._compiler.graph import Graph, applied
+from jaxgather._compiler.obstacles import with_refusals
 from jaxgather._compiler.rewrite.draft import Draft, Rule
 from jaxgather._compiler.rewrite.form import indices, matches, select, simplify
 from jaxgather._compiler.rewrite.hoisting import distinct, moves, tables
@@ -176,8 +177,9 @@ class Planner:
         before, after = ((), ()) if is_bare else (_BEFORE, _AFTER)
         with x64_if_needed(types_in(original)):
             eqns = with_borders([as_site(eqn, arguments) for eqn in original])
-            draft = self.drafted(jaxpr, applied(before, eqns, results), results, boundary)
+            draft = self._drafted(jaxpr, applied(before, eqns, results), results, boundary)
             eqns = without_borders(applied(after, draft.program(), results))
+        eqns = with_refusals(eqns, results, draft.refusals)
         flow = Flow(jaxpr, eqns, results, boundary)
         eqns = with_originals([self._entered(self._noted(e, flow), flow) for e in eqns], original)
         eqns = self._deferred(jaxpr, eqns, results)
@@ -189,7 +191,7 @@ class Planner:
         options = deferral.with_least_chunks(self.options, jaxpr.eqns)
         return deferral.deferred(eqns, results, options, self.copies)
 
-    def drafted(
+    def _drafted(
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: list[Atom], boundary: Boundary
     ) -> Draft:
         """Applies `RULES` and undoes what gains nothing. `eqns` and `results` replace `jaxpr`'s."""

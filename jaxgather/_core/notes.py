@@ -52,6 +52,7 @@ class Notes:
     is_in_loop: bool = False  # it is expanded for a generated loop, which keeps long sums accurate
     was_addition: bool = False  # its base is an array that the program added to its result
     fused: tuple[str, ...] = ()  # what `accelerate` folded into the job, in the words of `explain`
+    why_unfused: str = ""  # why a gather was not fused with the reduction that reads it
     # If the sum was written as a `dot_general`, its precision. XLA then gets it back as one.
     contraction: tuple[lax.PrecisionLike] | None = None
     # Set on the gather of a max's or a min's winners, which has an index for each element: how many

@@ -14,23 +14,19 @@ from jaxgather import _compat
 from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
 from jaxgather._compat import ops
-from jaxgather._compiler.borders import with_borders
 from jaxgather._compiler.chunks import chunking
 from jaxgather._compiler.devices.branches import is_pair, nested_eqns
-from jaxgather._compiler.flow import Boundary
 from jaxgather._compiler.graph import Graph
 from jaxgather._compiler.loops.generate import Generated
-from jaxgather._compiler.planner import Planner
+from jaxgather._compiler.obstacles import obstacle
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
-from jaxgather._core.notes import STORED, Reader
 from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import log
 from jaxgather._dispatch.choice import Choice
 from jaxgather._dispatch.running import Chosen
 from jaxgather._sparse.verdicts import verdict_of
 from jaxgather._tools import report
-from jaxgather._tools.obstacles import obstacle
 from jaxgather._tracing import inlining, wording
 from jaxgather._tracing.constructs import open_jaxpr
 from jaxgather._tracing.inlining import placed_at
@@ -187,17 +183,14 @@ def _findings(
     `within` names the outermost enclosing construct that `accelerate` does not enter.
     """
     eqns, results = inlining.inlined(jaxpr)
-    graph, refusals = Graph(eqns, results), {}
-    if is_planned := any(site and site.job.notes.is_planned for site in map(site_of, eqns)):
-        # Planning the program again reproduces the reasons why rules refused it.
-        boundary = Boundary.around(jaxpr, STORED, Reader.MEMORY)
-        refusals = Planner().drafted(jaxpr, with_borders(eqns), results, boundary).refusals
+    graph = Graph(eqns, results)
+    is_planned = any(site and site.job.notes.is_planned for site in map(site_of, eqns))
     for own in eqns:
         eqn, name = own if call is None else placed_at(call, jaxpr, own), own.primitive.name
         source = functools.partial(_Call, "", source=wording.source(eqn.source_info))
         programs, is_entered = _programs_in(eqn, platform), bool(_compat.programs_held(eqn))
         is_needed = is_planned and any(map(graph.maker, eqn.outvars))
-        if is_needed and (text := obstacle(graph, refusals, eqn)):
+        if is_needed and (text := obstacle(graph, eqn)):
             yield _NOT_FUSED, source(f"{wording.operation(eqn)}: {text}")
         if platform != "cpu" and is_pair(eqn) and _is_rewritten_for_cpu(eqn):
             reason = "what a CPU gains by could add traffic, memory or atomic additions here"

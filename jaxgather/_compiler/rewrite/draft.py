@@ -33,7 +33,7 @@ class Draft(Graph):
     def __init__(self, program: Graph, results: Sequence[Atom], rules: Sequence[Rule]) -> None:
         super().__init__([], [])
         self.results, self._rules = results, rules
-        self.refusals: dict[Var, str] = {}  # for `explain`: why a reduction was not fused
+        self.refusals: dict[Var, str] = {}  # why a reduction was not fused
         self._chosen: dict[Var, JaxprEqn] = {}
         self._trials: dict[Var, list[_Trial]] = {}  # by the variable made, the latest last
         # A rule never applies again to its own result, so the rules end.

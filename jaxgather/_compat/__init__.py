@@ -47,6 +47,8 @@ from jaxgather._compat.contexts import (
 from jaxgather._compat.custom_calls import allow_in_exports, ffi_refusal
 from jaxgather._compat.lowering import (
     Equation,
+    function_behind,
+    is_foreign,
     jax_partitions,
     set_lowering_rule,
     set_partitioning_rule,
@@ -131,6 +133,7 @@ __all__ = [
     "ffi_refusal",
     "first_of_any_process",
     "from_first_process",
+    "function_behind",
     "has_attributes",
     "in_any_process",
     "instantiate_zeros",
@@ -139,6 +142,7 @@ __all__ = [
     "is_being_mapped",
     "is_dynamic_slice",
     "is_eager",
+    "is_foreign",
     "is_jaxs_own_rule",
     "is_mapped_here",
     "is_offloaded",

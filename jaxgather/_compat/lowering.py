@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxgather._compat import ops
 from jaxgather._compat.optional import optional
 
 
@@ -119,6 +120,30 @@ def set_lowering_rule(primitive: Primitive, rule: Callable[..., Sequence[ir.Valu
     register: Any = mlir.register_lowering
     is_offered = "cacheable" in inspect.signature(register).parameters
     register(primitive, lower, **({"cacheable": False} if is_offered else {}))
+
+
+def _rule_of(primitive: Primitive, platform: str) -> Any:
+    by_platform = optional("jax._src.interpreters.mlir", "_platform_specific_lowerings") or {}
+    common = optional("jax._src.interpreters.mlir", "_lowerings") or {}
+    entry = by_platform.get(platform, {}).get(primitive) or common.get(primitive)
+    return getattr(entry, "rule", None)
+
+
+@functools.lru_cache(1024)
+def is_foreign(primitive: Primitive) -> bool:
+    """Whether it belongs to a library other than JAX and jaxgather."""
+    is_ours = getattr(_rule_of(primitive, "cpu"), "__module__", None) == __name__
+    return not (is_ours or ops.is_jaxs(primitive))
+
+
+def function_behind(primitive: Primitive, platform: str) -> Callable[..., Sequence[Any]] | None:
+    """The function that JAX traces in place of `primitive`, if its rule came from `lower_fun`."""
+    rule = _rule_of(primitive, platform)
+    if getattr(rule, "__code__", None) is not mlir.lower_fun(print).__code__:
+        return None
+    known = inspect.getclosurevars(rule).nonlocals
+    fn, has_several = known["fun"], known["multiple_results"]
+    return fn if has_several else lambda *args, **params: [fn(*args, **params)]
 
 
 def jax_partitions() -> bool:

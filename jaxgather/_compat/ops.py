@@ -50,3 +50,11 @@ def named(*names: str) -> frozenset[Primitive]:
 def is_defined_in(module: str, primitive: Primitive) -> bool:
     """Whether `primitive` belongs to a module that only some programs import."""
     return module in sys.modules and any(x is primitive for x in vars(sys.modules[module]).values())
+
+
+def is_jaxs(primitive: Primitive) -> bool:
+    """Whether any of JAX's modules defines it."""
+    homes = (name for name in list(sys.modules) if name.startswith("jax."))
+    return _OWN.get(primitive.name.replace("-", "_")) is primitive or any(
+        is_defined_in.__wrapped__(home, primitive) for home in homes
+    )

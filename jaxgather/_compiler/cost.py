@@ -17,13 +17,14 @@ from jax.extend.core import JaxprEqn, Var
 from jaxgather import _compat
 from jaxgather._compat import ShapedArray, ops
 from jaxgather._compiler import flow
+from jaxgather._compiler.graph import live, renamed
 from jaxgather._compiler.primitives import Trait, has
 from jaxgather._compiler.regions.elementwise import is_elementwise
 from jaxgather._compiler.regions.flatten import flattened
 from jaxgather._core.notes import Reader
-from jaxgather._tracing.constructs import is_plain_scan, open_jaxpr
+from jaxgather._tracing.constructs import carry_count, is_plain_scan, open_jaxpr
 from jaxgather._tracing.inlining import inlined
-from jaxgather._tracing.memo import per_kind
+from jaxgather._tracing.memo import per_equation, per_kind
 from jaxgather._tracing.sites import Atom, described_as_site, is_jax_indexing, site_of, type_of
 
 LOOKUP_TIME = 1  # for each element of a gather or a scatter whose rows stay in the cache
@@ -31,6 +32,8 @@ ARITHMETIC_TIME = 0.4  # for each unit of `arithmetic`
 ELEMENT_TIME = 1 / 8  # for each element of any other result
 MISS_TIME = 25  # for each slot, if its table is too large for an L2 cache
 LARGEST_CACHED_BYTES = 2 << 20
+ASSUMED_STEPS = 64  # of a `while_loop`
+STEP_TIME = 4000  # for XLA to run the operations of a loop's step one by one
 
 # A generated loop must beat XLA at its best, which is with an allocator that keeps freed memory.
 STORING_TIME = 0.5  # for each byte that is written to such memory and read back
@@ -78,15 +81,36 @@ def arithmetic(eqn: JaxprEqn) -> float:
     return type_of(eqn.invars[0]).size if has(eqn, Trait.ONE_PASS) else 0
 
 
+class Steps(NamedTuple):
+    count: int
+    eqns: list[JaxprEqn]  # of one step, with its calls inlined
+    carry_bytes: int
+
+
+@per_equation
+def steps_of(eqn: JaxprEqn) -> Steps | None:
+    """What a `scan` or a `while_loop` runs, if it has no effects."""
+    if is_plain_scan(eqn):
+        count, names, carry = eqn.params["length"], ["jaxpr"], eqn.outvars[: carry_count(eqn)]
+    elif eqn.primitive is ops.while_ and not eqn.effects:
+        count, names, carry = ASSUMED_STEPS, ["cond_jaxpr", "body_jaxpr"], eqn.outvars
+    else:
+        return None
+    eqns = []
+    for program in (open_jaxpr(eqn.params[name]) for name in names):
+        flat, results = flattened(program.eqns)
+        eqns += live(flat, renamed(results, program.outvars))
+    return Steps(count, eqns, sum(map(bytes_of, carry)))
+
+
 @per_kind
 def time_of(eqn: JaxprEqn) -> float:
     if site := site_of(eqn):
         return LOOKUP_TIME * site.job.access.gathered_size
     if is_free(eqn) or not eqn.outvars:
         return 0
-    if is_plain_scan(eqn):
-        steps = flattened(open_jaxpr(eqn.params["jaxpr"]).eqns)[0]
-        return eqn.params["length"] * sum(map(time_of, steps))
+    if steps := steps_of(eqn):
+        return steps.count * sum(map(time_of, steps.eqns))
     return ARITHMETIC_TIME * arithmetic(eqn) + ELEMENT_TIME * type_of(eqn.outvars[0]).size
 
 
@@ -122,9 +146,8 @@ def _rows(eqn: JaxprEqn) -> tuple[float, int, float] | None:
 @per_kind
 def least_time_of(eqn: JaxprEqn) -> float:
     """The time of `eqn` in vectors, with all threads busy and nothing stored."""
-    if is_plain_scan(eqn):
-        steps = flattened(open_jaxpr(eqn.params["jaxpr"]).eqns)[0]
-        return eqn.params["length"] * sum(map(least_time_of, steps))
+    if steps := steps_of(eqn):
+        return steps.count * sum(map(least_time_of, steps.eqns))
     if rows := _rows(eqn):
         count, length, table_bytes = rows
         site = site_of(eqn)
@@ -144,8 +167,9 @@ def least_time_of(eqn: JaxprEqn) -> float:
 def lost_time_of(eqn: JaxprEqn) -> float:
     """What XLA:CPU or a kernel takes beyond that, apart from storing the result."""
     least = least_time_of(eqn)
-    if is_plain_scan(eqn):  # its steps store their carry
-        return eqn.params["length"] * STORING_TIME * sum(map(bytes_of, eqn.outvars))
+    if steps := steps_of(eqn):
+        storing = STORING_TIME * steps.carry_bytes + STEP_TIME
+        return steps.count * (storing + sum(map(lost_time_of, steps.eqns)))
     if has(eqn, Trait.SCATTERS):  # on one thread
         widens = _compat.WIDENS_BFLOAT16 and type_of(eqn.outvars[0]).dtype == jnp.bfloat16
         return 2 * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])

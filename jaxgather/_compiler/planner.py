@@ -160,9 +160,7 @@ class Planner:
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr | None:
         is_skipped = self.only_for_rounding and not needs_accurate_sums(jaxpr)
         has_site = inlining.holds_site(jaxpr)
-        if not (
-            has_site or any(is_jax_indexing(x) or _compat.programs_held(x) for x in jaxpr.eqns)
-        ):
+        if not (has_site or any(map(_may_hold_lookups, jaxpr.eqns))):
             return None
         if is_skipped or not has_site:
             flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, boundary)
@@ -248,6 +246,11 @@ class Planner:
         if self.judge is not None and site.can_rewrite:
             site = site._replace(job=site.job.with_notes(tuned=self.judge.verdict(site)))
         return site.in_place_of(eqn)
+
+
+def _may_hold_lookups(eqn: JaxprEqn) -> bool:
+    is_foreign = _compat.is_foreign(eqn.primitive)
+    return is_foreign or is_jax_indexing(eqn) or bool(_compat.programs_held(eqn))
 
 
 def _are_same(new: list[JaxprEqn], old: list[JaxprEqn]) -> bool:

@@ -13,9 +13,11 @@ from jaxgather._compiler.chunks.budget import Options
 from jaxgather._compiler.chunks.passes import body_of
 from jaxgather._compiler.chunks.slotwise import regions_of
 from jaxgather._compiler.cost import Lifetimes, bytes_of
+from jaxgather._compiler.foreign import hides_lookups
 from jaxgather._compiler.graph import Graph, renamed
 from jaxgather._compiler.loops.generate import Regions
-from jaxgather._compiler.loops.lookups import any_site, is_large, is_search
+from jaxgather._compiler.loops.iterations import may_iterate
+from jaxgather._compiler.loops.lookups import any_site, is_large
 from jaxgather._compiler.regions.flatten import flattened, opened_body
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.sites import Atom, can_be_site, type_of
@@ -33,7 +35,10 @@ def deferred(
     is_heavy = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
     may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
     has_points = any(
-        is_search(x, copies) or ((site := any_site(x)) and is_large(site, copies)) for x in nested
+        may_iterate(x, copies)
+        or hides_lookups(x, copies)
+        or ((site := any_site(x)) and is_large(site, copies))
+        for x in nested
     )
     if not (
         (has_points or (is_heavy and may_index)) and (span := _span(eqns, results, least, copies))
@@ -76,7 +81,9 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float, copie
     opened = [flattened([eqn], names)[0] for eqn in eqns]
     graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
     regions = Regions(graph.eqns, renamed(names, results), copies=copies)
-    large = {var for x in regions.all for eqn in regions.originals(x) for var in eqn.outvars}
+    found = *regions.all, *regions.iterations
+    large = {var for x in found for eqn in regions.originals(x) for var in eqn.outvars}
+    large.update(var for eqn in graph.eqns if hides_lookups(eqn, copies) for var in eqn.outvars)
     lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
     for region in regions_of(graph, covered=covered):
         # Compare the total and not the peak, since a backward pass would need all the values at

@@ -11,14 +11,17 @@ from jax.extend.mlir import ir
 from jaxgather import _compat
 from jaxgather._backends import llvm
 from jaxgather._compat import Equation
+from jaxgather._compiler import foreign
 from jaxgather._compiler.chunks import chunking, pairs, sharing
 from jaxgather._compiler.chunks.budget import Budget, Options, budget_for
-from jaxgather._compiler.flow import GENERATED
+from jaxgather._compiler.flow import GENERATED, Boundary
 from jaxgather._compiler.graph import live, renamed
 from jaxgather._compiler.loops import generate
+from jaxgather._compiler.planner import Planner
 from jaxgather._compiler.regions.flatten import flattened
 from jaxgather._core.dtypes import x64_if_needed
-from jaxgather._dispatch import local
+from jaxgather._core.notes import STORED, Reader
+from jaxgather._dispatch import local, log
 from jaxgather._tracing.binding import run_equations, types_in, value_of
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.memo import planning
@@ -41,17 +44,21 @@ def _lower(
     runs_here = not (equation.is_exported or is_multi_process)
     budgets = {x: budget_for(options, x, runs_here=runs_here) for x in equation.platforms}
     needed = live(jaxpr.eqns, jaxpr.outvars)
+    is_for_this_cpu = [*equation.platforms] == ["cpu"] and not equation.is_exported
     flat, names = flattened(needed)
+    flat_results = renamed(names, jaxpr.outvars)
+    if is_for_this_cpu and any(map(foreign.hides_lookups, flat)):
+        entered = [_entered(eqn, options) for eqn in flat]
+        body = jaxpr.replace(eqns=entered, outvars=flat_results, debug_info=jaxpr.debug_info)
+        return _lower(equation, *args, jaxpr=body, options=options)
     known = zip(jaxpr.invars, (local.constant_of(x, equation) for x in args), strict=True)
     constants = {var: value for var, value in known if value is not None}
 
     def run(budget: Budget, *arrays: jax.Array) -> list[jax.Array]:
         eqns, results = needed, jaxpr.outvars
-        changed, ends = pairs.with_residuals_recomputed(
-            flat, renamed(names, results), budget, options
-        )
+        changed, ends = pairs.with_residuals_recomputed(flat, flat_results, budget, options)
         if equation.device_count == 1:  # otherwise a chunk would lie on only some of the devices
-            if options.generates and [*equation.platforms] == ["cpu"] and not equation.is_exported:
+            if options.generates and is_for_this_cpu:
                 changed = _with_loops(changed, ends, budget, constants)
             changed = chunking.in_chunks(changed, ends, budget)
         if changed is not flat:
@@ -70,6 +77,15 @@ def _lower(
 
     with x64_if_needed(types_in(flat)):
         return equation.emit(on_each_platform, args, equation.inputs)
+
+
+def _entered(eqn: JaxprEqn, options: Options) -> JaxprEqn:
+    """Turns a primitive of another library that hides lookups into a call of its planned body."""
+    if not (foreign.hides_lookups(eqn) and (body := foreign.body_of(eqn))):
+        return eqn
+    log.announce(foreign.Entered(eqn))
+    body = Planner(options=options).planned(body, Boundary.around(body, STORED, Reader.MEMORY))
+    return eqn.replace(primitive=CHUNKABLE, params={"jaxpr": body, "options": options})
 
 
 def _with_loops(

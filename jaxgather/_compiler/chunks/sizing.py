@@ -18,7 +18,7 @@ from jaxgather._compiler.graph import is_plain_array
 from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS, SHORT
 from jaxgather._tracing.sites import site_of, type_of
 
-STEP_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`
+FUSION_TIME = 16_000  # for each fusion in a loop's body, in the units of `time_of`
 # In a loop the lookups take turns, and their tables evict each other. They wait this much longer.
 EVICTED_FRACTION = 0.15
 # A chunk grows until the partial sums that it makes are at most this fraction of its memory.
@@ -66,7 +66,7 @@ class SizedLoop:
         # place. A result that only a later loop reads costs double, since the loops fail to avoid
         # storing it.
         writing = 2 * sum(map(bytes_of, written)) + 2 * sum(map(bytes_of, written - region.kept))
-        each_step = self.partial_bytes / 2 + STEP_TIME * self.fusions
+        each_step = self.partial_bytes / 2 + FUSION_TIME * self.fusions
         repeating = sum(time_of(eqn) + miss_time_of(eqn) for eqn in loop.repeated)
         # Lookups of one kind and size count once, since they mostly read one table.
         waits = {(site.job.name, miss_time_of(x)) for x in loop.eqns if (site := site_of(x))}

@@ -9,13 +9,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends import llvm
 from jaxgather._compat import ShapedArray
+from jaxgather._compiler.cost import steps_of
 from jaxgather._compiler.flow import GENERATED
 from jaxgather._compiler.graph import program_of, renamed
 from jaxgather._compiler.loops import emit
 from jaxgather._compiler.loops.expressions import UnsupportedError
+from jaxgather._compiler.loops.iterations import iteration_of
 from jaxgather._compiler.loops.lift import Lifter
+from jaxgather._compiler.loops.lookups import MOST_UNROLLED
 from jaxgather._compiler.loops.nests import Nests
-from jaxgather._compiler.loops.regions import MOST_UNROLLED
 from jaxgather._compiler.loops.roots import Roots
 from jaxgather._compiler.loops.schedule import Room
 from jaxgather._compiler.loops.stages import Stage
@@ -64,6 +66,8 @@ def call_for(
     """`long_sums` has the `id`s of the scatters whose sums must not drift."""
     operands = [atom for eqn in stage.eqns for atom in eqn.invars]
     makers = {var: eqn for eqn in stage.eqns for var in eqn.outvars if var not in stage.stored}
+    for eqn in filter(steps_of, stage.eqns):
+        makers |= {var: x for x in iteration_of(eqn).eqns for var in x.outvars}
 
     def roots(most_unrolled: int) -> Roots:
         return Roots(stage.roots, Lifter(makers.get, constants), long_sums, most_unrolled)

@@ -1,5 +1,6 @@
 """Emits the nests of a call as LLVM functions. A value is a vector if it varies with the lanes."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -39,6 +40,8 @@ class _Emitter(MemoryWriter):
         super().__init__(nest, buffers)
         self._processor = processor
         self.declarations: dict[str, None] = {}
+        self._cells: dict[Expr, Value] = {}  # where each carry is kept between the steps
+        self._tests: dict[Value, None] = {}  # a `while_loop` goes on while any of these holds
 
     def lines(self) -> list[str]:
         plan, loops = self.plan, []
@@ -54,7 +57,13 @@ class _Emitter(MemoryWriter):
                     for x in (TASK, self.operation("add", TASK, number(1)))
                 )
                 first, end = [self.operation("udiv", x, number(plan.tasks)) for x in shares]
-            loops.append((step.name, first.name, end.name))
+            loops.append((step.name, first.name, end))
+        if self._tests:
+            each = (self.across_lanes("or", BOOL, x) if x.lanes else x for x in self._tests)
+            loops[-1] = (
+                *loops[-1][:2],
+                functools.reduce(functools.partial(self.operation, "or"), each),
+            )
         return self.text(loops)
 
     def _emitted(self, expr: Expr) -> Value:
@@ -66,8 +75,19 @@ class _Emitter(MemoryWriter):
             due = self.operation("mul", self.steps[variable], number(width))
             old = self.convert("trunc", self.operation("sub", due, self.counter(variable)), "i32")
             return self.operation("icmp sge", numbers(range(width), "i32"), old)
+        if op == "carry":
+            return self._carry(expr)
+        if op == "stepped":  # a carry is stored once, after its last step
+            value, depth = self.value(expr.args[0]), len(self.plan.loops) - 1
+            return value._replace(depth=depth, is_late=True) if expr.detail else value
         args = list(map(self.value, expr.args))
         match op:
+            case "step":
+                before, after, *tests = args
+                cell = self._cells[expr.args[0]]
+                self.line(f"store {self.splat(after, before.lanes)}, {cell}", before.depth)
+                self._tests |= dict.fromkeys(tests)
+                return after
             case _ if op in INSTRUCTIONS:
                 return self.binary(op, expr.args[0].dtype, *args)
             case "constant":
@@ -87,6 +107,13 @@ class _Emitter(MemoryWriter):
             case "library":
                 return self._library(expr, self.alike(args))
         return self._total(expr, *args)
+
+    def _carry(self, expr: Expr) -> Value:
+        lanes, depth = self.plan.width * (self.plan.vector in expr.variables), len(self.plan.loops)
+        start = self.splat(self.value(expr.args[0]), lanes)
+        cell = self._cells[expr] = self.local(start)
+        self.line(f"store {start}, {cell}", depth - 1, is_late=False)
+        return self.fixed(start._replace(depth=depth), f"load {start.type}, {cell}")
 
     def _cast(self, value: Value, source: Expr, dtype: np.dtype) -> Value:
         element, size = llvm_type(dtype), source.dtype.itemsize

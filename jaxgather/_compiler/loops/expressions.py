@@ -126,6 +126,10 @@ def pair(real: Expr, imaginary: Expr) -> Expr:
     return node("pair", np.dtype(f"c{2 * real.dtype.itemsize}"), real, imaginary)
 
 
+def parts_of_number(x: Expr) -> tuple[Expr, ...]:
+    return x.args if x.op == "pair" else (x,)
+
+
 def variable(extent: int, name: Hashable) -> Expr:
     """A loop's counter. It only ever appears as a term of an affine expression."""
     return node("variable", INT64, detail=(extent, name), bounds=(0, extent - 1))
@@ -175,7 +179,7 @@ def flat_index(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return affine(reversed(parts))
 
 
-def _is_counted(expr: Expr) -> bool:
+def is_counted(expr: Expr) -> bool:
     """Whether it follows from the loop variables alone, in equal steps."""
     return expr.op in ("affine", "constant") and all(x.op == "variable" for x in expr.args)
 
@@ -215,7 +219,7 @@ def binary(op: str, a: Expr, b: Expr) -> Expr:
     if (same := _without_operation(op, a, b, y)) is not None:
         return same
     bounds = _bounds(op, a, b)
-    if bounds and fits(bounds, dtype) and _is_counted(a) and _is_counted(b):
+    if bounds and fits(bounds, dtype) and is_counted(a) and is_counted(b):
         if op in ("add", "sub"):
             return affine([(a, 1), (b, 1 if op == "add" else -1)], dtype=dtype)
         if op == "mul" and y is not None:

@@ -7,16 +7,17 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._backends import llvm
+from jaxgather._compiler.cost import steps_of
 from jaxgather._compiler.graph import Graph, in_dependency_order
 from jaxgather._compiler.loops.calls import Call, call_for
 from jaxgather._compiler.loops.expressions import UnsupportedError
+from jaxgather._compiler.loops.iterations import may_iterate
 from jaxgather._compiler.loops.judge import Judge
 from jaxgather._compiler.loops.lookups import (
     any_site,
-    is_search,
     parts_of,
 )
-from jaxgather._compiler.loops.regions import Finder, Region, why_not
+from jaxgather._compiler.loops.regions import Finder, Region, why_no_steps, why_not
 from jaxgather._compiler.loops.schedule import Room
 from jaxgather._compiler.loops.stages import Stages
 from jaxgather._dispatch import log
@@ -64,6 +65,13 @@ class Regions:
         self.graph = Graph(expanded, results)
         finder = Finder(self.graph.eqns, results, obstacle, copies)
         self.all, self._obstacles = finder.regions(self.origins), finder.obstacles
+        # Each of these is a region of its own, which reads its operands from memory.
+        self.iterations, self.refused = list[Region](), list[Generated]()
+        for eqn in (x for x in self.graph.eqns if may_iterate(x, copies)):
+            if found := why_no_steps(eqn, functions):
+                self.refused.append(Generated([eqn], [], "its steps run one by one", [found]))
+            else:
+                self.iterations.append(Region([eqn], list(filter(self.graph.readers, eqn.outvars))))
 
     def originals(self, region: Region) -> list[JaxprEqn]:
         return list({id(x := self.origins[id(eqn)]): x for eqn in region.eqns}.values())
@@ -88,7 +96,9 @@ def with_loops(
     """
     processor = llvm.processor()
     regions = Regions(eqns, results, processor.functions, reserved)
-    if not regions.all:
+    for refusal in regions.refused:
+        log.announce(refusal)
+    if not (regions.all or regions.iterations):
         return eqns
     stages, room = (
         Stages(regions.graph, regions.all, most_bytes),
@@ -99,7 +109,7 @@ def with_loops(
         key for key, eqn in regions.origins.items() if (x := any_site(eqn)) and x.job.may_sum_long
     }
     changed, calls = set[int](), list[JaxprEqn]()
-    for region in regions.all:
+    for region in (*regions.all, *regions.iterations):
         originals, made = regions.originals(region), []
         try:
             judge.check_region(originals, region)
@@ -117,7 +127,7 @@ def with_loops(
             names = {var: Var(var.aval) for var in passed}
             like = next(filter(any_site, region.eqns), region.eqns[-1])
             calls += [call.equation(like, names) for call in made]
-        lookups = [eqn for eqn in originals if any_site(eqn) or is_search(eqn)]
+        lookups = [eqn for eqn in originals if any_site(eqn) or steps_of(eqn)]
         log.announce(Generated(lookups, made, why_none, regions.obstacles(region)))
     if not calls:
         return eqns

@@ -90,4 +90,4 @@ class Judge:
 
 
 def _totals(region: Region) -> set[Var]:
-    return {eqn.outvars[0] for eqn in region.eqns if accumulates(eqn)}
+    return {x for eqn in region.eqns if accumulates(eqn) or cost.steps_of(eqn) for x in eqn.outvars}

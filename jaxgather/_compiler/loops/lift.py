@@ -30,8 +30,11 @@ from jaxgather._compiler.loops.expressions import (
     compare,
     constant,
     flat_index,
+    is_counted,
     load,
+    node,
     pair,
+    parts_of_number,
     real_dtype,
     resized,
     select,
@@ -39,7 +42,8 @@ from jaxgather._compiler.loops.expressions import (
     terms_of,
 )
 from jaxgather._compiler.loops.formulas import both, cast
-from jaxgather._compiler.loops.lookups import gather_of
+from jaxgather._compiler.loops.iterations import CARRY, STEP
+from jaxgather._compiler.loops.lookups import MOST_UNROLLED, combiner, gather_of, scatter_of
 from jaxgather._compiler.primitives import Trait, has, reducer_of
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
@@ -197,7 +201,7 @@ def _is_below(place: Expr, bound: int) -> Expr:
 
 
 def element_of(eqn: JaxprEqn, result: int, index: Index) -> Rule:
-    """An element of one of the results of `eqn`, which is no scatter."""
+    """An element of one of the results of `eqn`."""
     op, params, aval = eqn.primitive, eqn.params, type_of(eqn.outvars[result])
     if has(eqn, Trait.ELEMENTWISE):
         if op is ops.bitcast_convert_type and type_of(eqn.invars[0]).shape != aval.shape:
@@ -208,6 +212,15 @@ def element_of(eqn: JaxprEqn, result: int, index: Index) -> Rule:
         (value,) = yield [at(site.inputs["table"], place.coordinates)]
         outside, masked = (constant(x, aval.dtype) for x in site.job.access.fill.values(aval.dtype))
         return select(place.is_unmasked, select(place.is_inside, value, outside), masked)
+    if site := scatter_of(eqn):
+        return (yield from _updated(site, index))
+    if op in (ops.argmax, ops.argmin):
+        return (yield from _winner(eqn, index))
+    if op is CARRY:
+        return (yield from _carried(eqn, index))
+    if op is STEP:
+        step = params["step"]
+        return affine([(step, -1)], step.high) if params["reverse"] else affine([(step, 1)])
     if reduction := reduction_of(eqn):
         # Like XLA's, a sum starts from positive zero.
         is_sum = reduction.reducer == SUM and math.prod(reduction.extents) > 1
@@ -300,6 +313,77 @@ def _windowed(eqn: JaxprEqn, index: Index) -> Rule:
     kept = [clamped(x, 0, part - 1) for x, (_, part) in zip(moved, sizes, strict=True)]
     is_inside = functools.reduce(both, map(functools.partial(compare, "eq"), moved, kept), TRUE)
     return select(is_inside, *(yield [at(window, kept), at(array, index)]))
+
+
+def _winner(eqn: JaxprEqn, index: Index) -> Rule:
+    """The position of the first extreme, or of the first NaN."""
+    (terms,), (axis,), dtype = eqn.invars, eqn.params["axes"], type_of(eqn.outvars[0]).dtype
+    if (extent := type_of(terms).shape[axis]) > MOST_UNROLLED or type_of(terms).dtype.kind == "c":
+        raise UnsupportedError(f"a loop finds a winner only among {MOST_UNROLLED} real numbers")
+    values = yield [at(terms, inserted(index, {axis: constant(n)})) for n in range(extent)]
+    (best, *rivals), winner = (cast(x, sum_dtype(x.dtype)) for x in values), constant(0, dtype)
+    for n, rival in enumerate(rivals, 1):
+        stays = compare("le", *((rival, best) if eqn.primitive is ops.argmax else (best, rival)))
+        stays = binary("or", stays, compare("ne", best, best))
+        best, winner = select(stays, best, rival), select(stays, winner, constant(n, dtype))
+    return winner
+
+
+def _carried(eqn: JaxprEqn, index: Index) -> Rule:
+    """An element of a carry. The loop holds it in a register, so a lookup is a choice of those."""
+    (var,), step = eqn.outvars, eqn.params["step"]
+    for axis, place in enumerate(index):
+        if step in place.variables or not is_counted(place):
+            if place.high - place.low >= MOST_UNROLLED:
+                raise UnsupportedError("its slots read each other, or carry a large table")
+            places = range(place.low, place.high + 1)
+            *cases, made = yield [(var, _replaced(index, axis, constant(n))) for n in places]
+            for n, case in zip(places, cases, strict=False):
+                made = select(_are_equal(place, constant(n)), case, made)
+            return made
+    (start,) = yield [at(eqn.invars[0], index)]
+    parts = [
+        node("carry", x.dtype, x, step, *index, detail=(var, n))
+        for n, x in enumerate(parts_of_number(start))
+    ]
+    return pair(*parts) if start.op == "pair" else parts[0]
+
+
+def _updated(site: Site, index: Index) -> Rule:
+    """An element of a scatter's result, if only a few updates may reach it."""
+    access, dtype, reducer = site.job.access, site.job.dtype, combiner(site.eqn)
+    axes, choices = access.axes, list[Sequence[Expr]]()
+    for axis in axes:
+        is_whole = axis.table is not None and axis.extent == access.table_shape[axis.table]
+        follows = is_whole and axis.table not in access.indexed
+        choices.append([index[axis.table]] if follows else range(axis.extent))
+    if math.prod(map(len, choices)) > MOST_UNROLLED:
+        raise UnsupportedError("its slots scatter into one table")
+    base = site.inputs.base
+    (made,) = [constant(0, dtype)] if base is None else (yield [at(base, index)])
+    made = cast(made, sum_dtype(dtype) if reducer else dtype)
+    order = sorted(range(len(axes)), key=lambda d: axes[d].batch is None)  # slot after slot
+    for steps in itertools.product(*(choices[d] for d in order)):
+        own = tuple(constant(x) if isinstance(x, int) else x for x in steps)
+        own = tuple(own[d] for d in np.argsort(order))
+        place = yield from place_of(site, own)
+        update = yield from update_of(site, own)
+        tests = (*map(_are_equal, place.coordinates, index), place.is_inside, place.is_unmasked)
+        if reducer:
+            update = formulas.combined(OPERATIONS[reducer.name], made, cast(update, made.dtype))
+        made = select(functools.reduce(both, tests), update, made)
+    return cast(made, dtype)
+
+
+def update_of(site: Site, index: Index) -> Rule:
+    (value,) = yield [at(site.inputs["dense"], index)]
+    subtracts = site.eqn.primitive is ops.scatter_sub
+    return formulas.negated(cast(value, sum_dtype(value.dtype))) if subtracts else value
+
+
+def _are_equal(a: Expr, b: Expr) -> Expr:
+    difference = affine([(a, 1), (b, -1)])
+    return compare("eq", difference, constant(0, difference.dtype))
 
 
 class Place(NamedTuple):

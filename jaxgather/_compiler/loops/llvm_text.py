@@ -195,7 +195,7 @@ class Writer:
             element, lanes, f"load {vector_type(element, lanes)}, {{}}, align 1", address
         )
 
-    def text(self, loops: Sequence[tuple[str, str, str]] = ()) -> list[str]:
+    def text(self, loops: Sequence[tuple[str, str, Value]] = ()) -> list[str]:
         """All the lines, given each loop's counter, first step and end."""
         lines = self._lines[-1][0]
         for (before, after), loop in zip(self._lines[-2::-1], loops[::-1], strict=True):
@@ -203,15 +203,16 @@ class Writer:
         return lines
 
 
-def repeated(counter: str, first: str, end: str, body: Sequence[str]) -> list[str]:
-    """A loop of at least one step."""
+def repeated(counter: str, first: str, end: Value, body: Sequence[str]) -> list[str]:
+    """A loop of at least one step. `end` is a count, or else a test of whether to go on."""
     label = counter[1:]
+    more = f"freeze {end}" if end.element == "i1" else f"icmp ult i64 {counter}.next, {end.name}"
     return [
         f"br label {counter}.start\n{label}.start:\nbr label {counter}.step\n{label}.step:",
         f"{counter} = phi i64 [{first}, {counter}.start], [{counter}.next, {counter}.test]",
         *body,
         f"br label {counter}.test\n{label}.test:\n{counter}.next = add nuw nsw i64 {counter}, 1",
-        f"{counter}.more = icmp ult i64 {counter}.next, {end}",
+        f"{counter}.more = {more}",
         f"br i1 {counter}.more, label {counter}.step, label {counter}.end\n{label}.end:",
     ]
 

@@ -9,6 +9,7 @@ from jaxgather._backends import gates
 from jaxgather._backends.base import Candidate
 from jaxgather._backends.xla import XLA
 from jaxgather._compat import ops
+from jaxgather._compiler.cost import steps_of
 from jaxgather._compiler.graph import Graph, Labelled, is_plain_array, on_arguments, traced_at
 from jaxgather._compiler.primitives import Trait, has, reducer_of
 from jaxgather._compiler.regions.flatten import flattened
@@ -16,16 +17,24 @@ from jaxgather._core import primitives
 from jaxgather._core.inputs import with_roles
 from jaxgather._core.reducers import SUM, Reducer
 from jaxgather._tracing.binding import types_in
-from jaxgather._tracing.constructs import carry_count, is_plain_scan, open_jaxpr
+from jaxgather._tracing.constructs import carry_count, open_jaxpr
 from jaxgather._tracing.inlining import append_body
 from jaxgather._tracing.memo import per_equation, per_kind
-from jaxgather._tracing.sites import Site, described_as_site, is_jax_indexing, site_of, type_of
+from jaxgather._tracing.sites import (
+    Atom,
+    Site,
+    described_as_site,
+    is_jax_indexing,
+    site_of,
+    type_of,
+)
 
 # With fewer slots or elements, a program must run thousands of times to repay the compilation.
 FEWEST_SLOTS, FEWEST_ELEMENTS = 256, 8192
 SHORT = 9  # the longest row or axis that is unrolled; XLA and the kernels vectorise longer ones
+MOST_UNROLLED = 32  # elements of one store, or terms of one sum
 CROWDED = 8  # updates for each element, beside which a pass over the table is cheap
-MOST_UNROLLED_STEPS = 32  # of a `scan`: enough for a binary search of any array
+MOST_UNROLLED_STEPS, MOST_STEP_EQUATIONS = 32, 64  # of a `scan`; enough for any binary search
 
 
 @per_equation
@@ -77,12 +86,18 @@ def has_short_rows(site: Site) -> bool:
 def parts_of(graph: Graph, eqn: JaxprEqn, copies: int = 1) -> list[JaxprEqn] | None:
     """Simpler equations with the same results, for a fused site or a search."""
     if is_search(eqn, copies):
-        return _steps_of(eqn)
+        return unrolled(eqn)
     site = any_site(eqn)
     if site is None or not is_large(site, copies):
         return None
-    if _is_plain(site):
-        return _parts(eqn, _with_base_added_later(eqn)) if _would_wait(graph, site) else None
+    if _is_plain(site) and _would_wait(graph, site):
+        return parts_from(eqn, _with_base_added_later(eqn))
+    return parts_of_site(eqn)
+
+
+def parts_of_site(eqn: JaxprEqn) -> list[JaxprEqn] | None:
+    if (site := any_site(eqn)) is None or _is_plain(site):
+        return None
     access, weights = site.job.access, site.types.weights
     if access.reducer != SUM or access.match or site.inputs.offsets is not None:
         return None
@@ -90,15 +105,19 @@ def parts_of(graph: Graph, eqn: JaxprEqn, copies: int = 1) -> list[JaxprEqn] | N
     is_elementwise = weights is not None and weights.size == access.gathered_size
     if access.segments and not (has_short_rows(site) or is_elementwise):
         return None
-    return _parts(eqn, _unfused(eqn))
+    return parts_from(eqn, _unfused(eqn))
 
 
-def _parts(eqn: JaxprEqn, template: Jaxpr) -> list[JaxprEqn]:
-    parts, (made,) = on_arguments(template, eqn.invars, eqn.source_info)
-    return [
-        part.replace(outvars=[eqn.outvars[0] if var is made else var for var in part.outvars])
-        for part in parts
-    ]
+def parts_from(eqn: JaxprEqn, template: Jaxpr) -> list[JaxprEqn]:
+    """The equations of a template that computes what `eqn` does."""
+    return _in_place_of(eqn, *on_arguments(template, eqn.invars, eqn.source_info))
+
+
+def _in_place_of(eqn: JaxprEqn, parts: list[JaxprEqn], results: list[Atom]) -> list[JaxprEqn]:
+    if len(results) == 1 and parts and parts[-1].outvars == results:
+        return [*parts[:-1], parts[-1].replace(outvars=eqn.outvars)]
+    copies = zip(results, eqn.outvars, strict=True)
+    return [*parts, *(eqn.replace([made], [var], ops.copy, {}) for made, var in copies)]
 
 
 def _would_wait(graph: Graph, site: Site) -> bool:
@@ -135,25 +154,25 @@ def _unfused(eqn: JaxprEqn) -> Jaxpr:
     return traced_at(eqn, run, eqn.invars)
 
 
+def is_short_scan(eqn: JaxprEqn) -> bool:
+    """Whether it is a `scan` of a few small steps that only pass on their carry."""
+    steps = steps_of(eqn) if eqn.primitive is ops.scan else None
+    if steps is None or steps.count > MOST_UNROLLED_STEPS or len(steps.eqns) > MOST_STEP_EQUATIONS:
+        return False
+    types = zip(eqn.invars, open_jaxpr(eqn.params["jaxpr"]).invars, strict=True)
+    return carry_count(eqn) == len(eqn.outvars) and all(x.aval == y.aval for x, y in types)
+
+
 def is_search(eqn: JaxprEqn, copies: int = 1) -> bool:
-    """Whether it is a short `scan` that only passes on its carry, and has a large gather."""
-    if not is_plain_scan(eqn) or eqn.params["length"] > MOST_UNROLLED_STEPS:
-        return False
-    body = open_jaxpr(eqn.params["jaxpr"])
-    types = zip(eqn.invars, body.invars, strict=True)
-    if carry_count(eqn) < len(eqn.outvars) or any(x.aval != y.aval for x, y in types):
-        return False
-    sites = list(filter(None, map(any_site, flattened(body.eqns)[0])))
+    """Whether it is a short `scan` with a large gather."""
+    steps = steps_of(eqn) if is_short_scan(eqn) else None
+    sites = list(filter(None, map(any_site, steps.eqns))) if steps else []
     return any(is_large(x, copies) for x in sites) and all(x.job.only_copies for x in sites)
 
 
-def _steps_of(scan: JaxprEqn) -> list[JaxprEqn]:
+def unrolled(scan: JaxprEqn) -> list[JaxprEqn]:
     body, count = open_jaxpr(scan.params["jaxpr"]), len(scan.outvars)
     steps, carry = list[JaxprEqn](), scan.invars[-count:]
     for _ in range(scan.params["length"]):
         carry = append_body(steps, body, [*scan.invars[:-count], *carry], scan, is_copy=True)
-    copies = [
-        scan.replace([last], [var], ops.copy, {})
-        for last, var in zip(carry, scan.outvars, strict=True)
-    ]
-    return Graph(flattened([*steps, *copies])[0], scan.outvars).eqns
+    return Graph(flattened(_in_place_of(scan, steps, carry))[0], scan.outvars).eqns

@@ -260,7 +260,7 @@ class MemoryWriter(Writer):
                 place = body.moved(block, f"[{_power_of_two(count)} x {element}]", lane)
                 value = body.read(place, element, count * (count > 1))
                 _update(body, like, body.read(body.moved(places, "ptr", lane), "ptr"), value, None)
-        steps = str(self.plan.width // at_a_time)
+        steps = number(self.plan.width // at_a_time)
         lines = [*before.text(), *repeated(step.name, "0", steps, body.text())]
         if len(runs) > FEW_RUNS or not all(run.like.op for run in runs):
             return lines

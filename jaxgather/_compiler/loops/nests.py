@@ -84,7 +84,9 @@ class Nests:
     def _scheduled(self, group: Group) -> Nest:
         group = with_loops_merged(group)
         stores = group.stores if group.is_ordered else _combined(group.stores)
-        return Nest(scheduled(group.variables, stores, group.is_ordered, self._room), stores)
+        return Nest(
+            scheduled(group.variables, stores, group.is_ordered, self._room, group.step), stores
+        )
 
     def _nest(self, shape: Shape, stores: Stores) -> Nest:
         return self._scheduled(over(shape, stores))

@@ -21,6 +21,7 @@ from jaxgather._compiler.loops.expressions import (
     in_order,
     variable,
 )
+from jaxgather._compiler.loops.iterations import CARRY, STEP, iteration_of
 from jaxgather._compiler.loops.lift import (
     OPERATIONS,
     Lifter,
@@ -29,6 +30,7 @@ from jaxgather._compiler.loops.lift import (
     reduction_of,
 )
 from jaxgather._compiler.loops.lookups import (
+    MOST_UNROLLED,
     SHORT,
     any_site,
     combiner,
@@ -42,7 +44,6 @@ from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import Atom, type_of
 
-MOST_UNROLLED = 32  # elements of one store, or terms of one sum
 # A value is small beside a lookup with this many times as many slots. If it takes arithmetic, it is
 # better computed once, by XLA. One that is this many times larger is not centred on the lookup.
 SIZE_RATIO = 128
@@ -80,9 +81,21 @@ def why_not(eqn: JaxprEqn, functions: Container[str] | None) -> str | None:
     return f"the C library has no vector form of {missing[0]}" if missing else None
 
 
-@per_kind
-def _needs(eqn: JaxprEqn) -> str | list[str]:
-    """The library's functions that `eqn` needs, or why it cannot be in a loop."""
+def why_no_steps(eqn: JaxprEqn, functions: Container[str] | None) -> tuple[JaxprEqn, str] | None:
+    """The first equation in the steps of an iteration that a loop cannot do there, and why."""
+    if reason := _why_unfit(eqn):
+        return eqn, reason
+    for inner in iteration_of(eqn).eqns:
+        reason = None if inner.primitive in (CARRY, STEP) else why_not(inner, functions)
+        reduction = None if reason else reduction_of(inner)
+        if reduction and math.prod(reduction.extents) > MOST_UNROLLED:
+            reason = "it reduces a long axis at every step"
+        if reason:
+            return inner, reason
+    return None
+
+
+def _why_unfit(eqn: JaxprEqn) -> str | None:
     types = list(types_in([eqn]))
     if not (eqn.outvars and all(map(is_plain_array, types))) or eqn.effects:
         return "it has an effect, or an array that is empty or sharded"
@@ -91,6 +104,14 @@ def _needs(eqn: JaxprEqn) -> str | list[str]:
     for dtype in (aval.dtype for aval in types):
         if not isinstance(dtype, np.dtype) or bit_width(dtype) < 8:
             return f"a loop cannot hold {dtype}"
+    return None
+
+
+@per_kind
+def _needs(eqn: JaxprEqn) -> str | list[str]:
+    """The library's functions that `eqn` needs, or why it cannot be in a loop."""
+    if reason := _why_unfit(eqn):
+        return reason
     if eqn.primitive is ops.dot_general and not _is_tiny_product(eqn):
         return "XLA is faster at a matrix product of this size"
     if not (eqn.invars or eqn.primitive is ops.iota):

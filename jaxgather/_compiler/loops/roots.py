@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compat import ops
+from jaxgather._compiler.cost import steps_of
 from jaxgather._compiler.loops import formulas
 from jaxgather._compiler.loops.expressions import (
     BOOL,
@@ -20,6 +20,7 @@ from jaxgather._compiler.loops.expressions import (
     ZERO,
     Buffer,
     Expr,
+    UnsupportedError,
     affine,
     checked,
     constant,
@@ -27,20 +28,23 @@ from jaxgather._compiler.loops.expressions import (
     in_order,
     node,
     on_booleans,
+    parts_of_number,
+    select,
     terms_of,
     variable,
 )
+from jaxgather._compiler.loops.iterations import Iteration, iteration_of
 from jaxgather._compiler.loops.lift import (
     OPERATIONS,
     Index,
     Lifter,
     SplitError,
-    at,
     buffer_for,
     place_of,
     reduction_of,
+    update_of,
 )
-from jaxgather._compiler.loops.lookups import SHORT, combiner, scatter_of
+from jaxgather._compiler.loops.lookups import MOST_UNROLLED, SHORT, combiner, scatter_of
 from jaxgather._compiler.loops.regions import accumulates
 from jaxgather._compiler.loops.schedule import Store
 from jaxgather._core.access import Shape
@@ -50,6 +54,7 @@ from jaxgather._tracing.sites import Atom, Site, type_of
 
 LONGEST_LEADING = 4  # unrolled axis before the long ones; a longer one is likely a mere batch
 LONGEST_SUM = 1024  # terms; a longer float32 reduction is made in float64, so it does not drift
+MOST_CARRIED = 96  # numbers for each slot of an iteration
 
 Stores = Callable[[Index], Iterator[Store]]  # those of one element
 
@@ -60,6 +65,7 @@ class Group(NamedTuple):
     variables: tuple[Expr, ...]
     stores: list[Store]
     is_ordered: bool = False  # those that go to one place must keep their order
+    step: Expr | None = None  # the variable of an iteration, whose loop is inside all others
 
 
 class Total(NamedTuple):
@@ -73,11 +79,12 @@ class Total(NamedTuple):
     is_scatter: bool
 
 
-def _unrolled(extents: Sequence[int], most: int, is_ordered: bool) -> set[int]:
+def _unrolled(extents: Sequence[int], most: int, is_ordered: bool, longest: int) -> set[int]:
     found, count = set[int](), 1
     for n, extent in reversed(list(enumerate(extents))):
         is_leading = max(extents[:n], default=0) <= SHORT < max(extents[n:])
-        if extent <= (LONGEST_LEADING if is_leading else SHORT) and count * extent <= most:
+        limit = longest if max(extents[:n], default=0) > longest else SHORT
+        if extent <= (LONGEST_LEADING if is_leading else limit) and count * extent <= most:
             found.add(n)
             count *= extent
         elif is_ordered:
@@ -85,7 +92,13 @@ def _unrolled(extents: Sequence[int], most: int, is_ordered: bool) -> set[int]:
     return found
 
 
-def over(shape: Shape, stores: Stores, most_unrolled: int = 1, is_ordered: bool = False) -> Group:
+def over(
+    shape: Shape,
+    stores: Stores,
+    most_unrolled: int = 1,
+    is_ordered: bool = False,
+    longest: int = SHORT,
+) -> Group:
     """Loops over the long axes of `shape`, with the `stores` of each position on the short ones.
 
     A variable is known by its extent, so stores with the same long axes get the same variables.
@@ -93,7 +106,7 @@ def over(shape: Shape, stores: Stores, most_unrolled: int = 1, is_ordered: bool 
     factors = [(axis, extent) for axis, extent in enumerate(shape) if extent > 1]
     while True:
         extents, seen, choices = [n for _, n in factors], collections.Counter[int](), []
-        unrolled = _unrolled(extents, most_unrolled, is_ordered)
+        unrolled = _unrolled(extents, most_unrolled, is_ordered, longest)
         for n, extent in enumerate(extents):
             seen[extent] += n not in unrolled
             counter = variable(extent, seen[extent])
@@ -123,7 +136,7 @@ def with_loops_merged(group: Group) -> Group:
             loops[-1].append(inner)
         else:
             loops.append([inner])
-    if len(loops) == len(group.variables):
+    if len(loops) == len(group.variables) or group.step:
         return group
     variables = [variable(math.prod(x.high + 1 for x in own), own[-1]) for own in loops]
     new = dict.fromkeys(group.variables, ZERO) | {
@@ -175,16 +188,63 @@ class Roots:
             assert eqn is not None
             if scatter_of(eqn):
                 self._add_scatters(buffer, eqn)
+            elif steps_of(eqn):
+                self._add_iteration(buffer, iteration_of(eqn), eqn.outvars.index(root))
             elif accumulates(eqn):
                 self._add_reduction(buffer, eqn)
             else:
                 self._add(type_of(root).shape, functools.partial(copied, lifter, buffer, root))
 
-    def _add(self, shape: Shape, stores: Stores, is_ordered: bool = False) -> None:
-        group = over(shape, stores, self._most_unrolled, is_ordered)
+    def _add(
+        self, shape: Shape, stores: Stores, is_ordered: bool = False, step: Expr | None = None
+    ) -> None:
+        longest = MOST_UNROLLED if step else SHORT  # a carry's elements mostly need each other
+        group = over(shape, stores, self._most_unrolled, is_ordered, longest)._replace(step=step)
         self.has_unrolled |= math.prod(x.high + 1 for x in group.variables) < math.prod(shape)
-        key = object() if is_ordered else frozenset(group.variables)
+        key = object() if is_ordered else (frozenset(group.variables), step)
         self.groups.setdefault(key, group._replace(stores=[])).stores.extend(group.stores)
+
+    def _add_iteration(self, result: Buffer, iteration: Iteration, number: int) -> None:
+        is_carry = number < len(iteration.carries)
+        atom = [*iteration.carries, *iteration.stacked][number]
+        shape, element = type_of(atom).shape, self.lifter.element
+
+        def stores(index: Index) -> Iterator[Store]:
+            offset = flat_index(index, shape)
+            if is_carry:
+                value = self._after_step(iteration, atom, index)[0]
+            else:
+                value = element(atom, index)
+                offset = affine([(element(iteration.position, ()), math.prod(shape)), (offset, 1)])
+            steps = self._steps_for(iteration, value)
+            for x in stores_of(result, offset, value):
+                yield x._replace(
+                    value=node("stepped", x.value.dtype, x.value, *steps, detail=is_carry)
+                )
+
+        self._add(shape, stores, step=iteration.step)
+
+    def _after_step(self, iteration: Iteration, carry: Var, index: Index) -> tuple[Expr, Expr]:
+        """An element of a carry after a step, and whether its slot took that step."""
+        element, test = self.lifter.element, iteration.test
+        goes_on = TRUE if test is None else element(test, index[: type_of(test).ndim])
+        after = element(iteration.carries[carry], index)
+        return select(goes_on, after, element(carry, index)), goes_on
+
+    def _steps_for(self, iteration: Iteration, value: Expr) -> list[Expr]:
+        """The steps of all the carried numbers that `value` needs, at once or in a later step."""
+        steps, seen, waiting = list[Expr](), set[Expr](), [value]
+        while found := in_order(waiting, seen):
+            seen.update(found)
+            waiting = []
+            for carry in (x for x in found if x.op == "carry"):
+                after, goes_on = self._after_step(iteration, carry.detail[0], carry.args[2:])
+                tests = [goes_on] * (iteration.test is not None)
+                after = parts_of_number(after)[carry.detail[1]]
+                waiting.append(node("step", carry.dtype, carry, after, *tests))
+            if len(steps := steps + waiting) > MOST_CARRIED:
+                raise UnsupportedError("its slots read each other, or carry too much")
+        return steps
 
     def _total(
         self, result: Buffer, eqn: JaxprEqn, reducer: Reducer | None, is_long: bool
@@ -233,9 +293,7 @@ class Roots:
     def _update(self, total: Total, site: Site, order: list[int], steps: Index) -> Iterator[Store]:
         index = tuple(steps[d] for d in np.argsort(order))
         place = self.lifter.run(place_of(site, index))
-        value = self.lifter.element(*at(site.inputs["dense"], index))
-        if site.eqn.primitive is ops.scatter_sub:
-            value = formulas.negated(formulas.cast(value, sum_dtype(value.dtype)))
+        value = self.lifter.run(update_of(site, index))
         offset = flat_index(place.coordinates, site.job.shape)
         mask = formulas.both(place.is_inside, place.is_unmasked)
         return stores_of(total.table, offset, value, mask, total.op)

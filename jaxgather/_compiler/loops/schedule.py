@@ -84,22 +84,33 @@ class _Access(NamedTuple):
 
 
 def scheduled(
-    variables: Sequence[Expr], stores: Sequence[Store], is_ordered: bool, room: Room
+    variables: Sequence[Expr],
+    stores: Sequence[Store],
+    is_ordered: bool,
+    room: Room,
+    step: Expr | None,
 ) -> Schedule:
-    """The fastest way by the estimate. If it `is_ordered`, stores to one place keep their order."""
-    nest = _Nest(variables, stores, room)
-    if not nest.loops:
-        return Schedule({}, None, is_ordered=is_ordered)
+    """The fastest way by the estimate. If it `is_ordered`, stores to one place keep their order.
+
+    The loop of a `step` is the innermost, and runs in order.
+    """
+    steps = [step] if step else []
+    nest = _Nest([*variables, *steps], stores, room)
+    if not variables:
+        return Schedule(nest.loops, None, is_ordered=is_ordered)
     fixed = [x for x in nest.loops if is_ordered and nest.shared[x]]
-    outer, inner = list(nest.loops)[:-MOST_PERMUTED], list(nest.loops)[-MOST_PERMUTED:]
+    outer, inner = variables[:-MOST_PERMUTED], variables[-MOST_PERMUTED:]
     options = (
-        nest.vectorised([*outer, *order], vector, vector in fixed)._replace(is_ordered=is_ordered)
+        nest.vectorised([*outer, *order, *steps], vector, vector in fixed)._replace(
+            is_ordered=is_ordered
+        )
         for order in itertools.permutations(inner)
         if [x for x in (*outer, *order) if x in fixed] == fixed
         for vector in reversed(order)
         if vector not in fixed[:-1]
     )
-    return min((x for option in options for x in nest.in_tasks(option)), key=lambda x: x.time)
+    split = (x for option in options for x in nest.in_tasks(option))
+    return min((x for x in split if x.split not in steps), key=lambda x: x.time)
 
 
 class _Nest:
@@ -246,7 +257,7 @@ def _vectors_in_flight(exprs: Sequence[Expr]) -> float:
 
 def _time_of(expr: Expr) -> tuple[float, bool]:
     """The time of an operation, and whether it takes that for each lane."""
-    if expr.op in ("constant", "variable", "load", "bitcast", "affine"):
+    if expr.op in ("constant", "variable", "load", "bitcast", "affine", "carry", "step", "stepped"):
         return 0, False
     if expr.op in ("div", "rem"):
         by_lane = expr.args[1].op != "constant" if is_integer(expr.dtype) else expr.op == "rem"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather._compiler.cost import STORING_TIME, bytes_of, is_free, least_time_of
+from jaxgather._compiler.cost import STORING_TIME, bytes_of, is_free, least_time_of, steps_of
 from jaxgather._compiler.graph import Graph
 from jaxgather._compiler.loops.lookups import gather_of, scatter_of
 from jaxgather._compiler.loops.regions import Region, accumulates, continues, variables
@@ -79,6 +79,8 @@ class Stages:
         return reader is not None and id(reader) in self._members and continues(reader, eqn)
 
     def of(self, region: Region) -> list[Stage]:
+        if steps_of(region.eqns[0]):
+            return [Stage(region.outputs, region.eqns, ())]
         makers = {var: eqn for eqn in region.eqns for var in eqn.outvars}
         roots = collections.defaultdict[int, list[Var]](list)
         again: dict[

@@ -80,10 +80,7 @@ def run_flat(
     matters: Callable[[JaxprEqn], bool],
     call: JaxprEqn | None = None,
 ) -> list[jax.Array]:
-    """Runs `program`, inlining each call or `cond` for which `matters` is true.
-
-    An inlined `cond` runs all its branches and selects the result, as under `vmap`.
-    """
+    """Runs `program`, inlining each call or `cond` for which `matters` is true."""
     body = open_jaxpr(program)
     consts = getattr(program, "consts", ())
     values: dict[Var, Any] = dict(
@@ -99,19 +96,27 @@ def run_flat(
         results: Sequence[jax.Array]
         if inner is not None and matters(eqn):
             results = run_flat(inner, operands, matters, eqn)
-        elif _is_plain_cond(eqn) and matters(eqn):
-            each = [
-                run_flat(branch, operands[1:], matters, eqn) for branch in eqn.params["branches"]
-            ]
-            with in_context_of(eqn):
-                results = [
-                    lax.select_n(*varying_alike([operands[0], *map(jnp.asarray, cases)]))
-                    for cases in zip(*each, strict=True)
-                ]
+        elif is_plain_cond(eqn) and matters(eqn):
+            results = all_branches(eqn, *operands, matters=matters)
         else:
             results = bind_equation(eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return read(body.outvars)
+
+
+def all_branches(
+    cond: JaxprEqn,
+    which: jax.Array,
+    *args: jax.Array,
+    matters: Callable[[JaxprEqn], bool] = lambda _: False,
+) -> list[jax.Array]:
+    """Runs every branch, and selects the results, as under `vmap`."""
+    each = [run_flat(branch, args, matters, cond) for branch in cond.params["branches"]]
+    with in_context_of(cond):
+        return [
+            lax.select_n(*varying_alike([which, *map(jnp.asarray, cases)]))
+            for cases in zip(*each, strict=True)
+        ]
 
 
 def _called_program(eqn: JaxprEqn) -> Any:
@@ -121,5 +126,5 @@ def _called_program(eqn: JaxprEqn) -> Any:
     return None if body is None else next(held)
 
 
-def _is_plain_cond(eqn: JaxprEqn) -> bool:
+def is_plain_cond(eqn: JaxprEqn) -> bool:
     return eqn.primitive is ops.cond and not (eqn.effects or eqn.params.get("branches_platforms"))

@@ -1,0 +1,53 @@
+"""Looks into the primitives of other libraries that JAX lowers by tracing a function.
+
+Such a primitive may have rules of its own for derivatives and `vmap`. So it stays whole until it is
+lowered, and only then gives way to the very function that JAX would trace.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxgather import _compat
+from jaxgather._compiler.graph import is_plain_array, traced_at
+from jaxgather._compiler.loops.lookups import any_site, is_large
+from jaxgather._tracing.binding import types_in
+from jaxgather._tracing.memo import per_equation
+
+
+class Entered(NamedTuple):
+    """Such a primitive's entry in the log."""
+
+    eqn: JaxprEqn
+
+
+def hides_lookups(eqn: JaxprEqn, copies: int = 1) -> bool:
+    """Whether `eqn` is such a primitive on a CPU, and has a large gather or scatter inside."""
+    body = body_of(eqn) if _compat.is_foreign(eqn.primitive) else None
+    return body is not None and any(
+        is_large(site, copies) if (site := any_site(x)) else hides_lookups(x, copies)
+        for x in _all_eqns(body)
+    )
+
+
+@per_equation
+def body_of(eqn: JaxprEqn) -> Jaxpr | None:
+    """What a CPU runs for `eqn`, if that is a pure function of plain arrays."""
+    fn = _compat.function_behind(eqn.primitive, "cpu")
+    if fn is None or eqn.effects or not all(map(is_plain_array, types_in([eqn]))):
+        return None
+    try:
+        body = traced_at(eqn, functools.partial(fn, **eqn.params), eqn.invars)
+    except Exception:  # Some rules only raise. JAX will, if the equation is still there by then.
+        return None
+    made, promised = ([(x.aval.shape, x.aval.dtype) for x in y.outvars] for y in (body, eqn))
+    return body if made == promised and not body.effects else None
+
+
+def _all_eqns(program: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in program.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _all_eqns(inner)

@@ -49,8 +49,8 @@ function(add_extension name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxgather)
 endfunction()
 
-add_extension(_cpu ffi/cpu_module.cc kernels/cpu/backend.cc kernels/cpu/memory.cc
-              kernels/cpu/parallel.cc kernels/cpu/workspace.cc)
+add_extension(_cpu ffi/cpu_module.cc kernels/cpu/backend.cc kernels/cpu/indices.cc
+              kernels/cpu/memory.cc kernels/cpu/parallel.cc kernels/cpu/workspace.cc)
 
 file(GLOB every_kernel CONFIGURE_DEPENDS kernels/cpu/*/*.cc)
 

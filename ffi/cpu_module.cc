@@ -3,6 +3,7 @@
 // ffi/module.h includes Python.h, which must come before any standard header.
 #include <atomic>
 
+#include "ffi/indices.h"
 #include "ffi/loops.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/memory.h"
@@ -45,6 +46,7 @@ NB_MODULE(_cpu, module) {
   define_module(module, handlers_of<Cpu>(), cpu::candidates);
   module.attr("short_row_length") = cpu::kShortRowLength;
   module.def("loop_handlers", loop_handlers<pool_of>);
+  module.def("index_handlers", index_handlers<pool_of>);
   module.def("levels", cpu::levels);
   module.def("level", cpu::level);
   module.def("set_level", cpu::set_level);

@@ -112,16 +112,12 @@ def expansion_of(op: core.Primitive) -> Callable[..., jax.Array] | None:
     return optional(_sparse_module(op), f"_{op.name}_impl") if can_expand(op) else None
 
 
-def binary_search_of(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
-    """JAX's own function for a `searchsorted` by a `scan`, which from 0.12 on is one equation."""
+def index_function_of(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """JAX's own function for a `searchsorted` or a `nonzero`, each one equation from 0.12 on."""
     if eqn.primitive is not ops.call_hi_primitive:
         return None
-    held = Hijax(search := eqn.params["_prim"])
-    return (
-        search.expand
-        if (held.name, held.params.get("method")) == ("SearchSorted", "scan")
-        else None
-    )
+    held = eqn.params["_prim"]
+    return held.expand if Hijax(held).name in ("SearchSorted", "Nonzero") else None
 
 
 def uses_cusparse(op: core.Primitive) -> bool:

@@ -82,7 +82,7 @@ def arithmetic(eqn: JaxprEqn) -> float:
 
 
 class Steps(NamedTuple):
-    count: int
+    length: int
     eqns: list[JaxprEqn]  # of one step, with its calls inlined
     carry_bytes: int
 
@@ -110,7 +110,7 @@ def time_of(eqn: JaxprEqn) -> float:
     if is_free(eqn) or not eqn.outvars:
         return 0
     if steps := steps_of(eqn):
-        return steps.count * sum(map(time_of, steps.eqns))
+        return steps.length * sum(map(time_of, steps.eqns))
     return ARITHMETIC_TIME * arithmetic(eqn) + ELEMENT_TIME * type_of(eqn.outvars[0]).size
 
 
@@ -147,7 +147,7 @@ def _rows(eqn: JaxprEqn) -> tuple[float, int, float] | None:
 def least_time_of(eqn: JaxprEqn) -> float:
     """The time of `eqn` in vectors, with all threads busy and nothing stored."""
     if steps := steps_of(eqn):
-        return steps.count * sum(map(least_time_of, steps.eqns))
+        return steps.length * sum(map(least_time_of, steps.eqns))
     if rows := _rows(eqn):
         count, length, table_bytes = rows
         site = site_of(eqn)
@@ -169,7 +169,7 @@ def lost_time_of(eqn: JaxprEqn) -> float:
     least = least_time_of(eqn)
     if steps := steps_of(eqn):
         storing = STORING_TIME * steps.carry_bytes + STEP_TIME
-        return steps.count * (storing + sum(map(lost_time_of, steps.eqns)))
+        return steps.length * (storing + sum(map(lost_time_of, steps.eqns)))
     if has(eqn, Trait.SCATTERS):  # on one thread
         widens = _compat.WIDENS_BFLOAT16 and type_of(eqn.outvars[0]).dtype == jnp.bfloat16
         return 2 * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])

@@ -12,9 +12,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxgather import _compat
 from jaxgather._compiler.graph import is_plain_array, traced_at
-from jaxgather._compiler.loops.lookups import any_site, is_large
+from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS, any_site, is_large
 from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.memo import per_equation
+from jaxgather._tracing.sites import type_of
 
 
 class Entered(NamedTuple):
@@ -32,6 +33,16 @@ def hides_lookups(eqn: JaxprEqn, copies: int = 1) -> bool:
     )
 
 
+def why_closed(eqn: JaxprEqn) -> str | None:
+    """For a large one that was not entered and may hold lookups, the reason."""
+    has_many = any(aval.size >= FEWEST_ELEMENTS for aval in types_in([eqn]) if is_plain_array(aval))
+    if not (has_many and _compat.is_foreign(eqn.primitive)):
+        return None
+    if body_of(eqn) is None:
+        return "its library does not lower it by a pure JAX function"
+    return "it is entered only under accelerate, for this machine's CPU" * hides_lookups(eqn)
+
+
 @per_equation
 def body_of(eqn: JaxprEqn) -> Jaxpr | None:
     """What a CPU runs for `eqn`, if that is a pure function of plain arrays."""
@@ -42,7 +53,7 @@ def body_of(eqn: JaxprEqn) -> Jaxpr | None:
         body = traced_at(eqn, functools.partial(fn, **eqn.params), eqn.invars)
     except Exception:  # Some rules only raise. JAX will, if the equation is still there by then.
         return None
-    made, promised = ([(x.aval.shape, x.aval.dtype) for x in y.outvars] for y in (body, eqn))
+    made, promised = ([(x.shape, x.dtype) for x in map(type_of, y.outvars)] for y in (body, eqn))
     return body if made == promised and not body.effects else None
 
 

@@ -48,7 +48,7 @@ from jaxgather._tracing.sites import (
 # These rules run in one pass each, since they must know a value's readers. They are never undone,
 # since they cost nothing if XLA ends up running the sites.
 _BEFORE = (
-    libraries.open_search,
+    libraries.open_indices,
     loops.round_after_scan,
     gradients.drop_zeros,
     casts.gather_before_cast,
@@ -71,6 +71,9 @@ RULES: tuple[Rule, ...] = (
     simplify.regroup,
     select.select,
 )
+
+
+_CHANGED_LATE = ops.named("sort cumsum dynamic_slice")  # see `chunks/deferral.py`
 
 
 class Caution(enum.Enum):
@@ -160,7 +163,7 @@ class Planner:
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr | None:
         is_skipped = self.only_for_rounding and not needs_accurate_sums(jaxpr)
         has_site = inlining.holds_site(jaxpr)
-        if not (has_site or any(map(_may_hold_lookups, jaxpr.eqns))):
+        if not (has_site or any(map(_may_change, jaxpr.eqns))):
             return None
         if is_skipped or not has_site:
             flow = Flow(jaxpr, jaxpr.eqns, jaxpr.outvars, boundary)
@@ -248,9 +251,9 @@ class Planner:
         return site.in_place_of(eqn)
 
 
-def _may_hold_lookups(eqn: JaxprEqn) -> bool:
-    is_foreign = _compat.is_foreign(eqn.primitive)
-    return is_foreign or is_jax_indexing(eqn) or bool(_compat.programs_held(eqn))
+def _may_change(eqn: JaxprEqn) -> bool:
+    is_late = _compat.is_foreign(eqn.primitive) or eqn.primitive in _CHANGED_LATE
+    return is_late or is_jax_indexing(eqn) or bool(_compat.programs_held(eqn))
 
 
 def _are_same(new: list[JaxprEqn], old: list[JaxprEqn]) -> bool:

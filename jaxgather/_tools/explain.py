@@ -3,21 +3,24 @@
 import collections
 import functools
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from jaxgather import _compat
 from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
 from jaxgather._compat import ops
+from jaxgather._compiler import foreign, indices
 from jaxgather._compiler.chunks import chunking
 from jaxgather._compiler.devices.branches import is_pair, nested_eqns
 from jaxgather._compiler.graph import Graph
 from jaxgather._compiler.loops.generate import Generated
+from jaxgather._compiler.loops.iterations import may_iterate
+from jaxgather._compiler.loops.regions import why_no_steps
 from jaxgather._compiler.obstacles import obstacle
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
@@ -37,7 +40,8 @@ from jaxgather._tracing.wording import counted, typed
 MOST_IN_FULL = 10  # distinct calls shown in detail; the rest are listed by kernel or reason
 
 _WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
-_HEADINGS = _SPARED, _NOT_FUSED, _NO_LOOPS, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
+_HEADINGS = _INDICES, _SPARED, _NOT_FUSED, _NO_LOOPS, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
+    "{n} large sort{s} or prefix sum{s}",
     "{n} program{s} planned apart for a GPU or a TPU",
     "{n} not fused, with a row for each slot",
     "{n} lookup{s} with no generated loop",
@@ -109,7 +113,12 @@ def explain(
     for region in (x for x in heard if isinstance(x, Generated) and x.why_none):
         lookups = report.lookups_of(region)
         findings[_NO_LOOPS] += [_Call("", report.why_no_loops(region), line) for _, line in lookups]
-    for heading, finding in _findings(platform, open_jaxpr(traced.jaxpr)):
+    for made in (x for x in heard if isinstance(x, indices.Made)):
+        way = f"XLA, as {made.why_xla}" if made.why_xla else "native"
+        verdict = f"{made.eqn.primitive.name}: {way}"
+        findings[_INDICES].append(_Call("", verdict, wording.source(made.eqn.source_info)))
+    entered = {x.eqn.primitive for x in heard if isinstance(x, foreign.Entered)}
+    for heading, finding in _findings(platform, entered, open_jaxpr(traced.jaxpr)):
         lookup = finding.verdict.partition(":")[0], finding.source
         if heading != _NOT_FUSED or not any(lookup in report.lookups_of(group) for group in groups):
             findings[heading].append(finding)
@@ -176,11 +185,16 @@ def _describe(
 
 
 def _findings(
-    platform: str, jaxpr: Jaxpr, call: JaxprEqn | None = None, within: str = ""
+    platform: str,
+    entered: Container[Primitive],
+    jaxpr: Jaxpr,
+    call: JaxprEqn | None = None,
+    within: str = "",
 ) -> Iterator[tuple[str, _Call]]:
     """Yields what was not fused or not entered, and the like, each with its heading.
 
-    `within` names the outermost enclosing construct that `accelerate` does not enter.
+    The primitives of other libraries that lowering has `entered` are left out. `within` names the
+    outermost enclosing construct that `accelerate` does not enter.
     """
     eqns, results = inlining.inlined(jaxpr)
     graph = Graph(eqns, results)
@@ -204,10 +218,19 @@ def _findings(
             yield _NOT_ENTERED, source(f"{name}: {reason}")
         elif (programs and not is_entered) or _compat.is_sparse_operation(eqn.primitive):
             yield _NOT_ENTERED, source(f"{name}: it is not known to be safe, or to gain")
+        elif not is_entered and eqn.primitive not in entered and (why := foreign.why_closed(eqn)):
+            yield _NOT_ENTERED, source(f"{name}: {why}")
+        if platform == "cpu" and may_iterate(eqn) and (stop := why_no_steps(eqn, None)):
+            yield (
+                _NO_LOOPS,
+                source(f"XLA takes the steps, and a loop would end {report.at_obstacle(*stop)}"),
+            )
         if found := verdict_of(eqn):
             yield _GRADIENTS, _Call("", found[0], found[1])
         for inner in programs:
-            yield from _findings(platform, inner, eqn, within or ("" if is_entered else name))
+            yield from _findings(
+                platform, entered, inner, eqn, within or ("" if is_entered else name)
+            )
 
 
 def _is_rewritten_for_cpu(pair: JaxprEqn) -> bool:

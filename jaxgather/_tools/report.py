@@ -74,7 +74,8 @@ def why_no_loops(region: Generated) -> str:
 
 
 def _ends(region: Generated) -> list[str]:
-    return [
-        f"at {wording.operation(eqn)}, {wording.source(eqn.source_info)}, as {reason}"
-        for eqn, reason in region.obstacles
-    ]
+    return [at_obstacle(*obstacle) for obstacle in region.obstacles]
+
+
+def at_obstacle(eqn: JaxprEqn, reason: str) -> str:
+    return f"at {wording.operation(eqn)}, {wording.source(eqn.source_info)}, as {reason}"

@@ -117,7 +117,7 @@ def _why_unsupported_types(eqn: JaxprEqn) -> str | None:
 
 def can_be_site(eqn: JaxprEqn) -> bool:
     is_supported = is_jax_indexing(eqn) and not why_unsupported(eqn)
-    is_hidden = _compat.can_expand(eqn.primitive)
+    is_hidden = _compat.can_expand(eqn.primitive) or _compat.index_function_of(eqn) is not None
     return is_supported or is_hidden or eqn.primitive in _OUTPUTS or is_fusable_scatter(eqn)
 
 

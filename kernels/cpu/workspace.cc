@@ -99,7 +99,7 @@ int64_t segment_bytes(Kernel kernel, Op op, const Plan& plan, const Config& conf
   const int64_t running = padded(2 * tasks * running_size(plan) * size_of(plan.sum_type));
   if (is_always_in_order(op, plan)) return running;
   if (kernel == Kernel::kSegmentSums) {
-    const Digits digits(result_rows(op, plan), config);
+    const Digits digits = digits_for(result_rows(op, plan), config);
     return running + sort_bytes(plan, config, int64_t{1} << digits.bits, lesser(digits.passes, 2));
   }
   if (kernel == Kernel::kSegmentsElseTiles) {

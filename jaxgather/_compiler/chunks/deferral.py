@@ -12,12 +12,13 @@ from jaxgather._compiler.chunks import budget, pairs, primitive
 from jaxgather._compiler.chunks.budget import Options
 from jaxgather._compiler.chunks.passes import body_of
 from jaxgather._compiler.chunks.slotwise import regions_of
-from jaxgather._compiler.cost import Lifetimes, bytes_of
+from jaxgather._compiler.cost import Lifetimes, bytes_of, steps_of
 from jaxgather._compiler.foreign import hides_lookups
 from jaxgather._compiler.graph import Graph, renamed
+from jaxgather._compiler.indices import makes_indices
 from jaxgather._compiler.loops.generate import Regions
 from jaxgather._compiler.loops.iterations import may_iterate
-from jaxgather._compiler.loops.lookups import any_site, is_large
+from jaxgather._compiler.loops.lookups import FEWEST_SLOTS, any_site, is_large
 from jaxgather._compiler.regions.flatten import flattened, opened_body
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.sites import Atom, can_be_site, type_of
@@ -36,11 +37,13 @@ def deferred(
     may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
     has_points = any(
         may_iterate(x, copies)
-        or hides_lookups(x, copies)
+        or is_changed_whole(x, copies)
         or ((site := any_site(x)) and is_large(site, copies))
         for x in nested
     )
-    if not (
+    if copies >= FEWEST_SLOTS and any(map(_becomes_lookup, nested)):
+        span = range(len(eqns))
+    elif not (
         (has_points or (is_heavy and may_index)) and (span := _span(eqns, results, least, copies))
     ):
         return eqns
@@ -52,6 +55,17 @@ def deferred(
         needed |= _variables(atom for eqn in own for atom in eqn.invars)
         ordered[:0] = own
     return [*eqns[: span.start], *ordered]
+
+
+def is_changed_whole(eqn: JaxprEqn, copies: int = 1) -> bool:
+    """Whether lowering for a CPU may replace this very equation, whatever surrounds it."""
+    return makes_indices(eqn, copies) or hides_lookups(eqn, copies)
+
+
+def _becomes_lookup(eqn: JaxprEqn) -> bool:
+    """Whether it is or holds an index by a scalar, which `vmap` may turn into a gather."""
+    steps = steps_of(eqn)
+    return any(map(_becomes_lookup, steps.eqns)) if steps else eqn.primitive is ops.dynamic_slice
 
 
 def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
@@ -83,7 +97,7 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float, copie
     regions = Regions(graph.eqns, renamed(names, results), copies=copies)
     found = *regions.all, *regions.iterations
     large = {var for x in found for eqn in regions.originals(x) for var in eqn.outvars}
-    large.update(var for eqn in graph.eqns if hides_lookups(eqn, copies) for var in eqn.outvars)
+    large.update(var for eqn in graph.eqns if is_changed_whole(eqn, copies) for var in eqn.outvars)
     lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
     for region in regions_of(graph, covered=covered):
         # Compare the total and not the peak, since a backward pass would need all the values at

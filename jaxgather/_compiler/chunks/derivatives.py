@@ -15,9 +15,12 @@ from jaxgather import _compat
 from jaxgather._compat import UndefinedPrimal, Zero
 from jaxgather._compiler.chunks import budget, primitive
 from jaxgather._compiler.chunks.budget import Options
+from jaxgather._compiler.chunks.deferral import is_changed_whole
 from jaxgather._compiler.chunks.primitive import chosen, merged, traced
 from jaxgather._compiler.chunks.residuals import residuals_for
 from jaxgather._compiler.graph import Graph, applied, live, program_of
+from jaxgather._compiler.loops.iterations import may_iterate
+from jaxgather._compiler.regions.flatten import flattened
 from jaxgather._compiler.rewrite.rules import gradients
 from jaxgather._tracing.binding import run_program
 from jaxgather._tracing.inlining import CHUNKABLE
@@ -60,16 +63,19 @@ def _jvp(
         return primitive.bind(body, [values[var] for var in body.invars], options)
 
     must_save_memory = residuals.bytes_stored > budget.most_bytes_on_tightest_platform(options)
-    if residuals.repeated and (
+    repeats = residuals.repeated and (
         must_save_memory or (not options.avoids_repeats and residuals.is_faster_to_recompute)
-    ):
+    )
+    if not repeats:
+        residuals = residuals._replace(saved=wanted, repeated=[])
+    if repeats or any(is_changed_whole(x) or may_iterate(x) for x in flattened(both.eqns)[0]):
         saved = [var for var in residuals.saved if var not in values]
         made = run(forward, [*both.outvars[:count], *saved])
         values.update(zip(saved, made[count:], strict=True))
         keys = (
             var
             for var in residuals.saved
-            if jax.dtypes.issubdtype(type_of(var).dtype, jax.dtypes.prng_key)
+            if repeats and jax.dtypes.issubdtype(type_of(var).dtype, jax.dtypes.prng_key)
         )
         values |= {var: jax.random.clone(values[var]) for var in keys}  # the reuse is deliberate
         out_tangents = run([*residuals.repeated, *backward], tangent_outs) if tangent_outs else []

@@ -9,13 +9,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.extend.mlir import ir
 
 from jaxgather import _compat
+from jaxgather._backends import indices as index_kernels
 from jaxgather._backends import llvm
 from jaxgather._compat import Equation
-from jaxgather._compiler import foreign
+from jaxgather._compiler import foreign, indices
 from jaxgather._compiler.chunks import chunking, pairs, sharing
 from jaxgather._compiler.chunks.budget import Budget, Options, budget_for
 from jaxgather._compiler.flow import GENERATED, Boundary
-from jaxgather._compiler.graph import live, renamed
+from jaxgather._compiler.graph import applied, live, renamed
 from jaxgather._compiler.loops import generate
 from jaxgather._compiler.planner import Planner
 from jaxgather._compiler.regions.flatten import flattened
@@ -34,6 +35,7 @@ def register() -> None:
     GENERATED.def_abstract_eval(lambda *_, code, types: types)
     _compat.set_lowering_rule(GENERATED, lambda x, *args, code, types: code.lower(x.context, *args))
     llvm.register()
+    index_kernels.register()
 
 
 @planning()
@@ -58,6 +60,9 @@ def _lower(
         eqns, results = needed, jaxpr.outvars
         changed, ends = pairs.with_residuals_recomputed(flat, flat_results, budget, options)
         if equation.device_count == 1:  # otherwise a chunk would lie on only some of the devices
+            if is_for_this_cpu and any(map(indices.makes_indices, changed)):
+                rule = functools.partial(indices.on_kernels, options.bounds_memory)
+                changed = applied([rule], changed, ends)
             if options.generates and is_for_this_cpu:
                 changed = _with_loops(changed, ends, budget, constants)
             changed = chunking.in_chunks(changed, ends, budget)

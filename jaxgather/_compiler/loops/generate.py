@@ -66,12 +66,11 @@ class Regions:
         finder = Finder(self.graph.eqns, results, obstacle, copies)
         self.all, self._obstacles = finder.regions(self.origins), finder.obstacles
         # Each of these is a region of its own, which reads its operands from memory.
-        self.iterations, self.refused = list[Region](), list[Generated]()
-        for eqn in (x for x in self.graph.eqns if may_iterate(x, copies)):
-            if found := why_no_steps(eqn, functions):
-                self.refused.append(Generated([eqn], [], "its steps run one by one", [found]))
-            else:
-                self.iterations.append(Region([eqn], list(filter(self.graph.readers, eqn.outvars))))
+        self.iterations = [
+            Region([eqn], list(filter(self.graph.readers, eqn.outvars)))
+            for eqn in self.graph.eqns
+            if may_iterate(eqn, copies) and not why_no_steps(eqn, functions)
+        ]
 
     def originals(self, region: Region) -> list[JaxprEqn]:
         return list({id(x := self.origins[id(eqn)]): x for eqn in region.eqns}.values())
@@ -96,8 +95,6 @@ def with_loops(
     """
     processor = llvm.processor()
     regions = Regions(eqns, results, processor.functions, reserved)
-    for refusal in regions.refused:
-        log.announce(refusal)
     if not (regions.all or regions.iterations):
         return eqns
     stages, room = (

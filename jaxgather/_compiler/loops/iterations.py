@@ -49,10 +49,10 @@ class Iteration(NamedTuple):
 
 def may_iterate(eqn: JaxprEqn, copies: int = 1) -> bool:
     """Whether it is a loop of JAX's with many lookups, and enough slots in a step for a vector."""
-    if (steps := steps_of(eqn)) is None or steps.count < 2:
+    if (steps := steps_of(eqn)) is None or steps.length < 2:
         return False
     return any(
-        is_large(site, copies * steps.count)
+        is_large(site, copies * steps.length)
         and math.prod(site.job.access.batch_shape) * copies >= FEWEST_LANES
         for site in filter(None, map(any_site, _opened(steps.eqns, ())[0]))
     )
@@ -62,7 +62,7 @@ def may_iterate(eqn: JaxprEqn, copies: int = 1) -> bool:
 def iteration_of(eqn: JaxprEqn) -> Iteration:
     steps, params, eqns = steps_of(eqn), eqn.params, list[JaxprEqn]()
     assert steps is not None
-    step, position = variable(steps.count, object()), Var(ShapedArray((), np.int32))
+    step, position = variable(steps.length, object()), Var(ShapedArray((), np.int32))
     about = {"step": step, "reverse": params.get("reverse", False)}
     eqns.append(eqn.replace([], [position], STEP, about))
     is_scan = eqn.primitive is ops.scan

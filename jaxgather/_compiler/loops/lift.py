@@ -354,9 +354,11 @@ def _updated(site: Site, index: Index) -> Rule:
     access, dtype, reducer = site.job.access, site.job.dtype, combiner(site.eqn)
     axes, choices = access.axes, list[Sequence[Expr]]()
     for axis in axes:
-        is_whole = axis.table is not None and axis.extent == access.table_shape[axis.table]
-        follows = is_whole and axis.table not in access.indexed
-        choices.append([index[axis.table]] if follows else range(axis.extent))
+        own = None if axis.table in access.indexed else axis.table
+        if own is not None and axis.extent == access.table_shape[own]:
+            choices.append([index[own]])
+        else:
+            choices.append([constant(n) for n in range(min(axis.extent, MOST_UNROLLED + 1))])
     if math.prod(map(len, choices)) > MOST_UNROLLED:
         raise UnsupportedError("its slots scatter into one table")
     base = site.inputs.base
@@ -364,10 +366,9 @@ def _updated(site: Site, index: Index) -> Rule:
     made = cast(made, sum_dtype(dtype) if reducer else dtype)
     order = sorted(range(len(axes)), key=lambda d: axes[d].batch is None)  # slot after slot
     for steps in itertools.product(*(choices[d] for d in order)):
-        own = tuple(constant(x) if isinstance(x, int) else x for x in steps)
-        own = tuple(own[d] for d in np.argsort(order))
-        place = yield from place_of(site, own)
-        update = yield from update_of(site, own)
+        slot = tuple(steps[d] for d in np.argsort(order))
+        place = yield from place_of(site, slot)
+        update = yield from update_of(site, slot)
         tests = (*map(_are_equal, place.coordinates, index), place.is_inside, place.is_unmasked)
         if reducer:
             update = formulas.combined(OPERATIONS[reducer.name], made, cast(update, made.dtype))

@@ -157,7 +157,7 @@ def _unfused(eqn: JaxprEqn) -> Jaxpr:
 def is_short_scan(eqn: JaxprEqn) -> bool:
     """Whether it is a `scan` of a few small steps that only pass on their carry."""
     steps = steps_of(eqn) if eqn.primitive is ops.scan else None
-    if steps is None or steps.count > MOST_UNROLLED_STEPS or len(steps.eqns) > MOST_STEP_EQUATIONS:
+    if steps is None or steps.length > MOST_UNROLLED_STEPS or len(steps.eqns) > MOST_STEP_EQUATIONS:
         return False
     types = zip(eqn.invars, open_jaxpr(eqn.params["jaxpr"]).invars, strict=True)
     return carry_count(eqn) == len(eqn.outvars) and all(x.aval == y.aval for x, y in types)

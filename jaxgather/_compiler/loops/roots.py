@@ -211,7 +211,7 @@ class Roots:
 
         def stores(index: Index) -> Iterator[Store]:
             offset = flat_index(index, shape)
-            if is_carry:
+            if is_carry and isinstance(atom, Var):
                 value = self._after_step(iteration, atom, index)[0]
             else:
                 value = element(atom, index)

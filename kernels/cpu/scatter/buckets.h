@@ -99,7 +99,7 @@ class BucketScatter {
     const auto start = [&](int64_t part) {
       return lesser(part * ceil_div(rows_.count, parts), rows_.count);
     };
-    CountingSort<int64_t> sort(context_, parts, tiles);
+    CountingSort<int64_t> sort(context_.pool, context_.workspace, parts, tiles);
     Record* records = nullptr;
     sort.run(records, [&](int64_t part, auto is_placing, auto f) {
       const auto record = [=, updates = updates_](int64_t tile, int64_t at, int64_t count,

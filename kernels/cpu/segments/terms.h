@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <unordered_map>
 #include <utility>
 
 #include "kernels/cpu/counting_sort.h"
@@ -92,20 +93,20 @@ class OrderedTerms {
     if (plan_.rows <= most) return false;
     constexpr int64_t kHits = 16;
     const int64_t step = most / kHits | 1;  // odd, since data often repeats at a power of two
-    std::vector<int32_t> sample(ceil_div(plan_.rows, step));
-    for (size_t i = 0; i < sample.size(); ++i) find_destinations(i * step, 1, &sample[i]);
-    std::sort(sample.begin(), sample.end());
-    for (size_t i = kHits; i < sample.size(); ++i) {
-      if (sample[i] >= 0 && sample[i] == sample[i - kHits]) return true;
+    std::unordered_map<int32_t, int> hits;
+    for (int64_t row = 0; row < plan_.rows; row += step) {
+      int32_t destination;
+      find_destinations(row, 1, &destination);
+      if (destination >= 0 && ++hits[destination] > kHits) return true;
     }
     return false;
   }
 
   // A radix sort, least digit first.
   void sort() {
-    const Digits digits(result_rows(context_.op, plan_), context_.config);
+    const Digits digits = digits_for(result_rows(context_.op, plan_), context_.config);
     const int values = 1 << digits.bits;
-    CountingSort<int32_t> sort(context_, parts_, values);
+    CountingSort<int32_t> sort(context_.pool, context_.workspace, parts_, values);
     Term* buffers[2] = {};
     for (int pass = 0; pass < digits.passes; ++pass)
       sort_by_digit(sort, pass * digits.bits, values - 1, buffers[pass % 2]);
@@ -128,7 +129,7 @@ class OrderedTerms {
   }
 
   CountingSort<int32_t> sort_by_tile(const SegmentTiles& tiles) {
-    CountingSort<int32_t> sort(context_, parts_, tiles.count);
+    CountingSort<int32_t> sort(context_.pool, context_.workspace, parts_, tiles.count);
     Term* buffer = nullptr;
     sort_by_digit(sort, tiles.shift, -1, buffer);
     return sort;

@@ -1,6 +1,7 @@
 // The thresholds of the kernels that work by segment.
 #pragma once
 
+#include "kernels/cpu/counting_sort.h"
 #include "kernels/cpu/tuning.h"
 
 namespace jaxgather::cpu {
@@ -55,15 +56,9 @@ inline bool splitting_pays(const Plan& plan) {
          plan.rows < kShortSegment * (plan.table_size / plan.run);
 }
 
-// A radix sort over only the bits that the keys use.
-struct Digits {
-  int passes, bits;
-
-  Digits(int64_t keys, const Config& config) {
-    const int used = 64 - __builtin_clzll(greater<int64_t>(keys - 1, 1));
-    passes = ceil_div(used, config.digit_bits), bits = ceil_div(used, passes);
-  }
-};
+inline Digits digits_for(int64_t keys, const Config& config) {
+  return Digits(bit_width(greater<int64_t>(keys - 1, 1)), config.digit_bits);
+}
 
 inline int64_t most_sort_parts(int64_t sorted_bytes, const Config& config) {
   return std::clamp<int64_t>(sorted_bytes / config.task_bytes, 1, kMostSortParts);
@@ -116,7 +111,7 @@ inline bool tiles_pay(Op op, const Plan& plan, const Config& config) {
   const bool is_short = plan.run * size_of(plan.sum_type) <= 4 * config.short_row_bytes;
   return one_tile_pays(op, plan, config) ||
          (plan.rows >= rows && is_short && count <= int64_t{1} << config.digit_bits &&
-          (count == 1 || Digits(rows, config).passes > 1));
+          (count == 1 || digits_for(rows, config).passes > 1));
 }
 
 // The section and bucket kernels add serially, which makes a long float sum inaccurate. They are

@@ -10,7 +10,6 @@ from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends import determinism
 from jaxgather._compat import ops
 from jaxgather._compiler.graph import Graph, Rewrite, applied, is_plain_array, live, program_of
-from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.notes import Checked
 from jaxgather._tracing.binding import types_in
@@ -57,13 +56,13 @@ def expand(is_for_devices: bool, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     )
 
 
-def open_search(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
-    """Expands a large `searchsorted`, so that it can join a generated loop."""
-    search = _compat.binary_search_of(eqn)
-    if search is None or not all(map(is_plain_array, types_in([eqn]))):
+def open_indices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """Expands a `searchsorted` or a `nonzero`. They give integers, so no derivative is lost."""
+    expansion = _compat.index_function_of(eqn)
+    if expansion is None or not all(map(is_plain_array, types_in([eqn]))):
         return None
-    is_large = type_of(eqn.outvars[0]).size >= FEWEST_ELEMENTS
-    return graph.rewrite(eqn, search, eqn.invars) if is_large else None
+    rewrite = graph.rewrite(eqn, expansion, eqn.invars)
+    return rewrite and Rewrite(list(map(as_site, rewrite.eqns)))
 
 
 def _is_plain_csr_product(eqn: JaxprEqn) -> bool:

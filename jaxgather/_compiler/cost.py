@@ -87,9 +87,13 @@ class Steps(NamedTuple):
     carry_bytes: int
 
 
-@per_equation
 def steps_of(eqn: JaxprEqn) -> Steps | None:
     """What a `scan` or a `while_loop` runs, if it has no effects."""
+    return _steps_of(eqn) if eqn.primitive in (ops.scan, ops.while_) else None
+
+
+@per_equation
+def _steps_of(eqn: JaxprEqn) -> Steps | None:
     if is_plain_scan(eqn):
         count, names, carry = eqn.params["length"], ["jaxpr"], eqn.outvars[: carry_count(eqn)]
     elif eqn.primitive is ops.while_ and not eqn.effects:

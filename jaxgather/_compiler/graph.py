@@ -105,7 +105,7 @@ def renamed(names: Mapping[Var, Atom], atoms: Iterable[Atom]) -> list[Atom]:
 
 class Graph:
     def __init__(self, eqns: Sequence[JaxprEqn], results: Sequence[Atom]) -> None:
-        self.eqns = live(eqns, results)
+        self.eqns, self.results = live(eqns, results), results
         self._makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
         self._canonical: dict[Hashable, Var] = {}
         self._readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)

@@ -190,7 +190,7 @@ class Planner:
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: Sequence[Atom]
     ) -> list[JaxprEqn]:
         options = deferral.with_least_chunks(self.options, jaxpr.eqns)
-        return deferral.deferred(eqns, results, options, self.copies)
+        return deferral.deferred(eqns, results, options, self.copies, self.caution is Caution.NONE)
 
     def _drafted(
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: list[Atom], boundary: Boundary

@@ -1,7 +1,8 @@
 """Wraps the part of a program that some platform may chunk in the primitive of `primitive.py`."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -25,27 +26,25 @@ from jaxgather._tracing.sites import Atom, can_be_site, type_of
 
 
 def deferred(
-    eqns: list[JaxprEqn], results: Sequence[Atom], options: Options, copies: int
+    eqns: list[JaxprEqn], results: Sequence[Atom], options: Options, copies: int, for_cpu: bool
 ) -> list[JaxprEqn]:
-    """`eqns` with the work that may be chunked or put in generated loops wrapped in the primitive.
+    """`eqns` with the work that lowering may change wrapped in the primitive.
 
     Returns `eqns` itself if everything is small. `copies` is the batch size of any `vmap` around
-    the program, which multiplies every size.
+    the program, which multiplies every size. Only a plan `for_cpu` gets more than chunks.
     """
     least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
     is_heavy = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
-    may_index = any(can_be_site(eqn) or body_of(eqn) for eqn in nested)
-    has_points = any(
-        may_iterate(x, copies)
-        or is_changed_whole(x, copies)
-        or ((site := any_site(x)) and is_large(site, copies))
-        for x in nested
-    )
-    if copies >= FEWEST_SLOTS and any(map(_becomes_lookup, nested)):
+    finders = []
+    if is_heavy and any(can_be_site(eqn) or body_of(eqn) for eqn in nested):
+        finders.append(functools.partial(_in_chunks, least))
+    if for_cpu and any(_is_work_on_points(eqn, copies) for eqn in nested):
+        finders.append(functools.partial(_on_points, copies))
+    if for_cpu and copies >= FEWEST_SLOTS and any(map(_becomes_lookup, nested)):
         span = range(len(eqns))
-    elif not (
-        (has_points or (is_heavy and may_index)) and (span := _span(eqns, results, least, copies))
-    ):
+    else:
+        span = _span(eqns, results, finders) if finders else range(0)
+    if not span:
         return eqns
     ordered = eqns[span.stop :]
     needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
@@ -60,6 +59,15 @@ def deferred(
 def is_changed_whole(eqn: JaxprEqn, copies: int = 1) -> bool:
     """Whether lowering for a CPU may replace this very equation, whatever surrounds it."""
     return makes_indices(eqn, copies) or hides_lookups(eqn, copies)
+
+
+def _is_work_on_points(eqn: JaxprEqn, copies: int) -> bool:
+    site = any_site(eqn)
+    return (
+        is_large(site, copies)
+        if site
+        else may_iterate(eqn, copies) or is_changed_whole(eqn, copies)
+    )
 
 
 def _becomes_lookup(eqn: JaxprEqn) -> bool:
@@ -89,16 +97,34 @@ def _variables(atoms: Iterable[Atom]) -> set[Var]:
     return {atom for atom in atoms if isinstance(atom, Var)}
 
 
-def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float, copies: int) -> range:
-    """From the first equation that makes or reads a large region's values to the last such one."""
+def _span(
+    eqns: Sequence[JaxprEqn],
+    results: Sequence[Atom],
+    finders: Sequence[Callable[[Graph], set[Var]]],
+) -> range:
+    """From the first equation that makes or reads a value that is found to the last such one."""
     names: dict[Var, Atom] = {}
     opened = [flattened([eqn], names)[0] for eqn in eqns]
     graph = Graph([eqn for own in opened for eqn in own], renamed(names, results))
-    regions = Regions(graph.eqns, renamed(names, results), copies=copies)
-    found = *regions.all, *regions.iterations
-    large = {var for x in found for eqn in regions.originals(x) for var in eqn.outvars}
-    large.update(var for eqn in graph.eqns if is_changed_whole(eqn, copies) for var in eqn.outvars)
-    lifetimes, covered = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var]()
+    large = set[Var]().union(*(find(graph) for find in finders))
+
+    def touches(n: int) -> bool:
+        return any(large & _variables([*eqn.invars, *eqn.outvars]) for eqn in opened[n])
+
+    positions = range(len(opened) if large else 0)
+    first, last = (next(filter(touches, x), None) for x in (positions, reversed(positions)))
+    return range(0) if first is None or last is None else range(first, last + 1)
+
+
+def _on_points(copies: int, graph: Graph) -> set[Var]:
+    regions = Regions(graph.eqns, graph.results, copies=copies)
+    eqns = [eqn for x in (*regions.all, *regions.iterations) for eqn in regions.originals(x)]
+    eqns += [eqn for eqn in graph.eqns if is_changed_whole(eqn, copies)]
+    return {var for eqn in eqns for var in eqn.outvars}
+
+
+def _in_chunks(least: float, graph: Graph) -> set[Var]:
+    lifetimes, covered, large = Lifetimes(graph.eqns, CpuCosts.stores_for), set[Var](), set[Var]()
     for region in regions_of(graph, covered=covered):
         # Compare the total and not the peak, since a backward pass would need all the values at
         # once.
@@ -107,13 +133,7 @@ def _span(eqns: Sequence[JaxprEqn], results: Sequence[Atom], least: float, copie
             covered.update(region.axes)
     for pair in pairs.pairs_in(graph):
         large.update(pair.passed if sum(map(bytes_of, pair.passed)) > least else ())
-
-    def touches(n: int) -> bool:
-        return any(large & _variables([*eqn.invars, *eqn.outvars]) for eqn in opened[n])
-
-    positions = range(len(opened) if large else 0)
-    first, last = (next(filter(touches, x), None) for x in (positions, reversed(positions)))
-    return range(0) if first is None or last is None else range(first, last + 1)
+    return large
 
 
 def _are_on_a_mesh(arrays: Iterable[Var]) -> bool:

@@ -70,7 +70,7 @@ def call_for(
         makers |= {var: x for x in iteration_of(eqn).eqns for var in x.outvars}
 
     def roots(most_unrolled: int) -> Roots:
-        return Roots(stage.roots, Lifter(makers.get, constants), long_sums, most_unrolled)
+        return Roots(stage, Lifter(makers.get, constants), long_sums, most_unrolled)
 
     def faster_way() -> Compiled:
         """The short axes of the stores are unrolled, or they are loops too."""
@@ -85,7 +85,10 @@ def call_for(
     key = (
         structure_of(program),
         tuple(constants[var].tobytes() if var in constants else None for var in program.invars),
-        tuple((id(x) in long_sums, *(v in makers for v in x.outvars)) for x in stage.eqns),
+        tuple(
+            (id(x) in long_sums, *((v in makers, v in stage.looped) for v in x.outvars))
+            for x in stage.eqns
+        ),
     )
     compiled = once((Compiled, key, room), faster_way)
     return Call(compiled, [operands[n] for n in compiled.inputs], stage.roots)

@@ -37,10 +37,14 @@ CROWDED = 8  # updates for each element, beside which a pass over the table is c
 MOST_UNROLLED_STEPS, MOST_STEP_EQUATIONS = 32, 64  # of a `scan`; enough for any binary search
 
 
-@per_equation
 def any_site(eqn: JaxprEqn) -> Site | None:
     """The site, or one of JAX's gathers and scatters as a site, if we may choose how it runs."""
-    if not (site_of(eqn) or is_jax_indexing(eqn)) or not all(map(is_plain_array, types_in([eqn]))):
+    return _as_site(eqn) if is_jax_indexing(eqn) or site_of(eqn) else None
+
+
+@per_equation
+def _as_site(eqn: JaxprEqn) -> Site | None:
+    if not all(map(is_plain_array, types_in([eqn]))):
         return None
     if site := site_of(eqn):
         notes = site.job.notes

@@ -47,6 +47,7 @@ from jaxgather._compiler.loops.lift import (
 from jaxgather._compiler.loops.lookups import MOST_UNROLLED, SHORT, combiner, scatter_of
 from jaxgather._compiler.loops.regions import accumulates
 from jaxgather._compiler.loops.schedule import Store
+from jaxgather._compiler.loops.stages import Stage
 from jaxgather._core.access import Shape
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.reducers import Reducer
@@ -175,11 +176,11 @@ def copied(lifter: Lifter, buffer: Buffer, atom: Atom, index: Index) -> Iterator
 
 class Roots:
     def __init__(
-        self, roots: Sequence[Var], lifter: Lifter, long_sums: Container[int], most_unrolled: int
+        self, stage: Stage, lifter: Lifter, long_sums: Container[int], most_unrolled: int
     ) -> None:
         """`long_sums` has the `id`s of the scatters whose sums must not drift."""
         self.lifter, self._long_sums, self._most_unrolled = lifter, long_sums, most_unrolled
-        self.results = {buffer_for(type_of(x).shape, type_of(x).dtype): x for x in roots}
+        self.results = {buffer_for(type_of(x).shape, type_of(x).dtype): x for x in stage.roots}
         self.totals: list[Total] = []
         self.groups: dict[Hashable, Group] = {}
         self.has_unrolled = False
@@ -190,7 +191,7 @@ class Roots:
                 self._add_scatters(buffer, eqn)
             elif steps_of(eqn):
                 self._add_iteration(buffer, iteration_of(eqn), eqn.outvars.index(root))
-            elif accumulates(eqn):
+            elif accumulates(eqn) or root in stage.looped:
                 self._add_reduction(buffer, eqn)
             else:
                 self._add(type_of(root).shape, functools.partial(copied, lifter, buffer, root))

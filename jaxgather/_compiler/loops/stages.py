@@ -5,6 +5,7 @@ where it is used. So its stores do not read each other, and may run in any order
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -13,17 +14,20 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compiler.cost import STORING_TIME, bytes_of, is_free, least_time_of, steps_of
 from jaxgather._compiler.graph import Graph
+from jaxgather._compiler.loops.lift import reduction_of
 from jaxgather._compiler.loops.lookups import gather_of, scatter_of
-from jaxgather._compiler.loops.regions import Region, accumulates, continues, variables
+from jaxgather._compiler.loops.regions import Region, accumulates, continues, size_of, variables
 from jaxgather._compiler.primitives import Trait, has
 
 MOST_EQUATIONS = 800  # behind one value; beyond that it is stored, to bound the size of a nest
+MOST_OPERATIONS = 3000  # for one element of a short reduction; beyond that its terms are a loop
 
 
 class Stage(NamedTuple):
     roots: list[Var]  # the values that it stores
     eqns: list[JaxprEqn]  # that make those, and all that it computes again
     stored: Container[Var]  # the values that earlier stages have left in memory
+    looped: Container[Var] = ()  # short reductions that are not unrolled
 
 
 class Stages:
@@ -36,6 +40,7 @@ class Stages:
         self._outputs = {var for region in regions for var in region.outputs}
         self._numbers: dict[Var, int] = {}  # the stage that computes a value
         self._awaited: set[Var] = set()  # those that even their own stage cannot compute again
+        self._looped: set[Var] = set()
         self._number()
 
     def _number(self) -> None:
@@ -52,11 +57,21 @@ class Stages:
                 for var in operands:
                     bits |= 0 if var in self._awaited else behind.get(var, 0)
                 is_stored = accumulates(eqn) or bits.bit_count() > MOST_EQUATIONS
+                if not is_stored and self._is_too_much_code(eqn, bits):
+                    is_stored = True
+                    self._looped.add(eqn.outvars[0])
                 for var in eqn.outvars:
                     self._numbers[var], behind[var] = number, bits
                     self._awaited.update([var] * (is_stored and not self._is_continued(eqn)))
             for var in eqn.outvars:
                 ready[var] = self._numbers[var] + 1 if var in self._outputs else from_xla
+
+    def _is_too_much_code(self, eqn: JaxprEqn, bits: int) -> bool:
+        """Whether it is a reduction that unrolls too much. `bits` are the equations behind it."""
+        if reduction_of(eqn) is None:
+            return False
+        behind = itertools.compress(self._graph.eqns, map(int, reversed(f"{bits:b}")))
+        return sum(map(size_of, behind)) > MOST_OPERATIONS * size_of(eqn)
 
     def _first_use(self, var: Var, ready: dict[Var, int]) -> int:
         if var not in self._numbers:
@@ -107,8 +122,7 @@ class Stages:
                     waiting += [] if id(maker) in eqns else variables(maker.invars)
                     eqns[id(maker)] = maker
             in_order = sorted(eqns.values(), key=self._graph.position)
-            stages.append(
-                Stage(own, in_order, {x for eqn in in_order for x in eqn.outvars} & stored)
-            )
+            made = {x for eqn in in_order for x in eqn.outvars}
+            stages.append(Stage(own, in_order, made & stored, made & self._looped))
             stored.update(own)
         return stages

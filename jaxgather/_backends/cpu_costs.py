@@ -126,6 +126,11 @@ def _is_float8(dtype: np.dtype) -> bool:
     return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_widened(dtype: np.dtype) -> bool:
+    """Whether XLA converts a whole table of this type, and back, to change any part of it."""
+    return _is_float8(dtype) or (dtype == jnp.bfloat16 and _compat.WIDENS_BFLOAT16)
+
+
 def _bags_gain(plan: Plan, rows: Rows, more: float = 0) -> Gain:
     """The gain of a job on bags: XLA stores a row for each slot, but we pay for each bag."""
     saved = rows.bytes + 4 * rows.count - BAG_COST * rows.count / plan.bag + more
@@ -215,8 +220,8 @@ def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches
         return Gain(why_none="XLA copies so little as fast while the table is in the cache")
     is_window = innermost.table and not any(innermost.indices)
     is_narrow = plan.run <= NARROW_WINDOW and not _is_float8(job.dtype)
-    if is_window and is_narrow and rows.table_bytes <= 2 * caches.l2:
-        return Gain(why_none="XLA copies narrow windows of a small table faster")
+    if is_window and is_narrow and rows.table_bytes <= caches.l3 // 4:
+        return Gain(why_none="XLA copies narrow windows of a cached table as fast")
     shares_indices = any(loop.table and not any(loop.indices) for loop in plan.loops[:-1])
     if shares_indices and plan.run == 1 and not is_window and innermost.extent <= FEW_COLUMNS:
         return Gain(why_none="XLA picks a few columns faster")
@@ -226,7 +231,7 @@ def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches
 def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches: Caches) -> Gain:
     access = job.access
     rounds_early = job.notes.may_round_early
-    if job.rounds_sums or (rounds_early and job.dtype == jnp.bfloat16 and _compat.WIDENS_BFLOAT16):
+    if job.rounds_sums or (rounds_early and is_widened(job.dtype)):
         return Gain(rows.bytes + 2 * rows.table_bytes)  # XLA's path widens the whole table
     if rounds_early:
         return Gain(why_none="XLA adds a few 16-bit rows in place faster")
@@ -245,6 +250,6 @@ def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, cache
         return Gain(2 * rows.count + rows.bytes / 32 + clearing)
     if plan.run == 1 or TINY_ROW_BYTES <= rows.bytes_each < SMALL_ROW_BYTES:
         return Gain(why_none="XLA adds such short rows faster while the table is in the cache")
-    if job.notes.is_planned and rows.bytes < SMALL_MOVE_BYTES:
-        return Gain(why_none="XLA adds so little as fast while the table is in the cache")
+    if rows.table_bytes > caches.l2 or (job.notes.is_planned and rows.bytes < SMALL_MOVE_BYTES):
+        return Gain(why_none="XLA adds these rows as fast while the table is in the cache")
     return Gain(2 * rows.count + rows.bytes / 32)

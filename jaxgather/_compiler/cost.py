@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxgather import _compat
+from jaxgather._backends.cpu_costs import is_widened
 from jaxgather._compat import ShapedArray, ops
 from jaxgather._compiler import flow
 from jaxgather._compiler.graph import live, renamed
@@ -42,6 +42,7 @@ THREADS = 4  # work with fewer tasks than this leaves some idle
 CALL_TIME = 80_000  # mostly since a call stops XLA from compiling a small `while` as one kernel
 WAKING_TIME, TASK_TIME = 20_000, 4000
 FUSED_GATHER_TIME = 1 / 6  # for each byte; XLA copies rows more slowly inside another operation
+CONVERTING_TIME = 3  # for each element that XLA widens before it scatters
 LANES = 8  # of the vectors that XLA uses
 OPERATION_TIME, DIVISION_TIME, FUNCTION_TIME = 0.5, 4, 20  # on a vector or a scalar
 LANE_LOAD_TIME, LANE_STORE_TIME = 1.2, 2.5  # for each lane that has an address of its own
@@ -174,9 +175,13 @@ def lost_time_of(eqn: JaxprEqn) -> float:
     if steps := steps_of(eqn):
         storing = STORING_TIME * steps.carry_bytes + STEP_TIME
         return steps.length * (storing + sum(map(lost_time_of, steps.eqns)))
-    if has(eqn, Trait.SCATTERS):  # on one thread
-        widens = _compat.WIDENS_BFLOAT16 and type_of(eqn.outvars[0]).dtype == jnp.bfloat16
-        return 2 * least + widens * 3 * STORING_TIME * bytes_of(eqn.outvars[0])
+    if has(eqn, Trait.SCATTERS) or eqn.primitive is ops.dynamic_update_slice:
+        dtype, length = type_of(eqn.outvars[0]).dtype, (_rows(eqn) or (0, 1))[1]
+        size = sum(x.size for x in map(type_of, eqn.invars) if x.dtype == dtype)
+        converting = is_widened(dtype) * CONVERTING_TIME * size
+        # It takes one thread, and branches on each of the floats that it compares one by one.
+        compares = has(eqn, Trait.SELECTS) and length < LANES and dtype.kind not in "biu"
+        return converting + least * (THREADS - 1 + THREADS * compares)
     if rows := _rows(eqn):
         site = site_of(eqn)
         if site and site.job.is_said_sorted and site.job.access.density < LONG_RUN:

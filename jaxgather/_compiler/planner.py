@@ -73,7 +73,9 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-_CHANGED_LATE = ops.named("sort cumsum dynamic_slice")  # see `chunks/deferral.py`
+_CHANGED_LATE = ops.named(
+    "sort cumsum dynamic_slice dynamic_update_slice"
+)  # see `chunks/deferral.py`
 
 
 class Caution(enum.Enum):

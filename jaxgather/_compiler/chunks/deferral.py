@@ -19,7 +19,7 @@ from jaxgather._compiler.graph import Graph, renamed
 from jaxgather._compiler.indices import makes_indices
 from jaxgather._compiler.loops.generate import Regions
 from jaxgather._compiler.loops.iterations import may_iterate
-from jaxgather._compiler.loops.lookups import FEWEST_SLOTS, any_site, is_large
+from jaxgather._compiler.loops.lookups import FEWEST_SLOTS, any_site, converts_whole_table, is_large
 from jaxgather._compiler.regions.flatten import flattened, opened_body
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.sites import Atom, can_be_site, type_of
@@ -58,7 +58,7 @@ def deferred(
 
 def is_changed_whole(eqn: JaxprEqn, copies: int = 1) -> bool:
     """Whether lowering for a CPU may replace this very equation, whatever surrounds it."""
-    return makes_indices(eqn, copies) or hides_lookups(eqn, copies)
+    return any(test(eqn, copies) for test in (makes_indices, hides_lookups, converts_whole_table))
 
 
 def _is_work_on_points(eqn: JaxprEqn, copies: int) -> bool:

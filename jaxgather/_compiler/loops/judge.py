@@ -12,7 +12,7 @@ from jaxgather._compiler.flow import is_view
 from jaxgather._compiler.graph import Graph
 from jaxgather._compiler.loops.calls import Call
 from jaxgather._compiler.loops.expressions import UnsupportedError
-from jaxgather._compiler.loops.lookups import any_site, gather_of, has_short_rows
+from jaxgather._compiler.loops.lookups import any_site, gather_of, has_short_rows, scatter_of
 from jaxgather._compiler.loops.regions import Region, accumulates, variables
 from jaxgather._compiler.primitives import Trait, has
 from jaxgather._tracing.sites import Atom, type_of
@@ -33,11 +33,14 @@ class Judge:
         # XLA moves long rows well, and may fuse or merge what it would have to store for a loop.
         sites = filter(None, map(any_site, eqns))
         sizes = [site.job.access.gathered_size for site in sites if not has_short_rows(site)]
-        rows = {*region.outputs} - _totals(region)
+        rows = {*region.outputs} - (totals := _totals(region))
+        rows -= self._returned if totals else set()  # as in a softmax, where XLA stores more
         if sizes and any(2 * type_of(var).size > max(sizes) for var in rows):
             raise UnsupportedError("it would store a long row for each slot")
+        if sizes and all(self._only_streams(eqn, region) for eqn in eqns if any_site(eqn)):
+            raise UnsupportedError("its long rows are stored already, and XLA reads them as fast")
         least = sum(map(cost.least_time_of, eqns))
-        least += STORING_TIME * sum(map(bytes_of, region.outputs))
+        least += STORING_TIME * sum(map(bytes_of, {*region.outputs} - self._in_place(eqns)))
         if cost.LEAST_GAIN * least > self._time_without(eqns):
             raise UnsupportedError("a loop would avoid too little work")
 
@@ -54,13 +57,28 @@ class Judge:
             raise UnsupportedError("it would take more memory than chunks")
         forced = {var for var in computed if not self._lifetimes.is_stored(var)}
         time = sum(call.compiled.time for call in calls) + cost.CALL_TIME * (len(calls) + 1)
-        time += STORING_TIME * sum(map(bytes_of, forced | made))
+        time += STORING_TIME * sum(map(bytes_of, (forced | made) - self._in_place(eqns)))
         if cost.LEAST_GAIN * time > self._time_without(eqns):
             raise UnsupportedError("XLA and the kernels should be about as fast")
 
+    def _only_streams(self, eqn: JaxprEqn, region: Region) -> bool:
+        """Whether it is a scatter of stored updates, whose speed is that of the memory."""
+        site = scatter_of(eqn)
+        if site is None or site.job.dtype.itemsize < 4 or has(eqn, Trait.SELECTS):
+            return False
+        updates = set(map(self._source, variables([site.inputs["dense"]])))
+        return all(updates.isdisjoint(x.outvars) for x in region.eqns)
+
+    def _in_place(self, eqns: Sequence[JaxprEqn]) -> set[Var]:
+        """The tables that take over the memory of a base from outside the region."""
+        made = {var for eqn in eqns for var in eqn.outvars}
+        sites = filter(None, map(any_site, eqns))
+        return {x.eqn.outvars[0] for x in sites if {*variables([x.inputs.base])} - made}
+
     def _time_without(self, eqns: Sequence[JaxprEqn]) -> float:
         bases = {id(site.inputs.base) for site in map(any_site, eqns) if site}  # reused in place
-        made = (var for eqn in eqns for var in eqn.outvars if id(var) not in bases)
+        made = {var for eqn in eqns for var in eqn.outvars if id(var) not in bases}
+        made -= self._in_place(eqns)
         time, shares = STORING_TIME * self._lifetimes.memory(made).total, dict[Var, float]()
         for eqn in reversed(eqns):
             share = max(map(functools.partial(self._share_computed, shares), eqn.outvars))

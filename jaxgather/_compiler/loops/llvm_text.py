@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgather._compiler.loops.expressions import Expr, identity, is_integer, value_of
+from jaxgather._compiler.loops.expressions import FLOAT32, Expr, identity, is_integer, value_of
+from jaxgather._core.dtypes import sum_dtype
 
 _FLOATS = {"float32": "float", "float64": "double"}
 
@@ -133,9 +134,27 @@ class Writer:
         return self.put(element, a.lanes, f"{instruction} {{}}, {{.name}}", a, b)
 
     def binary(self, op: str, dtype: np.dtype, a: Value, b: Value) -> Value:
+        if sum_dtype(dtype) != dtype:  # a table of 16 bits that is changed in place
+            made = self.binary(op, FLOAT32, self._widened(a, dtype), self._widened(b, dtype))
+            return self._narrowed(made, dtype)
         if op in ("min", "max") and dtype.kind == "f" and not (a.lanes or b.lanes):
             return self._scalar_extreme(op, a, b, f"i{8 * dtype.itemsize}")
         return self.operation(_instruction(op, dtype), a, b)
+
+    def _widened(self, bits: Value, dtype: np.dtype) -> Value:
+        if dtype == np.float16:
+            return self.convert("fpext", self.convert("bitcast", bits, "half"), "float")
+        wide = self.operation("shl", self.convert("zext", bits, "i32"), number(16, "i32"))
+        return self.convert("bitcast", wide, "float")
+
+    def _narrowed(self, x: Value, dtype: np.dtype) -> Value:
+        """A NaN of bfloat16 stays one, as its last 16 bits are zero here."""
+        if dtype == np.float16:
+            return self.convert("bitcast", self.convert("fptrunc", x, "half"), "i16")
+        bits, sixteen = self.convert("bitcast", x, "i32"), number(16, "i32")
+        is_odd = self.operation("and", self.operation("lshr", bits, sixteen), number(1, "i32"))
+        bits = self.operation("add", self.operation("add", bits, number(0x7FFF, "i32")), is_odd)
+        return self.convert("trunc", self.operation("lshr", bits, sixteen), "i16")
 
     def _scalar_extreme(self, op: str, a: Value, b: Value, bits: str) -> Value:
         """LLVM's own would branch on the sign, to tell the zeros apart.
@@ -153,6 +172,9 @@ class Writer:
         return signed(self.convert("bitcast", union, a.element))
 
     def across_lanes(self, op: str, dtype: np.dtype, vector: Value) -> Value:
+        if sum_dtype(dtype) != dtype:
+            made = self.across_lanes(op, FLOAT32, self._widened(vector, dtype))
+            return self._narrowed(made, dtype)
         name = _instruction(op, dtype).replace("llvm.m", "fm").removeprefix("llvm.")
         start = f"{self.constant(identity(op, dtype))}, " if name in ("fadd", "fmul") else ""
         function = f"{'reassoc ' * bool(start)}{vector.element} @llvm.vector.reduce.{name}"

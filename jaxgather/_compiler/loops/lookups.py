@@ -7,6 +7,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather._backends import gates
 from jaxgather._backends.base import Candidate
+from jaxgather._backends.cpu_costs import is_widened
 from jaxgather._backends.xla import XLA
 from jaxgather._compat import ops
 from jaxgather._compiler.cost import steps_of
@@ -31,6 +32,7 @@ from jaxgather._tracing.sites import (
 
 # With fewer slots or elements, a program must run thousands of times to repay the compilation.
 FEWEST_SLOTS, FEWEST_ELEMENTS = 256, 8192
+FEWEST_CONVERTED = 1 << 17  # elements of a table; XLA converts fewer in the time of a call
 SHORT = 9  # the longest row or axis that is unrolled; XLA and the kernels vectorise longer ones
 MOST_UNROLLED = 32  # elements of one store, or terms of one sum
 CROWDED = 8  # updates for each element, beside which a pass over the table is cheap
@@ -80,7 +82,18 @@ def is_large(site: Site, copies: int) -> bool:
     """`copies` is the batch size of any `vmap` that is still to come."""
     access = site.job.access
     has_slots = math.prod(access.batch_shape) * copies >= FEWEST_SLOTS
-    return has_slots and access.gathered_size * copies >= FEWEST_ELEMENTS
+    is_many = has_slots and access.gathered_size * copies >= FEWEST_ELEMENTS
+    return is_many or converts_whole_table(site.eqn, copies)
+
+
+def converts_whole_table(eqn: JaxprEqn, copies: int = 1) -> bool:
+    """Whether XLA would convert all of a large table, to change however little of it."""
+    if not (has(eqn, Trait.SCATTERS) or eqn.primitive is ops.dynamic_update_slice):
+        return False
+    if not all(map(is_plain_array, types_in([eqn]))):
+        return False
+    table = type_of(eqn.outvars[0])
+    return is_widened(table.dtype) and table.size * copies >= FEWEST_CONVERTED
 
 
 def has_short_rows(site: Site) -> bool:
@@ -91,6 +104,8 @@ def parts_of(graph: Graph, eqn: JaxprEqn, copies: int = 1) -> list[JaxprEqn] | N
     """Simpler equations with the same results, for a fused site or a search."""
     if is_search(eqn, copies):
         return unrolled(eqn)
+    if eqn.primitive is ops.dynamic_update_slice and converts_whole_table(eqn, copies):
+        return parts_from(eqn, traced_at(eqn, _window_scattered, eqn.invars))
     site = any_site(eqn)
     if site is None or not is_large(site, copies):
         return None
@@ -122,6 +137,12 @@ def _in_place_of(eqn: JaxprEqn, parts: list[JaxprEqn], results: list[Atom]) -> l
         return [*parts[:-1], parts[-1].replace(outvars=eqn.outvars)]
     copies = zip(results, eqn.outvars, strict=True)
     return [*parts, *(eqn.replace([made], [var], ops.copy, {}) for made, var in copies)]
+
+
+def _window_scattered(table: jax.Array, window: jax.Array, *starts: jax.Array) -> jax.Array:
+    axes = tuple(range(table.ndim))
+    numbers = jax.lax.ScatterDimensionNumbers(axes, (), axes)
+    return jax.lax.scatter(table, jax.numpy.stack(starts), window, numbers, mode="clip")
 
 
 def _would_wait(graph: Graph, site: Site) -> bool:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from jaxgather._compiler.cost import LARGEST_CACHED_BYTES
 from jaxgather._compiler.loops.expressions import (
     BOOL,
     INT32,
@@ -252,6 +253,11 @@ class MemoryWriter(Writer):
             spilled.append(cells := list(map(self.local, vectors)))
             for vector, cell in zip(vectors, cells, strict=True):
                 before.line(f"store {vector}, {cell}")
+        for like, places, _ in runs:  # all the lanes then wait for memory together
+            for n in range(places.lanes * (like.buffer.bytes > LARGEST_CACHED_BYTES)):
+                before.line(
+                    f"call void @llvm.prefetch({before.lane(places, n)}, i32 1, i32 3, i32 1)"
+                )
         at_a_time = math.gcd(self.plan.width, UNROLLED_LANES) if len(runs) <= FEW_RUNS else 1
         for n in range(at_a_time):
             lane = body.operation("add", body.operation("mul", step, number(at_a_time)), number(n))

@@ -55,7 +55,7 @@ class Region(NamedTuple):
     outputs: list[Var]  # the values that are read outside it
 
 
-def variables(atoms: Sequence[Atom]) -> list[Var]:
+def variables(atoms: Sequence[Atom | None]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 

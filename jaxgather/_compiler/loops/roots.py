@@ -250,8 +250,10 @@ class Roots:
     def _total(
         self, result: Buffer, eqn: JaxprEqn, reducer: Reducer | None, is_long: bool
     ) -> Total:
-        op = OPERATIONS[reducer.name] if reducer else None
-        dtype = sum_dtype(result.dtype) if op else result.dtype
+        op, site = OPERATIONS[reducer.name] if reducer else None, scatter_of(eqn)
+        # Only a sum is promised one rounding. A wider table would take longer than a few updates.
+        is_sparse = site is not None and site.job.access.density < 1
+        dtype = result.dtype if not op or (is_sparse and op != "add") else sum_dtype(result.dtype)
         dtype = FLOAT64 if is_long and (op, dtype) == ("add", FLOAT32) else dtype
         table = result if dtype == result.dtype else Buffer(dtype, result.size)
         op = on_booleans(op) if op and dtype == BOOL else op

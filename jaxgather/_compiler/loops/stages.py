@@ -18,6 +18,7 @@ from jaxgather._compiler.loops.lift import reduction_of
 from jaxgather._compiler.loops.lookups import gather_of, scatter_of
 from jaxgather._compiler.loops.regions import Region, accumulates, continues, size_of, variables
 from jaxgather._compiler.primitives import Trait, has
+from jaxgather._tracing.sites import SPARSE_UPDATES
 
 MOST_EQUATIONS = 800  # behind one value; beyond that it is stored, to bound the size of a nest
 MOST_OPERATIONS = 3000  # for one element of a short reduction; beyond that its terms are a loop
@@ -46,6 +47,8 @@ class Stages:
     def _number(self) -> None:
         ready: dict[Var, int] = {}  # the first stage that can have a value from XLA
         behind: dict[Var, int] = {}  # a bit for each equation that computes it
+        scatters = filter(None, map(scatter_of, self._graph.eqns))
+        bases = {id(x.inputs.base) for x in scatters if x.job.access.density < SPARSE_UPDATES}
         for position, eqn in enumerate(self._graph.eqns):
             operands, is_member = variables(eqn.invars), id(eqn) in self._members
             from_xla = max((ready.get(var, 0) for var in operands), default=0)
@@ -57,6 +60,8 @@ class Stages:
                 for var in operands:
                     bits |= 0 if var in self._awaited else behind.get(var, 0)
                 is_stored = accumulates(eqn) or bits.bit_count() > MOST_EQUATIONS
+                # Rows that are read first leave their table free to be changed in place.
+                is_stored |= site is not None and id(site.inputs.table) in bases
                 if not is_stored and self._is_too_much_code(eqn, bits):
                     is_stored = True
                     self._looped.add(eqn.outvars[0])

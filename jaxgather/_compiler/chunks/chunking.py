@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compiler import flow
-from jaxgather._compiler.chunks.budget import LEAST_PAYBACK, Budget
+from jaxgather._compiler.chunks.budget import CACHED_TIME, FAULT_TIME, WARM_TIME, Budget
 from jaxgather._compiler.chunks.schedule import NARROW_FRACTION, schedules
 from jaxgather._compiler.chunks.sizing import SizedLoop, sized
 from jaxgather._compiler.chunks.slotwise import Slotwise, regions_of
@@ -161,8 +161,9 @@ class _Chooser:
         return Lifetimes(live(eqns, self._results), self._budget.stores_for, self._returned).peak
 
     def _raises_peak(self, eqns: Sequence[JaxprEqn]) -> bool:
-        """Whether the loops in `eqns` would raise the peak, though the user has bounded it."""
-        return self._budget.bounds_memory and self.peak_of(eqns) > self.peak_of(self._graph.eqns)
+        """Whether the loops in `eqns` would raise the peak, by storing their inputs."""
+        room = 0 if self._budget.bounds_memory else self._budget.chunk_bytes
+        return self.peak_of(eqns) > self.peak_of(self._graph.eqns) + room
 
     def _bytes_before(self, region: Slotwise) -> int:
         return self._lifetimes(self._graph).memory(region.axes.keys() - self._returned).peak
@@ -202,11 +203,16 @@ class _Chooser:
         is_too_large = avoidable.peak > budget.most_bytes
         if not (needs_fresh_memory or is_too_large):
             return {}, False
-        most_time = math.inf if is_too_large else avoidable.total / LEAST_PAYBACK
+        most_time = math.inf if is_too_large else FAULT_TIME * avoidable.peak
         for schedule in schedules(stages, ties, most_time):
             loops = {stage: sized(region, loop, budget) for stage, loop in schedule.items()}
             added_time = sum(loop.added_time for loop in loops.values())
-            is_faster = needs_fresh_memory and avoidable.total > LEAST_PAYBACK * added_time
+            stored_again = sum(loop.repeated_bytes for loop in loops.values())
+            is_faster = (
+                needs_fresh_memory
+                and added_time < FAULT_TIME * avoidable.peak
+                and added_time + CACHED_TIME * stored_again < WARM_TIME * avoidable.total
+            )
             if any(x.steps > 1 for x in loops.values()) and (is_faster or is_too_large):
                 return loops, is_faster
         return {}, False

@@ -63,9 +63,12 @@ def _lower(
             if is_for_this_cpu and any(map(indices.makes_indices, changed)):
                 rule = functools.partial(indices.on_kernels, options.bounds_memory)
                 changed = applied([rule], changed, ends)
-            if options.generates and is_for_this_cpu:
-                changed = _with_loops(changed, ends, budget, constants)
-            changed = chunking.in_chunks(changed, ends, budget)
+            generates = options.generates and is_for_this_cpu
+            changed = (
+                _in_loops_or_chunks(changed, ends, budget, constants)
+                if generates
+                else chunking.in_chunks(changed, ends, budget)
+            )
         if changed is not flat:
             eqns, results = live(changed, ends), ends
         values = dict(zip(jaxpr.invars, arrays, strict=True))
@@ -93,11 +96,15 @@ def _entered(eqn: JaxprEqn, options: Options) -> JaxprEqn:
     return eqn.replace(primitive=CHUNKABLE, params={"jaxpr": body, "options": options})
 
 
-def _with_loops(
+def _in_loops_or_chunks(
     eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget, constants: dict[Var, np.ndarray]
 ) -> list[JaxprEqn]:
-    """Returns `eqns` itself if no generated loop gains."""
-    needed = live(eqns, results)
+    """Returns `eqns` itself if neither gains."""
+    changed = needed = live(eqns, results)
     reserved = chunking.beyond_loops(needed, results, budget)
-    changed = generate.with_loops(needed, results, constants, reserved, budget.most_bytes)
+    changed = generate.with_loops(changed, results, constants, reserved, budget.most_bytes)
+    changed = chunking.in_chunks(changed, results, budget)
+    if not reserved.isdisjoint(map(id, changed)):  # chunks have left some of their work whole
+        judged = set(map(id, changed)) - reserved
+        changed = generate.with_loops(changed, results, constants, judged, budget.most_bytes)
     return eqns if changed is needed else changed

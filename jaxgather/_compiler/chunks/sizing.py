@@ -39,6 +39,7 @@ class SizedLoop:
     partial_bytes: int  # of the partial sums that each chunk makes at the result's full size
     fusions: int
     widened_bytes: int  # of the copies that XLA makes of its tables
+    repeated_bytes: int  # that all its chunks store for work that an earlier loop did too
 
     @property
     def steps(self) -> int:
@@ -116,8 +117,10 @@ def sized(region: Slotwise, loop: Loop, budget: Budget) -> SizedLoop:
     }
     narrow = (x for x in tables - read - made if type_of(x).dtype == jnp.bfloat16)
     widened_bytes = 2 * sum(map(bytes_of, narrow)) * budget.widens_tables
+    again = stored.memory(var for eqn in loop.repeated for var in eqn.outvars).total
+    chunk_bytes = need * length // count
     return SizedLoop(
-        region, loop, length, need * length // count, partial_bytes, stored.fusions, widened_bytes
+        region, loop, length, chunk_bytes, partial_bytes, stored.fusions, widened_bytes, again
     )
 
 

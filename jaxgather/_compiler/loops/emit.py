@@ -14,7 +14,14 @@ from jaxgather._compiler.loops.expressions import (
     identity,
     is_integer,
 )
-from jaxgather._compiler.loops.llvm_text import INSTRUCTIONS, Value, llvm_type, number, numbers
+from jaxgather._compiler.loops.llvm_text import (
+    INSTRUCTIONS,
+    Value,
+    llvm_type,
+    number,
+    numbers,
+    power_of_two,
+)
 from jaxgather._compiler.loops.memory import TASK, MemoryWriter
 from jaxgather._compiler.loops.nests import Nest
 
@@ -84,8 +91,7 @@ class _Emitter(MemoryWriter):
         match op:
             case "step":
                 before, after, *tests = args
-                cell = self._cells[expr.args[0]]
-                self.line(f"store {self.splat(after, before.lanes)}, {cell}", before.depth)
+                self._keep(self._cells[expr.args[0]], self.splat(after, before.lanes))
                 self._tests |= dict.fromkeys(tests)
                 return after
             case _ if op in INSTRUCTIONS:
@@ -109,11 +115,23 @@ class _Emitter(MemoryWriter):
         return self._total(expr, *args)
 
     def _carry(self, expr: Expr) -> Value:
-        lanes, depth = self.plan.width * (self.plan.vector in expr.variables), len(self.plan.loops)
-        start = self.splat(self.value(expr.args[0]), lanes)
-        cell = self._cells[expr] = self.local(start)
-        self.line(f"store {start}, {cell}", depth - 1, is_late=False)
-        return self.fixed(start._replace(depth=depth), f"load {start.type}, {cell}")
+        lanes = self.plan.width * (self.plan.vector in expr.variables)
+        start, inner = self.splat(self.value(expr.args[0]), lanes), len(self.plan.loops)
+        self._cells[expr] = self._cell(start, inner - 1)
+        return self._held(self._cells[expr], start._replace(depth=inner))
+
+    def _cell(self, start: Value, depth: int) -> Value:
+        """A variable that is set to `start` before the loop at this depth."""
+        cell = self.local(padded := self.padded(start))
+        self.line(f"store {padded}, {cell}", depth, is_late=False)
+        return cell
+
+    def _held(self, cell: Value, like: Value) -> Value:
+        padded = like._replace(lanes=like.lanes and power_of_two(like.lanes))
+        return self.first_lanes(self.fixed(padded, f"load {padded.type}, {cell}"), like.lanes)
+
+    def _keep(self, cell: Value, value: Value) -> None:
+        self.line(f"store {self.padded(value)}, {cell}", len(self.plan.loops))
 
     def _cast(self, value: Value, source: Expr, dtype: np.dtype) -> Value:
         element, size = llvm_type(dtype), source.dtype.itemsize
@@ -150,9 +168,8 @@ class _Emitter(MemoryWriter):
         total = self.splat(term, self.plan.width * over_lanes)
         if depth < (inner := len(self.plan.loops)):
             start = self.splat(self.constant(identity(op, expr.dtype)), total.lanes)
-            load = f"load {total.type}, {(cell := self.local(total))}"
-            self.line(f"store {start}, {cell}", depth, is_late=False)
-            before = self.fixed(total._replace(depth=inner), load)
-            self.line(f"store {self.binary(op, expr.dtype, before, term)}, {cell}", inner)
-            total = self.fixed(total._replace(depth=depth, is_late=True), load)
+            cell = self._cell(start, depth)
+            before = self._held(cell, total._replace(depth=inner))
+            self._keep(cell, self.binary(op, expr.dtype, before, term))
+            total = self._held(cell, total._replace(depth=depth, is_late=True))
         return self.across_lanes(op, expr.dtype, total) if over_lanes else total

@@ -69,7 +69,9 @@ class Regions:
         self.iterations = [
             Region([eqn], list(filter(self.graph.readers, eqn.outvars)))
             for eqn in self.graph.eqns
-            if may_iterate(eqn, copies) and not why_no_steps(eqn, functions)
+            if id(eqn) not in reserved
+            and may_iterate(eqn, copies)
+            and not why_no_steps(eqn, functions)
         ]
 
     def originals(self, region: Region) -> list[JaxprEqn]:

@@ -51,6 +51,10 @@ def vector_type(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def number(value: int, element: str = "i64") -> Value:
     return Value(str(value), element)
 
@@ -81,12 +85,33 @@ class Writer:
 
     def put(self, element: str, lanes: int, text: str, *operands: Value) -> Value:
         """The result of an instruction with no effect. `text` has a `{}` for each operand."""
-        text = text.format(*operands)
-        if text not in self._known:
+        if (key := text.format(*operands)) not in self._known:
             depth = max((x.depth for x in operands), default=0)
             is_late = any(x.is_late for x in operands if x.depth == depth)
-            self._known[text] = self.fixed(Value("", element, lanes, depth, is_late), text)
-        return self._known[text]
+            like = Value("", element, lanes, depth, is_late)
+            self._known[key] = self.fixed(
+                like, text.format(*(self._near(x, like) for x in operands))
+            )
+        return self._known[key]
+
+    def _near(self, value: Value, user: Value) -> Value:
+        """LLVM passes a vector into or out of a loop lane by lane, unless it is `padded`."""
+        is_beside = (value.depth, value.is_late) == (user.depth, user.is_late)
+        if is_beside or not value.name.startswith("%") or (padded := self.padded(value)) is value:
+            return value
+        return self.first_lanes(
+            padded._replace(depth=user.depth, is_late=user.is_late), value.lanes
+        )
+
+    def padded(self, value: Value) -> Value:
+        """With as many more lanes as make a power of two."""
+        return self.shuffle([value], range(power_of_two(value.lanes))) if value.lanes else value
+
+    def first_lanes(self, value: Value, lanes: int) -> Value:
+        if lanes == value.lanes:
+            return value
+        text = f"shufflevector {value}, {value.type} poison, {numbers(range(lanes), 'i32')}"
+        return self.fixed(value._replace(lanes=lanes), text)
 
     def fixed(self, like: Value, text: str) -> Value:
         """The result of an instruction that must run where `like` says, and anew each time."""

@@ -30,6 +30,7 @@ from jaxgather._compiler.loops.llvm_text import (
     llvm_type,
     number,
     numbers,
+    power_of_two,
     repeated,
 )
 from jaxgather._compiler.loops.lookups import SHORT
@@ -61,10 +62,6 @@ def _runs(constants: Sequence[int]) -> Iterator[range]:
         if n == len(constants) or constants[n] != constants[n - 1] + 1 or n - first == LONGEST_RUN:
             yield range(first, n)
             first = n
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _row(buffer: Buffer, offset: Expr) -> tuple[object, ...]:
@@ -185,8 +182,8 @@ class MemoryWriter(Writer):
             if count == 1:
                 value = self.vector([self.read(place, element) for place in places])
             else:
-                padded = _power_of_two(count)
-                rows = [self.shuffle([self.read(x, element, count)], range(padded)) for x in places]
+                padded = power_of_two(count)
+                rows = [self.padded(self.read(x, element, count)) for x in places]
                 value = self.shuffle(rows, range(column, padded * width, padded))
         return self.operation("icmp ne", value, number(0, "i8")) if buffer.dtype == BOOL else value
 
@@ -249,7 +246,7 @@ class MemoryWriter(Writer):
         spilled = []
         for _, places, values in runs:
             # Padding keeps each run within one stored vector, from which the processor forwards it.
-            vectors = places, _interleaved(before, [*values, *values][: _power_of_two(len(values))])
+            vectors = places, _interleaved(before, [*values, *values][: power_of_two(len(values))])
             spilled.append(cells := list(map(self.local, vectors)))
             for vector, cell in zip(vectors, cells, strict=True):
                 before.line(f"store {vector}, {cell}")
@@ -263,7 +260,7 @@ class MemoryWriter(Writer):
             lane = body.operation("add", body.operation("mul", step, number(at_a_time)), number(n))
             for (like, _, values), (places, block) in zip(runs, spilled, strict=True):
                 count, element = len(values), values[0].element
-                place = body.moved(block, f"[{_power_of_two(count)} x {element}]", lane)
+                place = body.moved(block, f"[{power_of_two(count)} x {element}]", lane)
                 value = body.read(place, element, count * (count > 1))
                 _update(body, like, body.read(body.moved(places, "ptr", lane), "ptr"), value, None)
         steps = number(self.plan.width // at_a_time)

@@ -250,6 +250,7 @@ def _scatter_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, cache
         return Gain(2 * rows.count + rows.bytes / 32 + clearing)
     if plan.run == 1 or TINY_ROW_BYTES <= rows.bytes_each < SMALL_ROW_BYTES:
         return Gain(why_none="XLA adds such short rows faster while the table is in the cache")
-    if rows.table_bytes > caches.l2 or (job.notes.is_planned and rows.bytes < SMALL_MOVE_BYTES):
+    is_past_l2 = rows.table_bytes > caches.l2 and rows.bytes_each <= 2 * LONG_ROW_BYTES
+    if is_past_l2 or (job.notes.is_planned and rows.bytes < SMALL_MOVE_BYTES):
         return Gain(why_none="XLA adds these rows as fast while the table is in the cache")
     return Gain(2 * rows.count + rows.bytes / 32)

@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgather._backends import machine
-from jaxgather._backends.cpu import CpuBackend
-from jaxgather._backends.platforms import NATIVE
+from jaxgather._backends.platforms import cpu_extension
 
 WORKSPACE_BYTES = 16  # for each element of a row that is being sorted
 UNDECLARED_BYTES = 1 << 20  # a smaller workspace comes from the heap, as the counters do
-
-
-def why_missing() -> str:
-    backend = cast(CpuBackend, NATIVE["cpu"])
-    return "" if backend.extension else backend.problem
 
 
 def sort(
@@ -63,6 +56,6 @@ def prefix_sums(terms: jax.Array, axis: int, reverse: bool) -> jax.Array:
 
 
 def register() -> None:
-    if extension := cast(CpuBackend, NATIVE["cpu"]).extension:
+    if extension := cpu_extension():
         for target, capsule in extension.index_handlers().items():
             jax.ffi.register_ffi_target(target, capsule, "cpu")

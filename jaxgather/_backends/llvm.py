@@ -11,13 +11,12 @@ import re
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgather._backends.cpu import CpuBackend
-from jaxgather._backends.platforms import NATIVE
+from jaxgather._backends.platforms import cpu_extension
 
 TARGET = "jaxgather_loops"
 
@@ -58,13 +57,12 @@ class Processor(NamedTuple):
 
 def processor() -> Processor:
     """It follows the kernels' instruction set, and so `JAXGATHER_CPU_LEVEL`."""
-    backend = cast(CpuBackend, NATIVE["cpu"])
-    if backend.extension is None:
-        return Processor(problem=backend.problem)
+    if (extension := cpu_extension()) is None:
+        return Processor(problem="the CPU extension is not loaded; see python -m jaxgather")
     if platform.machine() in ("aarch64", "arm64"):
         return Processor(16, "n")
     levels = {"avx512": Processor(64, "e"), "avx2": Processor(32, "d")}
-    return levels.get(backend.extension.level(), Processor(problem="loops need AVX2 or Arm's Neon"))
+    return levels.get(extension.level(), Processor(problem="loops need AVX2 or Arm's Neon"))
 
 
 @functools.cache
@@ -140,5 +138,5 @@ def _compiled(text: str) -> Compiled:
 
 
 def register() -> None:
-    if extension := cast(CpuBackend, NATIVE["cpu"]).extension:
+    if extension := cpu_extension():
         jax.ffi.register_ffi_target(TARGET, extension.loop_handlers(_compiled), "cpu")

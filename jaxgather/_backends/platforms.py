@@ -18,3 +18,8 @@ def as_platform(name: str) -> str:
     if name not in (*_NAMES, "gpu"):
         raise ValueError(f"platform must be one of {_NAMES} or None, got {name!r}")
     return "cuda" if name == "gpu" else name
+
+
+def cpu_extension() -> cpu.CpuExtension | None:
+    backend = NATIVE["cpu"]
+    return backend.extension if isinstance(backend, cpu.CpuBackend) else None

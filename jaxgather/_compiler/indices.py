@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._backends import indices
+from jaxgather._backends.platforms import cpu_extension
 from jaxgather._compat import ops
 from jaxgather._compiler.graph import Graph, Rewrite, is_plain_array, traced_at
 from jaxgather._compiler.loops.lookups import parts_from
@@ -84,7 +85,7 @@ def _why_xla(eqn: JaxprEqn) -> str:
         )
         if not (eqn.params["is_stable"] or are_ties_alike):
             return "only XLA knows its order of ties; ask for a stable sort"
-    return indices.why_missing()
+    return "" if cpu_extension() else "the CPU extension is not loaded"
 
 
 def _only_counts(graph: Graph, atom: Atom) -> bool:

@@ -185,7 +185,10 @@ def test_a_long_segment_is_summed_in_blocks(name, implementation):
 @pytest.mark.parametrize(("count", "hint"), [(2, False), (5000, True)])
 def test_also_through_accelerate(cpu, count, hint):
     fn = jg.accelerate(lambda x, s: jax.ops.segment_sum(x, s, count, hint)[1])
-    assert abs(cpu.run(fn, np.full(LONG, 1 / LONG, np.float32), np.ones(LONG, np.int32)) - 1) < 1e-4
+    args = np.full(LONG, 1 / LONG, np.float32), np.ones(LONG, np.int32)
+    compiled = jax.jit(fn).lower(*args).compile()
+    assert engines.has_own_code(compiled.as_text())
+    assert abs(compiled(*args) - 1) < 1e-4
 
 
 @pytest.mark.parametrize("count", [3, 100_000])

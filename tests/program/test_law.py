@@ -162,7 +162,7 @@ def test_zero_times_infinity_is_nan_at_every_size(cpu, name, edges):
     plain = jax.jit(with_gradients(fn))
     for ours in (jg.accelerate(with_gradients(fn)), with_gradients(jg.accelerate(fn))):
         compiled = jax.jit(ours).lower(*next(spoiled(edges))).compile()
-        assert engines.native_calls(compiled.as_text()) or edges == 5
+        assert engines.has_own_code(compiled.as_text()) or edges == 5
         for args in spoiled(edges):
             jax.tree.map(assert_array_equal, compiled(*args), plain(*args))
 

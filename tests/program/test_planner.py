@@ -168,7 +168,8 @@ def operations(fn, *args):
         lambda t, i: t[i[:2, :2]].sum(1),
     ],
 )
-def test_where_nothing_gains_xla_compiles_the_same_program(cpu, fn):
+@engines.without_generated_loops()
+def test_where_no_kernel_gains_xla_compiles_the_same_program(cpu, fn):
     assert operations(jg.accelerate(fn), TABLE, BAGS) == operations(fn, TABLE, BAGS)
 
 

@@ -101,10 +101,11 @@ def _in_loops_or_chunks(
 ) -> list[JaxprEqn]:
     """Returns `eqns` itself if neither gains."""
     changed = needed = live(eqns, results)
+    room = budget.most_bytes, not budget.bounds_memory
     reserved = chunking.beyond_loops(needed, results, budget)
-    changed = generate.with_loops(changed, results, constants, reserved, budget.most_bytes)
+    changed = generate.with_loops(changed, results, constants, reserved, *room)
     changed = chunking.in_chunks(changed, results, budget)
     if not reserved.isdisjoint(map(id, changed)):  # chunks have left some of their work whole
         judged = set(map(id, changed)) - reserved
-        changed = generate.with_loops(changed, results, constants, judged, budget.most_bytes)
+        changed = generate.with_loops(changed, results, constants, judged, *room)
     return eqns if changed is needed else changed

@@ -340,6 +340,7 @@ _COMPUTING: dict[Primitive, Formula] = {
     ops.conj: _real(lambda x: x, lambda x: pair(x.args[0], _negated(x.args[1]))),
     ops.complex: pair,
 }
+_ROUNDED_IN_PARTS = ops.named("asin acos asinh acosh atanh")
 _PARAMETERS = "rounding_method", "exponent_bits", "mantissa_bits"
 
 
@@ -357,6 +358,8 @@ def formula(eqn: JaxprEqn, args: Sequence[Expr]) -> Expr:
     if op is ops.nextafter and sum_dtype(dtype) == dtype:
         return _next_after(*args)
     may_overflow = op is ops.logistic and dtype == FLOAT16  # in some versions of XLA
+    if op in _ROUNDED_IN_PARTS and sum_dtype(dtype) != dtype:
+        raise UnsupportedError(f"XLA rounds the parts of this function to {dtype}")
     if op not in _COMPUTING or may_overflow or eqn.params.get("accuracy") is not None:
         raise UnsupportedError("a loop has no formula for it")
     wide = [cast(x, sum_dtype(dtype if op is ops.mul else x.dtype)) for x in args]

@@ -90,6 +90,7 @@ def with_loops(
     constants: Mapping[Var, np.ndarray],
     reserved: Container[int],
     most_bytes: float,
+    may_add_memory: bool,
 ) -> list[JaxprEqn]:
     """`eqns` with loops for the regions that gain, or `eqns` itself if none does.
 
@@ -103,7 +104,7 @@ def with_loops(
         Stages(regions.graph, regions.all, most_bytes),
         Room(processor.vector_bytes, most_bytes),
     )
-    judge = Judge(eqns, results, most_bytes)
+    judge = Judge(eqns, results, most_bytes, may_add_memory)
     long_sums = {
         key for key, eqn in regions.origins.items() if (x := any_site(eqn)) and x.job.may_sum_long
     }

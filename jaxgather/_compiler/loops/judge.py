@@ -22,9 +22,14 @@ class Judge:
     """A check raises its reason for having no loops. `eqns` are the region's before expansion."""
 
     def __init__(
-        self, eqns: Sequence[JaxprEqn], results: Sequence[Atom], most_bytes: float
+        self,
+        eqns: Sequence[JaxprEqn],
+        results: Sequence[Atom],
+        most_bytes: float,
+        may_add_memory: bool,
     ) -> None:
         self._graph, self._most_bytes = Graph(eqns, results), most_bytes
+        self._may_add_memory = may_add_memory
         self._returned = set(variables(results))
         self._lifetimes = cost.Lifetimes(eqns, CpuCosts.stores_for, self._returned)
 
@@ -51,11 +56,16 @@ class Judge:
         # Chunks would not store the values for each slot that pass into a call or out of it.
         inputs = (site.inputs for site in map(any_site, region.eqns) if site)
         tables = [x for own in inputs for x in (own.table, own.base) if isinstance(x, Var)]
-        whole = {*map(self._source, tables), *_totals(region), *map(self._source, self._returned)}
+        whole = {self._source(var) for var in (*tables, *self._returned)}
+        whole.update(x for eqn in eqns if _makes_table(eqn) for x in eqn.outvars)
         scratch = max(sum(call.compiled.scratch) for call in calls)
         if scratch + sum(map(bytes_of, (computed | made) - whole)) > self._most_bytes:
             raise UnsupportedError("it would take more memory than chunks")
         forced = {var for var in computed if not self._lifetimes.is_stored(var)}
+        before = self._lifetimes.memory({x for eqn in eqns for x in eqn.outvars} - whole).peak
+        after = scratch + sum(map(bytes_of, forced | (made - whole)))
+        if after > before and not self._may_add_memory:
+            raise UnsupportedError("it would take more memory than XLA, and chunk_bytes was given")
         time = sum(call.compiled.time for call in calls) + cost.CALL_TIME * (len(calls) + 1)
         time += STORING_TIME * sum(map(bytes_of, (forced | made) - self._in_place(eqns)))
         if cost.LEAST_GAIN * time > self._time_without(eqns):
@@ -105,6 +115,11 @@ class Judge:
         while (eqn := self._graph.maker(var)) and is_view(eqn) and variables(eqn.invars):
             (var,) = variables(eqn.invars)
         return var
+
+
+def _makes_table(eqn: JaxprEqn) -> bool:
+    site = any_site(eqn)
+    return not site.job.only_copies if site else cost.steps_of(eqn) is not None
 
 
 def _totals(region: Region) -> set[Var]:

@@ -61,7 +61,8 @@ class Stages:
                     bits |= 0 if var in self._awaited else behind.get(var, 0)
                 is_stored = accumulates(eqn) or bits.bit_count() > MOST_EQUATIONS
                 # Rows that are read first leave their table free to be changed in place.
-                is_stored |= site is not None and id(site.inputs.table) in bases
+                reads_part = site is not None or has(eqn, Trait.SLICES)
+                is_stored |= reads_part and id(eqn.invars[0]) in bases
                 if not is_stored and self._is_too_much_code(eqn, bits):
                     is_stored = True
                     self._looped.add(eqn.outvars[0])

@@ -90,7 +90,8 @@ def rounded_functions(dtype):
     if dtype in COMPLEX:
         return of("abs") | {"exp": (lambda x: jnp.exp(jnp.where(jnp.isfinite(x), x, 0)), 1)}
     found = of("exp exp2 expm1 log log2 log1p rsqrt cbrt erf one_minus_square")
-    found |= of("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh") | of("pow atan2", 2)
+    found |= of("sin cos tan atan sinh cosh tanh") | of("pow atan2", 2)
+    found |= of("asin acos asinh acosh atanh" * (dtype in ("float32", "float64")))
     found |= of("logistic" * (dtype != "float16"))
     found["power -3"] = functools.partial(lax.integer_pow, y=-3), 1
     ending = "f" * (dtype != "float64")

@@ -5,6 +5,7 @@ import pickle
 import re
 import sys
 import threading
+import time
 from unittest import mock
 
 import jax
@@ -257,7 +258,7 @@ def test_a_table_beyond_32_bits_gets_wide_addresses(x64):
 
 def test_equal_loops_compile_once_and_are_freed_with_their_executables():
     def layers(p, cells):
-        return [read(p | {"x": p["x"].sort(n)}, cells).sort() for n in (0, 1)]
+        return [read(p | {"x": p["x"].cumsum(n)}, cells).cumsum() for n in (0, 1)]
 
     jax.clear_caches()
     gc.collect()
@@ -272,6 +273,8 @@ def test_equal_loops_compile_once_and_are_freed_with_their_executables():
     del programs, compiling
     jax.clear_caches()
     gc.collect()
+    for _ in range(200):  # XLA may free an executable on another thread, a little later
+        time.sleep(0.01 * (not set(llvm.alive) <= before))
     assert set(llvm.alive) <= before
 
 

@@ -1,6 +1,7 @@
 """The CPU back end. Its thresholds are in `kernels/cpu/tuning.h`."""
 
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,6 +18,10 @@ from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import LONG_SUM, Job
 
 CACHES = caches.of_this_machine()
+
+# A generated loop beats the kernels on short rows of a cached table, by a third in random calls. On
+# a larger table it lacks their prefetching, and a call with fewer elements seldom repays compiling.
+LOOP_TABLE_BYTES, LOOP_ROW, LOOP_ELEMENTS = 1 << 20, 64, 1 << 16
 
 
 def settings_for(sizes: caches.Caches) -> dict[str, int]:
@@ -79,6 +84,13 @@ class CpuBackend(NativeBackend):
         if job.output == "table" and job.must_sum_in_blocks:
             candidates = list(filter(_is_by_segment, candidates)) or candidates
         return offer._replace(candidates=tuple(candidates))
+
+    def suits_loop(self, job: Job) -> bool:
+        access = job.access
+        if not access.is_static or access.segments or job.output == "weights":
+            return False
+        is_cached = math.prod(access.table_shape) * job.dtype.itemsize <= LOOP_TABLE_BYTES
+        return is_cached and access.row_length <= LOOP_ROW and access.gathered_size >= LOOP_ELEMENTS
 
     def facts(self) -> list[str]:
         if self.extension is None:

@@ -210,7 +210,7 @@ def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches
     ):
         return Gain(why_none="XLA looks bytes up in a small table faster")
     is_plain_copy = access.mode in ("clip", "promise_in_bounds") and inputs.mask is None
-    is_cached = rows.table_bytes + rows.bytes <= caches.l3 // 8
+    is_cached = rows.table_bytes + rows.bytes <= caches.l3 // 2
     if is_plain_copy and is_cached and plan.run >= VECTOR_ROW and not _is_float8(job.dtype):
         return Gain(why_none="XLA copies long rows as fast while they are in the cache")
     has_tiny_rows = rows.bytes_each <= TINY_ROW_BYTES and not any(loop.table for loop in plan.loops)

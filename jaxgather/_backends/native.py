@@ -89,6 +89,10 @@ class NativeBackend(Backend):
         found = self.extension.candidates(encoding.TARGETS[job.name], attributes)
         return Offer(tuple(Candidate(**fields) for fields in found))
 
+    def suits_loop(self, job: Job) -> bool:
+        """Whether a loop that is generated for the job alone should beat the kernels."""
+        return False
+
     def run(self, job: Job, inputs: Inputs[jax.Array], candidate: Candidate) -> jax.Array:
         return gates.run_gated(job, inputs, lambda arrays: self.call(job, arrays, candidate))
 

@@ -9,6 +9,7 @@ from jaxgather._backends.platforms import NATIVE, native_backend
 from jaxgather._backends.xla import XLA
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+from jaxgather._core.notes import Reader
 from jaxgather._dispatch import cost
 
 
@@ -82,6 +83,18 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
         if bounds_memory and cost.adds_memory(backend.costs, job, inputs, fastest.workspace_bytes):
             return xla("the kernel would take more memory, and chunk_bytes was given")
     return Choice(backend, fastest)
+
+
+def prefers_loop(job: Job, inputs: Inputs[Typed], target: Target) -> bool:
+    """Whether a direct call should get a loop that is made for its shape."""
+    notes, is_here = job.notes, not (target.is_exported or target.spans_processes)
+    is_free = job.access.implementation is None and not (notes.is_planned or target.is_auto_sharded)
+    if not (is_free and is_here and target.backend.suits_loop(job)):
+        return False
+    assert notes.readers is not None
+    # XLA:CPU stores a scatter's inputs anyway, and takes one thread for it.
+    is_whole_scatter = job.output == "table" and Reader.ADDITION not in notes.readers
+    return is_whole_scatter or not choose(job, inputs, target).why_xla
 
 
 def may_gain(job: Job, inputs: Inputs[Typed], *, at_any_size: bool) -> bool:

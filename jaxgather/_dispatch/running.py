@@ -13,7 +13,7 @@ from jaxgather import _compat
 from jaxgather._core.inputs import Inputs, Typed, with_roles
 from jaxgather._core.job import Job
 from jaxgather._dispatch import log
-from jaxgather._dispatch.choice import Choice, Target, choose
+from jaxgather._dispatch.choice import Choice, Target, choose, prefers_loop
 from jaxgather._sharding import automatic, explicit
 
 
@@ -26,6 +26,10 @@ class Chosen(NamedTuple):
     source: source_info_util.SourceInfo
 
 
+_loop_generators: list[Callable[[Job, Inputs[jax.Array]], jax.Array | None]] = []
+set_loop_generator = _loop_generators.append  # the compiler does, from the layer above
+
+
 def chosen(target: Target, job: Job, inputs: Inputs[jax.Array]) -> Choice:
     choice = choose(job, inputs, target)
     if target.is_auto_sharded and not choice.why_xla:
@@ -36,6 +40,9 @@ def chosen(target: Target, job: Job, inputs: Inputs[jax.Array]) -> Choice:
 
 
 def run(target: Target, job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    for generate in _loop_generators if prefers_loop(job, inputs, target) else ():
+        if (made := generate(job, inputs)) is not None:
+            return made
     choice = chosen(target, job, inputs)
     if choice.is_provisional:
         on_xla = _run_as(Choice.of_xla("it stands by"), target, job, inputs)

@@ -192,6 +192,7 @@ def test_also_through_accelerate(cpu, count, hint):
 
 
 @pytest.mark.parametrize("count", [3, 100_000])
+@engines.without_generated_loops()
 def test_also_a_hub_among_unsorted_ids(cpu, count):
     ids = np.where(RNG.random(LONG) < 0.5, 1, RNG.integers(2, count, LONG)).astype(np.int32)
     terms = np.full(LONG, 1 / np.sum(ids == 1), np.float32)

@@ -17,12 +17,13 @@ from jaxgather._compiler.chunks import chunking, pairs, sharing
 from jaxgather._compiler.chunks.budget import Budget, Options, budget_for
 from jaxgather._compiler.flow import GENERATED, Boundary
 from jaxgather._compiler.graph import applied, live, renamed
-from jaxgather._compiler.loops import generate
+from jaxgather._compiler.loops import direct, generate
+from jaxgather._compiler.loops.judge import Limits
 from jaxgather._compiler.planner import Planner
 from jaxgather._compiler.regions.flatten import flattened
 from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.notes import STORED, Reader
-from jaxgather._dispatch import local, log
+from jaxgather._dispatch import local, log, running
 from jaxgather._tracing.binding import run_equations, types_in, value_of
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.memo import planning
@@ -35,6 +36,7 @@ def register() -> None:
     GENERATED.def_abstract_eval(lambda *_, code, types: types)
     _compat.set_lowering_rule(GENERATED, lambda x, *args, code, types: code.lower(x.context, *args))
     llvm.register()
+    running.set_loop_generator(direct.in_loop)
     index_kernels.register()
 
 
@@ -101,11 +103,11 @@ def _in_loops_or_chunks(
 ) -> list[JaxprEqn]:
     """Returns `eqns` itself if neither gains."""
     changed = needed = live(eqns, results)
-    room = budget.most_bytes, not budget.bounds_memory
+    limits = Limits(budget.most_bytes, may_add_memory=not budget.bounds_memory)
     reserved = chunking.beyond_loops(needed, results, budget)
-    changed = generate.with_loops(changed, results, constants, reserved, *room)
+    changed = generate.with_loops(changed, results, constants, reserved, limits)
     changed = chunking.in_chunks(changed, results, budget)
     if not reserved.isdisjoint(map(id, changed)):  # chunks have left some of their work whole
         judged = set(map(id, changed)) - reserved
-        changed = generate.with_loops(changed, results, constants, judged, *room)
+        changed = generate.with_loops(changed, results, constants, judged, limits)
     return eqns if changed is needed else changed

@@ -12,7 +12,7 @@ from jaxgather._compiler.graph import Graph, in_dependency_order
 from jaxgather._compiler.loops.calls import Call, call_for
 from jaxgather._compiler.loops.expressions import UnsupportedError
 from jaxgather._compiler.loops.iterations import may_iterate
-from jaxgather._compiler.loops.judge import Judge
+from jaxgather._compiler.loops.judge import Judge, Limits
 from jaxgather._compiler.loops.lookups import (
     any_site,
     parts_of,
@@ -89,22 +89,15 @@ def with_loops(
     results: Sequence[Atom],
     constants: Mapping[Var, np.ndarray],
     reserved: Container[int],
-    most_bytes: float,
-    may_add_memory: bool,
+    limits: Limits,
 ) -> list[JaxprEqn]:
-    """`eqns` with loops for the regions that gain, or `eqns` itself if none does.
-
-    The loops of a region may store at most `most_bytes`, besides its tables and the results.
-    """
+    """`eqns` with loops for the regions that gain, or `eqns` itself if none does."""
     processor = llvm.processor()
     regions = Regions(eqns, results, processor.functions, reserved)
     if not (regions.all or regions.iterations):
         return eqns
-    stages, room = (
-        Stages(regions.graph, regions.all, most_bytes),
-        Room(processor.vector_bytes, most_bytes),
-    )
-    judge = Judge(eqns, results, most_bytes, may_add_memory)
+    stages = Stages(regions.graph, regions.all, limits.most_bytes)
+    room, judge = Room(processor.vector_bytes, limits.most_bytes), Judge(eqns, results, limits)
     long_sums = {
         key for key, eqn in regions.origins.items() if (x := any_site(eqn)) and x.job.may_sum_long
     }

@@ -1,7 +1,9 @@
 """Holds a region's loops against what XLA and the kernels would take."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -18,23 +20,24 @@ from jaxgather._compiler.primitives import Trait, has
 from jaxgather._tracing.sites import Atom, type_of
 
 
+class Limits(NamedTuple):
+    most_bytes: float = math.inf  # that a region's loops store, besides its tables and the results
+    may_add_memory: bool = True  # to what XLA would take
+    must_gain: bool = True  # by the estimate; false if the caller knows better
+
+
 class Judge:
     """A check raises its reason for having no loops. `eqns` are the region's before expansion."""
 
-    def __init__(
-        self,
-        eqns: Sequence[JaxprEqn],
-        results: Sequence[Atom],
-        most_bytes: float,
-        may_add_memory: bool,
-    ) -> None:
-        self._graph, self._most_bytes = Graph(eqns, results), most_bytes
-        self._may_add_memory = may_add_memory
+    def __init__(self, eqns: Sequence[JaxprEqn], results: Sequence[Atom], limits: Limits) -> None:
+        self._graph, self._limits = Graph(eqns, results), limits
         self._returned = set(variables(results))
         self._lifetimes = cost.Lifetimes(eqns, CpuCosts.stores_for, self._returned)
 
     def check_region(self, eqns: Sequence[JaxprEqn], region: Region) -> None:
         """Refuses early where even the best loops could not gain."""
+        if not self._limits.must_gain:
+            return
         # XLA moves long rows well, and may fuse or merge what it would have to store for a loop.
         sites = filter(None, map(any_site, eqns))
         sizes = [site.job.access.gathered_size for site in sites if not has_short_rows(site)]
@@ -59,16 +62,16 @@ class Judge:
         whole = {self._source(var) for var in (*tables, *self._returned)}
         whole.update(x for eqn in eqns if _makes_table(eqn) for x in eqn.outvars)
         scratch = max(sum(call.compiled.scratch) for call in calls)
-        if scratch + sum(map(bytes_of, (computed | made) - whole)) > self._most_bytes:
+        if scratch + sum(map(bytes_of, (computed | made) - whole)) > self._limits.most_bytes:
             raise UnsupportedError("it would take more memory than chunks")
         forced = {var for var in computed if not self._lifetimes.is_stored(var)}
         before = self._lifetimes.memory({x for eqn in eqns for x in eqn.outvars} - whole).peak
         after = scratch + sum(map(bytes_of, forced | (made - whole)))
-        if after > before and not self._may_add_memory:
+        if after > before and not self._limits.may_add_memory:
             raise UnsupportedError("it would take more memory than XLA, and chunk_bytes was given")
         time = sum(call.compiled.time for call in calls) + cost.CALL_TIME * (len(calls) + 1)
         time += STORING_TIME * sum(map(bytes_of, (forced | made) - self._in_place(eqns)))
-        if cost.LEAST_GAIN * time > self._time_without(eqns):
+        if self._limits.must_gain and cost.LEAST_GAIN * time > self._time_without(eqns):
             raise UnsupportedError("XLA and the kernels should be about as fast")
 
     def _only_streams(self, eqn: JaxprEqn, region: Region) -> bool:

@@ -18,10 +18,9 @@ from jaxgather._core.notes import Reader
 # much work repays that.
 THREAD_BYTES = 3 << 20
 LEAST_CPU_BYTES = 24 << 20  # a loop gains nothing below this, as the allocator reuses the memory
-# Chunks must repay their time under both kinds of allocator. These are the times that they save for
-# each byte of the peak, on which the usual allocator faults, and for each byte that is stored in
-# memory that an allocator has kept. The third is for a byte that a chunk stores once more.
-FAULT_TIME, WARM_TIME, CACHED_TIME = 0.75, 0.6, 0.25
+# Chunks must repay their time even with an allocator that keeps freed memory, and so has no page
+# faults. These are the times to store a byte in such memory, and in a chunk that fits the cache.
+WARM_TIME, CACHED_TIME = 0.7, 0.25
 # A backward pass recomputes its residuals if that saves this many times the time that it adds.
 LEAST_PAYBACK = 1.35
 # Where we cannot estimate times, a region is chunked only if it needs this fraction of the memory.

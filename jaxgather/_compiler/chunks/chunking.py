@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxgather._backends.caches import Caches
 from jaxgather._compiler import flow
-from jaxgather._compiler.chunks.budget import CACHED_TIME, FAULT_TIME, WARM_TIME, Budget
+from jaxgather._compiler.chunks.budget import CACHED_TIME, WARM_TIME, Budget
 from jaxgather._compiler.chunks.schedule import NARROW_FRACTION, schedules
 from jaxgather._compiler.chunks.sizing import SizedLoop, sized
 from jaxgather._compiler.chunks.slotwise import Slotwise, regions_of
@@ -203,16 +204,12 @@ class _Chooser:
         is_too_large = avoidable.peak > budget.most_bytes
         if not (needs_fresh_memory or is_too_large):
             return {}, False
-        most_time = math.inf if is_too_large else FAULT_TIME * avoidable.peak
-        for schedule in schedules(stages, ties, most_time):
+        # Whole arrays are slower only as far as they leave the cache.
+        time_saved = WARM_TIME * avoidable.total * (1 - Caches().l3 / avoidable.peak)
+        for schedule in schedules(stages, ties, math.inf if is_too_large else time_saved):
             loops = {stage: sized(region, loop, budget) for stage, loop in schedule.items()}
-            added_time = sum(loop.added_time for loop in loops.values())
-            stored_again = sum(loop.repeated_bytes for loop in loops.values())
-            is_faster = (
-                needs_fresh_memory
-                and added_time < FAULT_TIME * avoidable.peak
-                and added_time + CACHED_TIME * stored_again < WARM_TIME * avoidable.total
-            )
+            added_time = sum(x.added_time + CACHED_TIME * x.repeated_bytes for x in loops.values())
+            is_faster = needs_fresh_memory and added_time < time_saved
             if any(x.steps > 1 for x in loops.values()) and (is_faster or is_too_large):
                 return loops, is_faster
         return {}, False

@@ -20,7 +20,8 @@ from jaxgather._tracing.binding import types_in
 from jaxgather._tracing.sites import Atom, type_of
 
 # The fewest elements in a row, and in all.
-_LEAST = {ops.sort: (16, 512), ops.cumsum: (16, 16384)}
+_LEAST = {ops.sort: (64, 512), ops.cumsum: (8, 2048)}
+_LEAST_LONE_INTEGERS = 128  # in a row, since XLA is fastest at a sort of those alone
 _REARRANGEMENTS = ops.named("rev broadcast_in_dim transpose reshape convert_element_type pvary")
 
 
@@ -36,8 +37,11 @@ def makes_indices(eqn: JaxprEqn, copies: int = 1) -> bool:
     if eqn.primitive not in _LEAST or not all(map(is_plain_array, types_in([eqn]))):
         return False
     first, (row, whole) = type_of(eqn.invars[0]), _LEAST[eqn.primitive]
-    if eqn.primitive is ops.cumsum and not jnp.issubdtype(first.dtype, jnp.integer):
+    is_integer = jnp.issubdtype(first.dtype, jnp.integer)
+    if eqn.primitive is ops.cumsum and not is_integer:
         return False
+    if eqn.primitive is ops.sort and len(eqn.invars) == 1 and is_integer:
+        row = _LEAST_LONE_INTEGERS
     return first.shape[_axis(eqn)] >= row and first.size * copies >= whole
 
 

@@ -185,7 +185,8 @@ def test_cross_entropy_with_an_ignored_label(engine):
 def test_a_broadcast_axis_is_not_expanded(cpu):
     for shapes in (((1, 500), (400, 300)), ((400, 500), (1, 300))):
         args = map(jax.ShapeDtypeStruct, shapes, (np.float32, np.int32))
-        assert cpu.compile(jg.take_along_axis, *args).memory_analysis().temp_size_in_bytes == 0
+        take = functools.partial(jg.take_along_axis, implementation="ffi")
+        assert cpu.compile(take, *args).memory_analysis().temp_size_in_bytes == 0
 
 
 def test_the_choice_carries_over_to_derivatives(cpu, at_any_cost):

@@ -107,7 +107,8 @@ def test_the_default_by_size_and_kind(platform, fn, indices, expected):
         (lambda x, i: jg.take(x, i, 0, mode="clip"), like(99999, 128), like(3000), "native"),
         (lambda x, i: jg.take(x, i, 0), like(999, 128), like(3000), "native"),
         (jg.gather_sum, like(9999, 64, dtype=np.int8), like(3000, 8), "XLA adds int8 faster"),
-        (jg.gather_sum, like(9999, 64, dtype=np.int8), like(3000, 40), "native"),
+        (jg.gather_sum, like(9999, 64, dtype=np.int8), like(3000, 40), "generated loops"),
+        (jg.gather_sum, like(99999, 64, dtype=np.int8), like(3000, 40), "native"),
     ],
 )
 def test_where_the_cpu_kernels_lose(fn, table, indices, expected):

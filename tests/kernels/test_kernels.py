@@ -155,7 +155,8 @@ def test_the_usual_kernels_and_all_others_agree_with_numpy(name, spec):
 def test_results_that_bypass_the_cache(cpu, width):
     table = np.random.default_rng(0).integers(0, 2**31, (1000, width), np.int32)
     picks = np.arange(17 * 2**18 // width) * 7 % 1003
-    result = cpu.run(functools.partial(jg.take, axis=0, fill_value=-1), table, picks)
+    take = functools.partial(jg.take, axis=0, fill_value=-1, implementation="ffi")
+    result = cpu.run(take, table, picks)
     np.testing.assert_array_equal(
         result, np.pad(table, ((0, 3), (0, 0)), constant_values=-1)[picks]
     )

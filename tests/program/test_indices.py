@@ -71,7 +71,7 @@ def test_every_type_of_key(dtype, x64):
 
 @pytest.mark.parametrize("threads", [1, 5])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((200_003,), 0), ((2, 170_001), 1), ((700, 33), 1), ((5, 300, 7), 1)]
+    ("shape", "axis"), [((200_003,), 0), ((2, 170_001), 1), ((700, 67), 1), ((5, 300, 7), 1)]
 )
 def test_several_keys_on_any_axis(shape, axis, threads):
     few = np.random.default_rng(1).integers(-2, 2, shape, np.int8)
@@ -128,8 +128,8 @@ def test_functions_that_make_indices(name):
     [
         lambda f: jax.grad(lambda x: (f(x) * IDS).sum()),
         lambda f: lambda x: jax.jvp(f, (x,), (x * x,)),
-        lambda f: lambda x: jax.vmap(f, 1)(x.reshape(50, -1)),
-        lambda f: jax.grad(lambda x: jax.vmap(jax.checkpoint(f))(x.reshape(50, -1))[:, 3].sum()),
+        lambda f: lambda x: jax.vmap(f, 1)(x.reshape(100, -1)),
+        lambda f: jax.grad(lambda x: jax.vmap(jax.checkpoint(f))(x.reshape(100, -1))[:, 3].sum()),
     ],
     ids=["grad", "jvp", "vmap", "all at once"],
 )

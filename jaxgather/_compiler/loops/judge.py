@@ -42,7 +42,8 @@ class Judge:
         sites = filter(None, map(any_site, eqns))
         sizes = [site.job.access.gathered_size for site in sites if not has_short_rows(site)]
         rows = {*region.outputs} - (totals := _totals(region))
-        rows -= self._returned if totals else set()  # as in a softmax, where XLA stores more
+        if any(not totals.isdisjoint(variables(eqn.invars)) for eqn in region.eqns):
+            rows -= self._returned  # as in a softmax, where XLA stores the rows between two passes
         if sizes and any(2 * type_of(var).size > max(sizes) for var in rows):
             raise UnsupportedError("it would store a long row for each slot")
         if sizes and all(self._only_streams(eqn, region) for eqn in eqns if any_site(eqn)):

@@ -59,7 +59,8 @@ inline constexpr std::string_view kBoundsNames[] = {"clip", "drop", "wrap"};
 // Indexed by Match.
 inline constexpr std::string_view kMatchNames[] = {"none", "select", "multiply", "count"};
 // Indexed by Reduction.
-inline constexpr std::string_view kReductionNames[] = {"sum", "max", "min", "argmax", "argmin"};
+inline constexpr std::string_view kReductionNames[] = {"sum",    "max",    "min",
+                                                       "argmax", "argmin", "prod"};
 
 const Target& target_named(std::string_view name);
 

@@ -9,7 +9,7 @@ from jaxgather._api.dot import gather_dot
 from jaxgather._api.index import index
 from jaxgather._api.lax import gather, scatter_add
 from jaxgather._api.reduce import gather_reduce, gather_sum
-from jaxgather._api.segment import segment_sum
+from jaxgather._api.segment import segment_reduce, segment_softmax, segment_sum
 from jaxgather._api.take import gather_elements, take, take_along_axis
 from jaxgather._api.windows import gather_windows
 from jaxgather._compiler.accelerate import accelerate
@@ -41,6 +41,8 @@ __all__ = [
     "gather_windows",
     "index",
     "scatter_add",
+    "segment_reduce",
+    "segment_softmax",
     "segment_sum",
     "sparse_update",
     "take",

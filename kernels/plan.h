@@ -54,7 +54,7 @@ enum class Bounds : uint8_t { kClip, kDrop, kWrap };
 
 // How the rows that share a dense row combine, column by column. The last two give the position in
 // its bag of the first row that wins, or -1.
-enum class Reduction : uint8_t { kSum, kMax, kMin, kArgMax, kArgMin };
+enum class Reduction : uint8_t { kSum, kMax, kMin, kArgMax, kArgMin, kProduct };
 
 // A sum by segment may compare a key of the table with one of the dense array, column by column.
 // Where they differ, `kSelect` leaves the term out and `kMultiply` multiplies it by zero. `kCount`

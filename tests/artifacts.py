@@ -99,6 +99,23 @@ def unsorted_program(table, picks, implementation):
     )
 
 
+def reducers_program(table, picks, implementation):
+    """Ragged calls with no index, the positions of winners, and on CPU products."""
+    ids, options = picks[:, 1], {"implementation": implementation}
+    offsets = jnp.array([1, 4, 4, 19])
+    products = jax.lax.platform_dependent(
+        cpu=lambda: jg.segment_reduce(table, ids, 9, reduce="prod", **options),
+        default=lambda: jg.segment_reduce(table, ids, 9, reduce="prod", implementation="xla"),
+    )
+    sums, backward = jax.vjp(lambda x: jg.segment_reduce(x, offsets=offsets, **options), table)
+    return (
+        products,
+        sums,
+        *backward(sums),
+        jg.segment_reduce(table, ids, 9, reduce="argmin", **options),
+    )
+
+
 UNSORTED_KERNELS = tuple(f"sums by segment, else by {x}" for x in ("tile", "section", "bucket"))
 
 # Only `autotune` picks these.
@@ -114,6 +131,7 @@ PROGRAMS = {
     "v1": program,
     "v2": program,
     "v2_ragged": ragged_program,
+    "v2_reducers": reducers_program,
     "v2_sparse": sparse_program,
     "v2_tuned": tuned_program,
     "v2_unsorted": unsorted_program,

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxgather._backends.segments import as_int32, check_count
 from jaxgather._compat import Tracer
 from jaxgather._core.access import Fill, Implementation, Shape
 from jaxgather._core.notes import Notes
@@ -209,6 +210,50 @@ def as_count(name: str, value: object) -> int:
     if isinstance(count, int) and count < 0:
         raise ValueError(f"{name} must not be negative, got {count}")
     return count
+
+
+def as_segments(
+    num_segments: object, segment_ids: object, offsets: object
+) -> tuple[int | None, jax.Array | None, jax.Array | None]:
+    """The number of segments, the ids and the offsets. All are None if there are no segments."""
+    if segment_ids is not None and offsets is not None:
+        raise ValueError("segment_ids and offsets both give the segments; pass only one of them")
+    if segment_ids is not None and num_segments is None:
+        raise ValueError("segment_ids needs num_segments, a static integer: the result's length")
+    if segment_ids is None and offsets is None:
+        if num_segments is not None:
+            raise ValueError("num_segments needs segment_ids; pass them, or leave it out")
+        return None, None, None
+    count = None if num_segments is None else as_count("num_segments", num_segments)
+    if count is not None and offsets is None:
+        return check_count("num_segments", count), as_indices("segment_ids", segment_ids), None
+    bounds = as_indices("offsets", offsets)
+    if bounds.ndim != 1 or bounds.shape[0] == 0:
+        raise ValueError(
+            "offsets must be a vector with the start of each segment and the end of the last, "
+            f"got shape {bounds.shape}"
+        )
+    if count not in (None, bounds.shape[0] - 1):
+        raise ValueError(
+            f"num_segments is {count}, but offsets holds {bounds.shape[0] - 1} segments; it needs "
+            "the start of each and the end of the last"
+        )
+    return check_count("num_segments", bounds.shape[0] - 1), None, bounds
+
+
+def for_slots(
+    name: str, slots: int, segment_ids: jax.Array | None, offsets: jax.Array | None
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The ids and the offsets in int32, checked against the `slots` of the argument `name`."""
+    if offsets is not None:
+        check_count(f"the length of {name}", slots)
+        return None, as_int32(offsets)
+    if segment_ids is not None and segment_ids.shape != (slots,):
+        raise ValueError(
+            f"segment_ids has shape {segment_ids.shape}, but needs one id for each of {name}, "
+            f"{(slots,)}"
+        )
+    return None if segment_ids is None else as_int32(segment_ids), None
 
 
 def as_sharding(out_sharding: OutSharding) -> NamedSharding | None:

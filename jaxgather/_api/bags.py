@@ -1,15 +1,11 @@
-"""Sums, means and extremes over bags, as jobs.
-
-A mean is a sum and a count. An extreme is one job, and its derivative is that of a plain lookup of
-the slots that win.
-"""
+"""Terms that lie in bags or segments, and the jobs that reduce them."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +15,17 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxgather._api.arguments import Options
 from jaxgather._api.take import gather_along_axis
-from jaxgather._backends.places import both, places_of
-from jaxgather._backends.segments import counting
-from jaxgather._core import primitives
+from jaxgather._backends import segments
+from jaxgather._backends.places import both, over_windows, slots_inside, steps_along
+from jaxgather._core import primitives, specs
 from jaxgather._core.access import Access, Axis, Geometry, Shape, geometry_of
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
-from jaxgather._core.notes import Notes
-from jaxgather._core.reducers import MAX, MIN
+from jaxgather._core.notes import Notes, Reader
+from jaxgather._core.reducers import MAX, Extreme, Reducer
+
+_INT32 = np.dtype(np.int32)
 
 
 def geometry_with_heads(table: Shape, slots: Shape, head_rank: int) -> Geometry:
@@ -39,95 +37,180 @@ def geometry_with_heads(table: Shape, slots: Shape, head_rank: int) -> Geometry:
 
 
 def in_segments(
-    mask: jax.Array | None,
-    slots: int,
-    count: int | None,
-    segment_ids: jax.Array | None,
-    offsets: jax.Array | None,
-) -> jax.Array | None:
-    """`mask`, without the slots that are in no segment."""
-    if offsets is not None:
-        slot = lax.iota(np.int32, slots)
-        return both(mask, (slot >= offsets[0]) & (slot < offsets[-1]))
-    assert segment_ids is not None
-    assert count is not None
-    return both(mask, (segment_ids >= 0) & (segment_ids < count))
-
-
-def reduced(
-    reduce: str, access: Access, inputs: Inputs[jax.Array], dtype: np.dtype, is_fixed: bool
+    slots: int, count: int, segment_ids: jax.Array | None, offsets: jax.Array | None
 ) -> jax.Array:
-    """The sum, mean, max or min of each segment. `is_fixed` says that each bag is one segment."""
-    if reduce == "sum" or access.is_empty:
-        return _sums(access, inputs, dtype)
-    if reduce == "mean":
-        sums = _sums(access, inputs, sum_dtype(dtype))
-        return (sums / jnp.maximum(counts(access, inputs, is_fixed), 1).astype(sums.dtype)).astype(
-            dtype
-        )
-    if inputs.weights is not None:
-        inputs = inputs.replace(weights=inputs.weights.astype(sum_dtype(dtype)))
-    job = Job("dense", dtype, dataclasses.replace(access, reducer={"max": MAX, "min": MIN}[reduce]))
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return primitives.bind(job, inputs)
-    return _extremes(job, inputs.roles, inputs.flat)
+    """Whether each slot is in a segment. The slots lie along axis 0."""
+    if offsets is not None:
+        slot = lax.broadcasted_iota(np.int32, (slots, *offsets.shape[1:]), 0)
+        return (slot >= offsets.min()) & (slot < offsets.max())
+    assert segment_ids is not None
+    return (segment_ids >= 0) & (segment_ids < count)
 
 
-def _sums(access: Access, inputs: Inputs[jax.Array], dtype: np.dtype) -> jax.Array:
-    # The primitive takes real weights only, so complex ones make two sums.
-    real = np.finfo(dtype).dtype if jnp.issubdtype(dtype, jnp.complexfloating) else dtype
-    job = Job("dense", np.dtype(dtype if jnp.iscomplexobj(inputs.table) else real), access)
+class Bags(NamedTuple):
+    """The terms `weights * table[indices]`. With no indices, the table holds the terms."""
 
-    def weighted(factors: jax.Array | None) -> jax.Array:
-        factors = None if factors is None else factors.astype(sum_dtype(real))
-        return primitives.bind(job, inputs.replace(weights=factors))
+    access: Access
+    inputs: Inputs[jax.Array]
+    is_fixed: bool  # each bag is one segment
 
-    if inputs.weights is None or not jnp.iscomplexobj(inputs.weights):
-        return weighted(inputs.weights)
-    first, second = weighted(inputs.weights.real), weighted(inputs.weights.imag)
-    return lax.complex(first.real - second.imag, first.imag + second.real)
+    def sums(self, dtype: np.dtype) -> jax.Array:
+        inputs = self.inputs
+        if not (inputs.indices or self.is_fixed) and inputs.segment_ids is not None:
+            # As a scatter it needs no sort, and `accelerate` fuses it with what makes the terms.
+            job, at = self._by_id()
+            return primitives.bind(Job("table", dtype, job), at.replace(dense=inputs.table))
+        # The primitive takes real weights only, so complex ones make two sums.
+        real = np.finfo(dtype).dtype if jnp.issubdtype(dtype, jnp.complexfloating) else dtype
+        made = np.dtype(dtype if jnp.iscomplexobj(inputs.table) else real)
 
+        def weighted(factors: jax.Array | None) -> jax.Array:
+            factors = None if factors is None else factors.astype(sum_dtype(real))
+            return primitives.bind(Job("dense", made, self.access), inputs.replace(weights=factors))
 
-def counts(access: Access, inputs: Inputs[jax.Array], is_fixed: bool) -> jax.Array:
-    """How many unmasked, in-bounds slots each bag or segment has, with the dense array's rank."""
-    found = _counts(access, inputs, is_fixed)
-    return lax.expand_dims(found, range(found.ndim, len(access.dense_axes)))
+        if inputs.weights is None or not jnp.iscomplexobj(inputs.weights):
+            return weighted(inputs.weights)
+        first, second = weighted(inputs.weights.real), weighted(inputs.weights.imag)
+        return lax.complex(first.real - second.imag, first.imag + second.real)
 
+    def combined(self, reducer: Reducer, dtype: np.dtype) -> jax.Array:
+        """The extreme or the product of each segment, which has no derivative."""
+        return primitives.bind(*self._job(reducer, dtype))
 
-def _counts(access: Access, inputs: Inputs[jax.Array], is_fixed: bool) -> jax.Array:
-    int32, rank = np.dtype(np.int32), access.bag_axes.stop
-    slots = access.batch_shape[:rank]
+    def extremes(self, reducer: Extreme, dtype: np.dtype) -> jax.Array:
+        """The derivative is that of a plain lookup of the slots that win."""
+        if not jnp.issubdtype(dtype, jnp.floating):
+            return self.combined(reducer, dtype)
+        job, inputs = self._job(reducer, dtype)
+        return _extremes(job, inputs.roles, inputs.flat)
 
-    def by_slot(array: jax.Array) -> jax.Array:
-        return lax.squeeze(array, range(rank, array.ndim))
+    def positions(self, reducer: Extreme, dtype: np.dtype) -> jax.Array:
+        """Where the first slot that wins is in its bag, or else the bag's size."""
+        size = self.access.bag_size
+        if jnp.issubdtype(dtype, jnp.floating):
+            found = _positions(*self._job(reducer, dtype))
+            return jnp.where(found < 0, size, found)
+        # The kernels give positions only for floats. So find the winner with most slots after it.
+        held = self.holding(terms := self.terms(dtype))
+        wins = terms == held.spread(held.combined(reducer, dtype))
+        remaining = size - steps_along(_INT32, self.access.axes, self.access.bag_axes.start)
+        return size - self.holding(jnp.where(wins, remaining, 0)).combined(MAX, _INT32)
 
-    inside = places_of(Job("dense", int32, access), inputs.indices).inside
-    counted = jnp.ones([1] * rank, bool)
-    for array in (inside, inputs.mask):
-        counted = counted if array is None else counted & by_slot(array)
-    segments = access.segments
-    if is_fixed or segments is None:
-        return jnp.broadcast_to(counted, slots).sum(-1, int32, keepdims=segments is not None)
-    if inputs.segment_ids is not None:
-        into = Access(
-            *geometry_with_heads((segments.count,), slots, 0),
-            mode="fill",
+    def counts(self) -> jax.Array:
+        """How many slots count in each segment, with the rank of the result."""
+        found = self._counts()
+        return lax.expand_dims(found, range(found.ndim, len(self.access.dense_axes)))
+
+    def terms(self, dtype: np.dtype) -> jax.Array:
+        """A row for each slot. It is unspecified where the slot does not count."""
+        access, inputs = self.access, self.inputs
+        if not inputs.indices:
+            return inputs["table"].astype(dtype)
+        copies = dataclasses.replace(access, summed=False, segments=None)
+        job = Job("dense", inputs["table"].dtype, copies)
+        at = Inputs(inputs.table, indices=inputs.indices, mask=self._counted())
+        rows = primitives.bind(job, at).astype(dtype)
+        if inputs.weights is None:
+            return rows
+        return rows * self.where_counted(over_windows(access, inputs.weights.astype(dtype)), 0)
+
+    def holding(self, terms: jax.Array) -> "Bags":
+        """The same slots and segments, with other terms."""
+        inputs = self.inputs.replace(table=terms, indices=(), weights=None, mask=self._read())
+        return Bags(self.access.on_gathered_rows, inputs, self.is_fixed)
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """Each slot's row of `values`, which has one for each segment. Zeros if it has none.
+
+        The bags must hold their terms, and the result is sharded like those.
+        """
+        inputs, sharding = self.inputs, specs.sharding_to_match(jax.typeof(self.inputs.table))
+        if inputs.segment_ids is None:
+            job = Job("table", values.dtype, self.access)
+            return primitives.bind(job, Inputs(dense=values, offsets=inputs.offsets), sharding)
+        access, at = self._by_id()
+        job = Job("dense", values.dtype, access, Notes(readers=Reader.ELEMENTWISE))
+        return primitives.bind(job, at.replace(table=values, mask=None), sharding)
+
+    def where_counted(self, values: jax.Array, otherwise: float) -> jax.Array:
+        """`values`, which have a row for each slot, in the slots that count."""
+        counted = self._counted()
+        if counted is None:
+            return values
+        return jnp.where(over_windows(self.access, counted), values, values.dtype.type(otherwise))
+
+    def _job(self, reducer: Reducer, dtype: np.dtype) -> tuple[Job, Inputs[jax.Array]]:
+        job = Job("dense", dtype, dataclasses.replace(self.access, reducer=reducer))
+        weights = self.inputs.weights
+        weights = None if weights is None else weights.astype(sum_dtype(dtype))
+        return job, self.inputs.replace(weights=weights)
+
+    def _by_id(self) -> tuple[Access, Inputs[jax.Array]]:
+        """The plain access of the result at each slot's id, and its inputs."""
+        access = self.access
+        assert access.segments is not None
+        by_id = dataclasses.replace(
+            segments.dense_side(access),
             implementation=access.implementation,
+            is_repeatable=access.is_repeatable,
+            sums_in_blocks=access.sums_in_blocks,
+            # XLA may trust the hint if it is asked for by name, and ours may be false.
+            indices_are_sorted=access.segments.are_sorted and access.implementation != "xla",
         )
-        ids, ones = by_slot(inputs.segment_ids), jnp.broadcast_to(counted, slots).astype(int32)
-        return primitives.bind(
-            Job("table", int32, into), Inputs(indices=(ids[:, None],), dense=ones)
+        return by_id, Inputs(indices=(self.inputs["segment_ids"][..., None],), mask=self._read())
+
+    def _read(self) -> jax.Array | None:
+        """Whether each slot is unmasked and has an index in range, with the batch's rank."""
+        inside = slots_inside(Job("dense", _INT32, self.access), self.inputs.indices)
+        return both(inside, self.inputs.mask)
+
+    def _counted(self) -> jax.Array | None:
+        """Whether it is also in a segment."""
+        access, inputs = self.access, self.inputs
+        if self.is_fixed or access.segments is None:
+            return self._read()
+        has = in_segments(
+            access.bag_size, access.segments.count, inputs.segment_ids, inputs.offsets
         )
-    of_ones, arrays = counting(access, inputs, counted)
+        return both(self._read(), has)
 
-    def count() -> jax.Array:
-        return primitives.bind(of_ones, arrays)
+    def _counts(self) -> jax.Array:
+        access, inputs, read = self.access, self.inputs, self._read()
+        rank = access.bag_axes.stop
+        slots = access.batch_shape[:rank]
 
-    if inputs.mask is not None or any(jax.typeof(arrays.offsets).sharding.spec.partitions):
-        return count()
-    # Nearly always, every slot counts. The product gives both branches one type under `shard_map`.
-    all_count, lengths = counted.all(), jnp.diff(jnp.clip(arrays["offsets"], 0, slots[0]))
-    return lengths if inside is None else lax.cond(all_count, lambda: lengths * all_count, count)
+        def by_slot(array: jax.Array) -> jax.Array:
+            return lax.squeeze(array, range(rank, array.ndim))
+
+        counted = jnp.ones([1] * rank, bool) if read is None else by_slot(read)
+        ragged = access.segments
+        if self.is_fixed or ragged is None:
+            return jnp.broadcast_to(counted, slots).sum(-1, _INT32, keepdims=ragged is not None)
+        if inputs.segment_ids is not None:
+            into = Access(
+                *geometry_with_heads((ragged.count,), slots, 0),
+                mode="fill",
+                implementation=access.implementation,
+            )
+            ids, ones = by_slot(inputs.segment_ids), jnp.broadcast_to(counted, slots).astype(_INT32)
+            return primitives.bind(
+                Job("table", _INT32, into), Inputs(indices=(ids[:, None],), dense=ones)
+            )
+        of_ones, arrays = segments.counting(access, inputs, counted)
+
+        def count() -> jax.Array:
+            return primitives.bind(of_ones, arrays)
+
+        if inputs.mask is not None or any(jax.typeof(arrays.offsets).sharding.spec.partitions):
+            return count()
+        # Nearly always, every slot counts. The product gives both branches one type on a shard.
+        all_count, lengths = counted.all(), jnp.diff(jnp.clip(arrays["offsets"], 0, slots[0]))
+        return lengths if read is None else lax.cond(all_count, lambda: lengths * all_count, count)
+
+
+def _positions(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    winning = dataclasses.replace(job.access, gives_positions=True)
+    return primitives.bind(Job("dense", _INT32, winning), inputs.map(lax.stop_gradient))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -140,10 +223,7 @@ def _extremes_jvp(
     job: Job, roles: tuple[Role, ...], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
     access, inputs = job.access, with_roles(roles, primals[0])
-    winning = dataclasses.replace(access, gives_positions=True)
-    positions = primitives.bind(
-        Job("dense", np.dtype(np.int32), winning), inputs.map(lax.stop_gradient)
-    )
+    positions = _positions(job, inputs)
     axis, wide = access.bag_axes.start, sum_dtype(job.dtype)
     is_read = positions >= 0
     clipping = Options(
@@ -167,6 +247,9 @@ def _extremes_jvp(
 
     def looked_up(perturbed: dict[Role, jax.Array]) -> jax.Array:
         given = inputs.replace(**perturbed)
+        if not given.indices:  # no slot wins twice, so its gradient is no sum
+            once = Options("clip", access.implementation)
+            return gather_along_axis(once, axis, given["table"], positions, is_read)
         table, rows = lax.expand_dims(given["table"], range(axis)), given.indices[0][..., 0]
         values = gather_along_axis(table_options, axis, table, of_winners(rows), is_read)
         if given.weights is not None:

@@ -33,6 +33,7 @@ from jaxgather._backends.plan import make_plan
 from jaxgather._core.compact import into_compact_table
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+from jaxgather._core.reducers import PRODUCT
 
 LONG_BAG = 1024  # one thread adds a whole bag in turn, so a longer one is split like a segment
 ATOMIC_SUMS = "atomic sums, merged in each warp"
@@ -107,6 +108,8 @@ class CudaBackend(NativeBackend):
     def offer(self, job: Job, inputs: Inputs[Typed]) -> Offer:
         if job.access.match:
             return Offer(obstacle="only the CPU kernels compare rows while they sum")
+        if job.access.reducer == PRODUCT:
+            return Offer(obstacle="only the CPU has a kernel for products")
         sums_distinct_rows = bool(job.capacity)
         job = into_compact_table(job) if sums_distinct_rows else job
         access, by_segment = job.access, Offer()

@@ -49,7 +49,7 @@ class CudaCosts(Costs):
         if job.access.segments and job.notes.is_fused and not job.access.is_repeatable:
             if job.adds_floats and not has_atomic_add(job.dtype):
                 return Gain(2 * rows.bytes)
-            return Gain(why_none="XLA fuses the lookup into its sum, and stores no rows")
+            return Gain(why_none="XLA can fuse the lookup into its sum")
         if job.access.segments:
             return Gain(3 * rows.count + rows.bytes)
         is_spread = job.output == "table" and job.access.summed

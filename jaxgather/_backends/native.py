@@ -16,6 +16,7 @@ from jaxgather._backends.plan import make_plan
 from jaxgather._core.dtypes import bit_width, widened
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
+from jaxgather._core.reducers import PRODUCT
 
 
 class Extension(Protocol):
@@ -152,4 +153,6 @@ def _type_obstacle(job: Job, inputs: Inputs[Typed]) -> str | None:
             return f"{dtype} is narrower than a byte"
         if not job.only_copies and not encoding.can_add(dtype):
             return f"the kernels do not add {dtype}"
+        if job.access.reducer == PRODUCT and dtype.kind == "c":
+            return "the kernels do not multiply complex numbers"
     return None

@@ -27,7 +27,7 @@ from jaxgather._core.access import Access
 from jaxgather._core.dtypes import widened
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
-from jaxgather._core.reducers import MIN, SUM, Extreme, Reducer
+from jaxgather._core.reducers import MIN, PRODUCT, SUM, Extreme, Reducer
 
 UNROLLED_COLUMNS = 4  # a row of up to this many floats is summed column by column
 
@@ -88,8 +88,10 @@ def run(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
         result = add(job, access, inputs.base, in_table, terms, keep)
     elif access.gives_positions:
         result = _winning_positions(access, terms, ids, keep)
+    elif access.reducer == PRODUCT:
+        result = _combined(access, PRODUCT, terms, ids, keep)
     elif isinstance(access.reducer, Extreme):
-        best = _extreme(access, access.reducer, terms, ids, keep)
+        best = _combined(access, access.reducer, terms, ids, keep)
         result = jnp.where(slot_counts(job, inputs) > 0, best, 0)
     elif access.segments.count == 1:
         keep = with_zero_products(job, inputs, keep)
@@ -125,10 +127,10 @@ def _reduced(access: Access, reducer: Reducer, values: jax.Array) -> jax.Array:
     return lax.expand_dims(reducer.reduce(values, access.bag_axes), [access.bag_axes.start])
 
 
-def _extreme(
-    access: Access, reducer: Extreme, values: jax.Array, ids: jax.Array, keep: jax.Array | None
+def _combined(
+    access: Access, reducer: Reducer, values: jax.Array, ids: jax.Array, keep: jax.Array | None
 ) -> jax.Array:
-    """The maximum or minimum of each segment. An empty segment gives the reducer's identity."""
+    """The extreme or the product of each segment. An empty segment gives the reducer's identity."""
     assert access.segments is not None
     dense_side, axis = segments.dense_side(access), access.bag_axes.start
     identity = reducer.identity(values.dtype)
@@ -146,12 +148,12 @@ def _winning_positions(
     access: Access, terms: jax.Array, ids: jax.Array, keep: jax.Array | None
 ) -> jax.Array:
     assert isinstance(access.reducer, Extreme)
-    bag, best = access.bag_axes, _extreme(access, access.reducer, terms, ids, keep)
+    bag, best = access.bag_axes, _combined(access, access.reducer, terms, ids, keep)
     best = read(segments.dense_side(access), best, Places({bag.start: ids}, None))
     position = sum(
         steps_along(np.int32, access.axes, b) * math.prod(access.batch_shape[b + 1 : bag.stop])
         for b in bag
     )
     position = jnp.broadcast_to(position, terms.shape).astype(np.int32)
-    first = _extreme(access, MIN, position, ids, both(keep, (terms == best) | jnp.isnan(terms)))
+    first = _combined(access, MIN, position, ids, both(keep, (terms == best) | jnp.isnan(terms)))
     return jnp.where(first == MIN.identity(first.dtype), -1, first)

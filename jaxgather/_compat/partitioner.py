@@ -3,7 +3,6 @@
 import functools
 import importlib
 import json
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -91,8 +90,7 @@ def _partition(
 ) -> tuple[bytes, list[object], object]:
     """XLA's callback. Returns a shard's program, and the shardings of its arguments and result.
 
-    XLA aborts on a program of the wrong type, so on any failure this gives one that just returns
-    its last argument.
+    With no program from `partitioner`, it gives one that just returns its last argument.
     """
     config = json.loads(text)
 
@@ -103,21 +101,17 @@ def _partition(
         pairs = zip(tiles, config["types"], strict=True)
         return [f"tensor<{'x'.join([*map(str, tile), name])}>" for tile, name in pairs]
 
-    try:
-        ranks = [len(shape.dimensions()) for shape in shapes]
-        tilings = [_tiling(*pair, config["devices"]) for pair in zip(shardings, ranks, strict=True)]
-        program = partitioner(config["key"], tilings, _tiling(result, ranks[-1], config["devices"]))
-        if program is not None:
-            wanted, made = list(map(_sharding, program.arguments)), _sharding(program.result)
-            module: Any = program.lowered.compiler_ir()
-            found = cast(Any, ir.SymbolTable(module.operation)["main"]).type
-            expected = [*tile_types(wanted), tile_types([*wanted[:-1], made])[-1]]
-            if list(map(str, [*found.inputs, *found.results])) != expected:
-                raise TypeError(f"a shard's program has the type {found}, and not {expected}")
-            return mlir.module_to_bytecode(module), wanted, made
-    except Exception:
-        # A warning could be set to raise.
-        logging.getLogger("jaxgather").exception("Could not split a call, so XLA will run it.")
+    ranks = [len(shape.dimensions()) for shape in shapes]
+    tilings = [_tiling(*pair, config["devices"]) for pair in zip(shardings, ranks, strict=True)]
+    program = partitioner(config["key"], tilings, _tiling(result, ranks[-1], config["devices"]))
+    if program is not None:
+        wanted, made = list(map(_sharding, program.arguments)), _sharding(program.result)
+        module: Any = program.lowered.compiler_ir()
+        found = cast(Any, ir.SymbolTable(module.operation)["main"]).type
+        expected = [*tile_types(wanted), tile_types([*wanted[:-1], made])[-1]]
+        if list(map(str, [*found.inputs, *found.results])) != expected:  # XLA would abort
+            raise TypeError(f"a shard's program has the type {found}, and not {expected}")
+        return mlir.module_to_bytecode(module), wanted, made
     kept = [*shardings[:-1], result]
     types = tile_types(kept)
     arguments = ", ".join(f"%arg{n}: {each}" for n, each in enumerate(types))

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import types
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from jaxgather._compiler.devices.plans import Plans
 from jaxgather._compiler.flow import Boundary, Source
 from jaxgather._compiler.planner import Planner
 from jaxgather._core.notes import STORED, UNSEEN, Reader
+from jaxgather._dispatch.choice import AS_PLAIN_JAX
 from jaxgather._tracing import flax_nnx
 from jaxgather._tracing.calls import TracedCall
 from jaxgather._tracing.leaves import Leaves
@@ -30,6 +32,7 @@ Arguments = tuple[tuple[object, ...], dict[str, object]]
 Plan = Callable[[ClosedJaxpr], ClosedJaxpr]
 
 KEPT_PLANNERS = 64
+_MISSING = object()
 
 # Keyed by jitted function and `chunk_bytes`, so that `accelerate(f)(x)` in a loop compiles once.
 _COMPILED: weakref.WeakKeyDictionary[object, dict[float | None, Callable[..., Any]]] = (
@@ -37,20 +40,30 @@ _COMPILED: weakref.WeakKeyDictionary[object, dict[float | None, Callable[..., An
 )
 
 
-def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Callable[P, R]:
-    """`fn` with its gathers and scatter-adds on jaxgather's kernels, wherever those gain.
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[P, R], /) -> Callable[P, R]: ...
 
-    It plans the whole program, through control flow, custom derivatives, solvers and sparse
-    products. It computes once for each row what depends on that row alone, fuses lookups with
-    their sums and maxima, and runs any other work on many slots in chunks. `fn` must be pure, as
-    for `jax.jit`. It is not compiled as a whole unless it was before, so put `jax.jit` inside or
-    outside.
+
+@overload
+def accelerate(fn: Callable[P, R], *, chunk_bytes: float | None = None) -> Callable[P, R]: ...
+@overload
+def accelerate(*, chunk_bytes: float | None = None) -> _Decorator: ...
+def accelerate(fn: Any = _MISSING, *, chunk_bytes: float | None = None) -> Any:
+    """`fn` with its gathers, scatters and sorts made faster, wherever the whole program gains.
+
+    It plans through control flow, custom derivatives, solvers and sparse products. It computes once
+    for each row what depends on that row alone, fuses lookups with their sums and maxima, and runs
+    other work on many slots in generated loops or in chunks. `fn` must be pure, as for `jax.jit`.
+    It is not compiled as a whole unless it was before, so put `jax.jit` inside or outside. With no
+    `fn`, it returns a decorator.
 
     `chunk_bytes` is about the most memory that the values of one chunk may take. With it, nothing
     spends memory to gain time. By default a CPU chunks where that is faster, and other devices only
     where memory would run short. `math.inf` turns chunks off.
     """
     chunk_bytes = budget.checked(chunk_bytes)
+    if fn is _MISSING:
+        return functools.partial(accelerate, chunk_bytes=chunk_bytes)
     plan = functools.partial(default_plan, chunk_bytes=chunk_bytes)
     compiled = jitted_with_plan(fn, lambda _: plan)
     if compiled is not None:
@@ -70,6 +83,8 @@ _plans = functools.lru_cache(KEPT_PLANNERS)(Plans)
 
 def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """Plans a program for the current context: to run eagerly, or inside an enclosing trace."""
+    if AS_PLAIN_JAX.value:
+        return jaxpr
     is_eager = not _compat.is_being_compiled()
     on_cpu = machine.default_platform() == "cpu" if is_eager else None
     plans = _plans(planner, on_cpu, _compat.open_transformations())
@@ -127,7 +142,31 @@ def with_plan(
         objects.apply(changes)
         return result
 
-    return accelerated
+    return accelerated if compiled is None else _Jitted(accelerated, compiled)
+
+
+class _Jitted:
+    """An accelerated function with the methods of a jitted one.
+
+    They are not attributes, which `jax.grad` and the like would copy to their own results.
+    """
+
+    __slots__ = "__dict__", "__weakref__", "_call", "_compiled"
+
+    def __init__(self, call: Callable[..., Any], compiled: Callable[..., Any]) -> None:
+        self._call, self._compiled = call, compiled
+        functools.update_wrapper(self, vars(call)["__wrapped__"], updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("lower", "trace", "eval_shape", "clear_cache"):
+            raise AttributeError(f"an accelerated function has no attribute {name!r}")
+        return getattr(self._compiled, name)
 
 
 def _arrays_of(tree: object) -> list[jax.Array | np.ndarray]:

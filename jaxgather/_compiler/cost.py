@@ -75,6 +75,9 @@ def arithmetic(eqn: JaxprEqn) -> float:
     if op is ops.dot_general:
         shape, contracted = type_of(eqn.invars[0]).shape, eqn.params["dimension_numbers"][0][0]
         return made * math.prod(shape[d] for d in contracted) / 8
+    if op is ops.conv_general_dilated:
+        kernel, outputs = type_of(eqn.invars[1]), eqn.params["dimension_numbers"].rhs_spec[0]
+        return made * kernel.size / max(kernel.shape[outputs], 1) / 8
     if op is ops.custom_jvp_call:
         return sum(map(arithmetic, inlined(open_jaxpr(eqn.params["call_jaxpr"]))[0]))
     if has(eqn, Trait.SLOW) or is_elementwise(eqn):

@@ -73,9 +73,8 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-_CHANGED_LATE = ops.named(
-    "sort cumsum dynamic_slice dynamic_update_slice"
-)  # see `chunks/deferral.py`
+# See `chunks/deferral.py`.
+_CHANGED_LATE = ops.named("sort cumsum dynamic_slice dynamic_update_slice")
 
 
 class Caution(enum.Enum):
@@ -163,8 +162,9 @@ class Planner:
 
     @planning()
     def _plan(self, jaxpr: Jaxpr, boundary: Boundary) -> Jaxpr | None:
-        is_skipped = self.only_for_rounding and not needs_accurate_sums(jaxpr)
-        has_site = inlining.holds_site(jaxpr)
+        has_narrow_loop = any(map(loops.indexes_narrow_table, jaxpr.eqns))
+        is_skipped = self.only_for_rounding and not (has_narrow_loop or needs_accurate_sums(jaxpr))
+        has_site = has_narrow_loop or inlining.holds_site(jaxpr)
         if not (has_site or any(map(_may_change, jaxpr.eqns))):
             return None
         if is_skipped or not has_site:
@@ -176,7 +176,9 @@ class Planner:
         original, results = inlining.inlined(jaxpr)
         arguments = {*jaxpr.constvars, *jaxpr.invars}
         # Sums that we promise to round once need these passes, even with no other rule.
-        is_bare = self.caution is Caution.NO_RULES and not needs_accurate_sums(jaxpr)
+        is_bare = self.caution is Caution.NO_RULES and not (
+            has_narrow_loop or needs_accurate_sums(jaxpr)
+        )
         before, after = ((), ()) if is_bare else (_BEFORE, _AFTER)
         with x64_if_needed(types_in(original)):
             eqns = with_borders([as_site(eqn, arguments) for eqn in original])

@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jax.lax import GatherDimensionNumbers
 
-from jaxgather._core.reducers import SUM, Addition, Extreme
+from jaxgather._core.reducers import SUM, Reducer
 
 Shape = tuple[int, ...]  # under `jax.export` a size may be symbolic, and then acts as an integer
 Implementation = Literal["ffi", "xla"] | None
@@ -114,7 +114,7 @@ class Access:
     # dimensions then come after the batch, and are the table's last axes, whole.
     summed: bool = False
     segments: Segments | None = None
-    reducer: Addition | Extreme = SUM  # max and min need segments, and have no derivative rule
+    reducer: Reducer = SUM  # any other needs segments, and has no derivative rule
     # If true, a max or a min gives the position in its bag of the first slot that wins, or -1.
     gives_positions: bool = False
     match: Match | None = None
@@ -132,6 +132,12 @@ class Access:
 
     def with_fill(self, fill: Fill) -> "Access":
         return dataclasses.replace(self, fill=fill)
+
+    @property
+    def on_gathered_rows(self) -> "Access":
+        """The same sums over a table that has been gathered already, and so needs no index."""
+        axes = [axis._replace(table=d) for d, axis in enumerate(self.axes)]
+        return self.with_axes(axes, [], tuple(axis.extent for axis in axes))
 
     def without_hints(self) -> "Access":
         return dataclasses.replace(self, unique_indices=False, indices_are_sorted=False)

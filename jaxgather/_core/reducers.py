@@ -31,6 +31,10 @@ class Reducer:
     def reduce(self, values: jax.Array, axes: Sequence[int]) -> jax.Array:
         return getattr(lax, f"reduce_{self.name}")(values, tuple(axes))
 
+    @property
+    def scatter(self) -> Callable[..., jax.Array]:
+        return getattr(lax, f"scatter_{'mul' if self.name == 'prod' else self.name}")
+
 
 class Addition(Reducer):
     """A sum. It is linear, and so is its own derivative."""
@@ -49,10 +53,6 @@ class Extreme(Reducer):
             return finite if np.isnan(infinity) else infinity  # some 8-bit floats have none
         ends = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
         return np.asarray(ends[self.neutral > 0], dtype)
-
-    @property
-    def scatter(self) -> Callable[..., jax.Array]:
-        return getattr(lax, f"scatter_{self.name}")
 
     def tangent(
         self,
@@ -102,7 +102,7 @@ class Extreme(Reducer):
 SUM = Addition("sum", jnp.add, 0)
 MAX = Extreme("max", jnp.maximum, -np.inf)
 MIN = Extreme("min", jnp.minimum, np.inf)
-# Only sums and extremes can be jobs.
 PRODUCT = Reducer("prod", jnp.multiply, 1)
+# These cannot be jobs.
 ALL = Reducer("and", jnp.bitwise_and, -1)
 ANY = Reducer("or", jnp.bitwise_or, 0)

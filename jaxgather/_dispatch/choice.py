@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import jax
+
 from jaxgather._backends import determinism
 from jaxgather._backends.base import Backend, Candidate, Offer
 from jaxgather._backends.native import NativeBackend
@@ -11,6 +13,10 @@ from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import Reader
 from jaxgather._dispatch import cost
+
+# While this is true, nothing is planned and XLA runs every call. `explain` compares with that.
+AS_PLAIN_JAX = jax.make_user_context(False)
+BY_ESTIMATE = "by estimate, "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +56,7 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
     xla, wanted = Choice.of_xla, job.access.implementation
     if job.access.is_empty:
         return xla("there is nothing to move")
-    if wanted == "xla":
+    if wanted == "xla" or AS_PLAIN_JAX.value:
         return xla('implementation="xla"')
     if wanted is None and target.is_exported:
         return xla("an exported program runs anywhere only without custom calls")
@@ -78,7 +84,7 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
     if wanted is None and not must_repeat:
         loss = fastest.slower_than_xla or cost.why_xla_is_faster(backend.costs, job, inputs)
         if loss:
-            return xla(loss)
+            return xla(loss if loss is fastest.slower_than_xla else BY_ESTIMATE + loss)
         bounds_memory = job.notes.bounds_memory and xla_keeps_promises and not job.rounds_sums
         if bounds_memory and cost.adds_memory(backend.costs, job, inputs, fastest.workspace_bytes):
             return xla("the kernel would take more memory, and chunk_bytes was given")
@@ -89,7 +95,7 @@ def prefers_loop(job: Job, inputs: Inputs[Typed], target: Target) -> bool:
     """Whether a direct call should get a loop that is made for its shape."""
     notes, is_here = job.notes, not (target.is_exported or target.spans_processes)
     is_free = job.access.implementation is None and not (notes.is_planned or target.is_auto_sharded)
-    if not (is_free and is_here and target.backend.suits_loop(job)):
+    if AS_PLAIN_JAX.value or not (is_free and is_here and target.backend.suits_loop(job)):
         return False
     assert notes.readers is not None
     # XLA:CPU stores a scatter's inputs anyway, and takes one thread for it.

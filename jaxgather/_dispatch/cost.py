@@ -121,4 +121,4 @@ def _forced(costs: Costs, job: Job, inputs: Inputs[Typed]) -> Iterator[Forced]:
     elif not _is_result_stored(costs, job):
         if readers == Reader.PART:
             yield Forced(math.inf, "only a part of the result is read, and XLA computes just that")
-        yield Forced(_bytes(job), "XLA fuses it with what reads the result, and stores nothing")
+        yield Forced(_bytes(job), "XLA can fuse it with what reads the result")

@@ -151,6 +151,11 @@ def _partition(key: str, arguments: Sequence[Tiling], result: Tiling) -> ShardPr
         if call.report is not None and str(reason):
             call.report(str(reason))
         return None
+    except Exception as error:  # XLA's own operations might break the call's promises on sums
+        raise RuntimeError(
+            f"jaxgather could not split a {call.job.name} over the mesh: {error}. Please report "
+            f"this, and meanwhile set {SWITCH}=0 to leave such calls to XLA."
+        ) from error
 
 
 def _shard_program(call: SplitCall, arguments: Sequence[Tiling], result: Tiling) -> ShardProgram:

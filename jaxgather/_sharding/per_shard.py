@@ -17,7 +17,7 @@ from jaxgather._core.dtypes import bit_width, widened
 from jaxgather._core.inputs import GATES, Inputs
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED
-from jaxgather._core.reducers import SUM
+from jaxgather._core.reducers import SUM, Extreme
 from jaxgather._core.specs import MeshAxes
 from jaxgather._sharding.split import Split
 
@@ -83,6 +83,7 @@ def run_shard(how: Split, inputs: Inputs[jax.Array], run: Run, shard: Shard) -> 
         total = SUM.across_devices(part, all_reduce)
         total = total if inputs.base is None else widened(inputs.base, wide) + total
         return total.astype(job.dtype)
+    assert isinstance(access.reducer, Extreme)
     # A segment with no slot on this shard holds zero, which must not win.
     counts = xla_segments.slot_counts(job.with_access(local), inputs)
     part = jnp.where(counts > 0, part, access.reducer.identity(wide))

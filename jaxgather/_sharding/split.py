@@ -25,7 +25,7 @@ from jaxgather._core import specs
 from jaxgather._core.access import Shape
 from jaxgather._core.inputs import LIKE_TABLE, Inputs, Role, Typed
 from jaxgather._core.job import Job
-from jaxgather._core.reducers import SUM
+from jaxgather._core.reducers import PRODUCT, SUM
 from jaxgather._core.specs import MeshAxes, Spec
 
 
@@ -104,7 +104,8 @@ def split_of(job: Job, given: Inputs[Spec], wanted: Spec, mesh: Mapping[str, int
     table = wanted if job.output == "table" else given["table"]
     # A window that is wider than one element along an indexed axis could span two shards.
     is_thin = {a: access.slice_sizes[a] == 1 for a in access.indexed}
-    can_combine = not access.gives_positions  # whether the shards' results can be combined
+    # Whether a collective can combine the shards' results.
+    can_combine = not access.gives_positions and access.reducer != PRODUCT
     can_split = can_combine and (not access.padded or all(is_thin.values()))
     indexed = {a: table[a] for a in access.indexed if table[a] and is_thin[a] and can_split}
 

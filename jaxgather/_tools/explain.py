@@ -1,261 +1,213 @@
-"""`explain`: lowers a function and reports each choice, and what was left alone."""
+"""`explain`: compiles a function with and without jaxgather, and says what changes."""
 
 import collections
+import contextlib
 import functools
+import math
+import statistics
 import textwrap
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from jaxgather import _compat
-from jaxgather._backends.plan import make_plan
 from jaxgather._backends.platforms import as_platform
-from jaxgather._compat import ops
-from jaxgather._compiler import foreign, indices
-from jaxgather._compiler.chunks import chunking
-from jaxgather._compiler.devices.branches import is_pair, nested_eqns
-from jaxgather._compiler.graph import Graph
-from jaxgather._compiler.loops.generate import Generated
-from jaxgather._compiler.loops.iterations import may_iterate
-from jaxgather._compiler.loops.regions import why_no_steps
-from jaxgather._compiler.obstacles import obstacle
-from jaxgather._core.inputs import Inputs, Typed
-from jaxgather._core.job import Job
-from jaxgather._core.reducers import SUM
 from jaxgather._dispatch import log
-from jaxgather._dispatch.choice import Choice
+from jaxgather._dispatch.choice import AS_PLAIN_JAX
 from jaxgather._dispatch.running import Chosen
-from jaxgather._sparse.verdicts import verdict_of
-from jaxgather._tools import report
-from jaxgather._tracing import inlining, wording
+from jaxgather._tools import findings
+from jaxgather._tools.findings import CALLS, CHUNKS, LISTS, LOOPS, Finding
+from jaxgather._tools.tuning.subject import fresh, on_device
+from jaxgather._tracing import wording
 from jaxgather._tracing.constructs import open_jaxpr
-from jaxgather._tracing.inlining import placed_at
 from jaxgather._tracing.leaves import Leaves, device_of
-from jaxgather._tracing.sites import is_jax_indexing, site_of, why_unsupported
-from jaxgather._tracing.wording import counted, typed
+from jaxgather._tracing.wording import counted
 
-MOST_IN_FULL = 10  # distinct calls shown in detail; the rest are listed by kernel or reason
-
-_WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
-_HEADINGS = _INDICES, _SPARED, _NOT_FUSED, _NO_LOOPS, _NOT_ENTERED, _LEFT_ALONE, _GRADIENTS = (
-    "{n} large sort{s} or prefix sum{s}",
-    "{n} program{s} planned apart for a GPU or a TPU",
-    "{n} not fused, with a row for each slot",
-    "{n} lookup{s} with no generated loop",
-    "{n} construct{s} not entered",
-    "{n} of JAX's gathers and scatters left alone",
-    "{n} gradient{s} of value_and_sparse_grad",
-)
-
-
-class Report(str):
-    """Text that a prompt or a notebook shows as it is."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-class _Call(NamedTuple):
-    title: str
-    verdict: str
-    source: str
-    details: tuple[str, ...] = ()
-    bytes_moved: int = 0
+MOST_IN_VERDICT = 4  # changes
+MOST_IN_FULL = {CALLS: 6, LOOPS: 4, CHUNKS: 2}  # the smaller ones are only listed
+MOST_REASONS, MOST_SOURCES = 5, 6  # in a list, and for each reason
+LEAST_ROUNDS, TIMING_SECONDS = 5, 2
 
 
 def _describes_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
+class _Program:
+    """A fresh copy of `fn` under `jit`, since a cached lowering would report no choices."""
+
+    def __init__(self, fn: Callable[..., object], arguments: Any, is_plain: bool) -> None:
+        def copy_of(body: Callable[..., object]) -> Callable[..., object]:
+            return functools.wraps(body, updated=())(lambda *a, **k: body(*a, **k))
+
+        # Inside another `jit`, a jitted function could not see that its arguments are stored.
+        self._jitted: Any = _compat.jitted_like(fn, copy_of)
+        self._arguments, self._is_plain = arguments, is_plain
+        if self._jitted is None:
+            call = Leaves(arguments, _describes_array)
+
+            def flat(*arrays: jax.Array) -> object:
+                positional, named = call.merge(arrays)
+                return fn(*positional, **named)
+
+            self._jitted, self._arguments = jax.jit(flat), (call.arrays, {})
+
+    def _context(self) -> contextlib.AbstractContextManager[object]:
+        return AS_PLAIN_JAX(True) if self._is_plain else contextlib.nullcontext()
+
+    @functools.cached_property
+    def traced(self) -> jax.stages.Traced:
+        with self._context():
+            return self._jitted.trace(*self._arguments[0], **self._arguments[1])
+
+    def lowered(self, platform: str | None = None) -> jax.stages.Lowered:
+        with self._context():
+            return self.traced.lower(lowering_platforms=None if platform is None else (platform,))
+
+    def seconds_of_each_run(self) -> Iterator[float]:
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self._arguments)):
+            raise TypeError("timed runs fn, so give explain real arrays in place of their shapes")
+        arguments = jax.tree.map(on_device, self._arguments)
+        while True:
+            args, kwargs = fresh(arguments, bool(self.traced.donate_argnums))
+            with self._context():
+                start = time.perf_counter()
+                jax.block_until_ready(self._jitted(*args, **kwargs))
+                seconds = time.perf_counter() - start
+            yield seconds
+
+
+class Report(str):
+    """Text that a prompt or a notebook shows as it is."""
+
+    _programs: tuple[_Program, ...]
+
+    def __new__(cls, text: str, *programs: _Program) -> Self:
+        report = super().__new__(cls, text)
+        report._programs = programs
+        return report
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+    def timed(self) -> str:
+        """Runs the function with and without jaxgather in turn, and gives the median times.
+
+        It consumes no argument, even a donated one.
+        """
+        rounds = zip(*(program.seconds_of_each_run() for program in self._programs), strict=True)
+        next(rounds)  # which compiles
+        times: list[tuple[float, ...]] = []
+        end = time.perf_counter() + TIMING_SECONDS
+        while len(times) < LEAST_ROUNDS or time.perf_counter() < end:
+            times.append(next(rounds))
+        plain, ours = (1000 * statistics.median(each) for each in zip(*times, strict=True))
+        return f"plain JAX {plain:.4g} ms, with jaxgather {ours:.4g} ms: {plain / ours:.2f}x"
+
+
 def explain(
     fn: Callable[..., object], *args: object, platform: str | None = None, **kwargs: object
-) -> str:
-    """Says how each gather and scatter in `fn(*args, **kwargs)` would run under `jax.jit`.
+) -> Report:
+    """Says what jaxgather changes in `fn(*args, **kwargs)` under `jax.jit`, and what it leaves.
 
-    For a jaxgather call, the report gives the source line, the kernel or the reason for XLA, what
-    was fused, the merged loops and the bytes moved. For work that runs in chunks, it gives each
-    loop, what that computes again, and the memory saved. It names the lookups in generated loops.
-    It then lists what stood in the way of each fusion, the constructs that were not entered, JAX's
-    own gathers and scatters with the reason that each was left alone, and which gradients are
-    sparse. Nothing is run. The arguments may hold `jax.ShapeDtypeStruct`s. `platform` is that of
-    the arguments by default, and `"cuda"` needs no GPU.
+    The report opens with a verdict: the largest changes, the temporary memory with and without
+    them, and the largest thing left undone, with its remedy. The details follow, the largest first.
+    It compiles `fn` and runs nothing, so the arguments may hold `jax.ShapeDtypeStruct`s. `platform`
+    is that of the arguments by default, and `"cuda"` needs no GPU.
+
+    The report is a string. Its method `timed()` runs `fn` with and without jaxgather.
     """
-    platform = None if platform is None else as_platform(platform)
-    traced = _traced_anew(fn, args, kwargs)
+    here = as_platform(device_of((args, kwargs)).platform)
+    platform = here if platform is None else as_platform(platform)
+    plain, ours = (_Program(fn, (args, kwargs), is_plain) for is_plain in (True, False))
+    jaxpr = open_jaxpr(ours.traced.jaxpr)
     with log.recorded() as heard:
-        lowered = traced.lower(lowering_platforms=None if platform is None else (platform,))
-    is_provisional = any(isinstance(x, Chosen) and x.choice.is_provisional for x in heard)
-    is_settled = is_provisional and platform is None and _settle(lowered)
-    calls = [
-        _describe(*x)
-        for x in heard
-        if isinstance(x, Chosen) and not (is_settled and x.choice.is_provisional)
-    ]
+        lowered = ours.lowered(None if platform == here else platform)
+    after = _temporary_bytes(lowered) if platform == here else None
+    if after is not None:  # compiling has logged the final choices under Auto axes
+        heard = [x for x in heard if not (isinstance(x, Chosen) and x.choice.is_provisional)]
+    found = findings.Finder(jaxpr, heard, platform).all()
 
-    counts = collections.Counter(calls)
-    largest = set(sorted(counts, key=lambda call: -call.bytes_moved)[:MOST_IN_FULL])
-    in_full = [call for call in counts if call in largest]
-    platform = platform or device_of((args, kwargs)).platform
-    parts = [f"{counted(len(calls), 'jaxgather call')} on {platform}"]
-    for number, each in enumerate(in_full, 1):
-        lines = [f"{number}. {each.title}", each.verdict, f"source: {each.source}", *each.details]
-        lines[2] += f", {counts[each]} times" * (counts[each] > 1)
-        parts.append("\n   ".join(lines))
-    if smaller := [call for call in calls if call not in largest]:
-        parts.append(_listed(counted(len(smaller), "smaller call"), smaller))
-    groups = [x for x in heard if isinstance(x, Generated) and x.calls]
-    parts += map(report.describe_generated, groups)
-    parts += [report.describe(x) for x in heard if isinstance(x, chunking.Chunked)]
-    findings: dict[str, list[_Call]] = {heading: [] for heading in _HEADINGS}
-    for region in (x for x in heard if isinstance(x, Generated) and x.why_none):
-        lookups = report.lookups_of(region)
-        findings[_NO_LOOPS] += [_Call("", report.why_no_loops(region), line) for _, line in lookups]
-    for made in (x for x in heard if isinstance(x, indices.Made)):
-        way = f"XLA, as {made.why_xla}" if made.why_xla else "native"
-        verdict = f"{made.eqn.primitive.name}: {way}"
-        findings[_INDICES].append(_Call("", verdict, wording.source(made.eqn.source_info)))
-    entered = {x.eqn.primitive for x in heard if isinstance(x, foreign.Entered)}
-    for heading, finding in _findings(platform, entered, open_jaxpr(traced.jaxpr)):
-        lookup = finding.verdict.partition(":")[0], finding.source
-        if heading != _NOT_FUSED or not any(lookup in report.lookups_of(group) for group in groups):
-            findings[heading].append(finding)
-    parts += [
-        _listed(heading.format(n=len(x), s="s" * (len(x) > 1)), x)
-        for heading, x in findings.items()
-        if x
-    ]
-    return Report("\n\n".join(parts))
-
-
-def _settle(lowered: jax.stages.Lowered) -> bool:
-    """Compiles if it can, which logs the final choices that are made under Auto axes."""
-    try:
-        lowered.compile()
-    except RuntimeError:  # an abstract mesh has no devices to compile for
-        return False
-    return True
-
-
-def _traced_anew(
-    fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
-) -> jax.stages.Traced:
-    """Traces a fresh copy of `fn`, since a cached lowering would report no choices."""
-
-    def copy_of(body: Callable[..., object]) -> Callable[..., object]:
-        return functools.wraps(body, updated=())(lambda *a, **k: body(*a, **k))
-
-    # Inside another `jit`, a jitted function could not see that its arguments are stored.
-    jitted: Any = _compat.jitted_like(fn, copy_of)
-    if jitted is not None:
-        return jitted.trace(*args, **kwargs)
-    call = Leaves((args, kwargs), _describes_array)
-
-    def flat(*arrays: jax.Array) -> object:
-        positional, named = call.merge(arrays)
-        return fn(*positional, **named)
-
-    return jax.jit(flat).trace(*call.arrays)
-
-
-def _describe(
-    job: Job, inputs: Inputs[Typed], choice: Choice, line: source_info_util.SourceInfo
-) -> _Call:
-    read_from = inputs["dense" if inputs.table is None else "table"]
-    at = ", ".join(map(typed, inputs.indices)) or "no index"
-    title = f"{job.name} {typed(read_from)} at {at} -> {typed(job)}, mode {job.access.mode}"
-    if job.access.reducer != SUM:
-        title += f", {'arg' * job.access.gives_positions}{job.access.reducer}"
-    kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
-    verdict = f"XLA:    {choice.why_xla}" if choice.why_xla else f"native: {kernel}"
-    verdict += ", if the layout and the size of a shard allow" * choice.is_provisional
-    details, read, written = [], 0, 0
-    if job.notes.fused:
-        details.append(f"fused:  {', '.join(job.notes.fused)}")
-    if job.access.is_static and not job.access.is_empty:
-        read, written = wording.bytes_moved(job, inputs)
-        scratch = f", {wording.size(workspace)} of workspace" if workspace else ""
-        details.append(f"loops:  {wording.loops(job, make_plan(job, inputs))}")
-        details.append(
-            f"bytes:  {wording.size(read)} read, {wording.size(written)} written{scratch}"
+    memory = f"This machine cannot compile it for {platform}, so any sizes below are estimates."
+    if after is not None and (before := _temporary_bytes(plain.lowered())) is not None:
+        sizes = f"{wording.size(before)} in plain JAX, {wording.size(after)} with jaxgather"
+        memory = f"Temporary memory, as XLA compiled it: {sizes}."
+    lines = [*_changes(found, platform), memory]
+    if (share := findings.share_of_products(jaxpr, platform)) > 1 / 2:
+        lines.append(f"An estimated {share:.0%} of the work is products, which XLA runs as before.")
+    if undone := next((x for x in found if x.remedy), None):
+        reason = " ".join(
+            undone.reason.removeprefix(f"{undone.name}:").removeprefix("XLA:").split()
         )
-    return _Call(title, verdict, wording.source(line), tuple(details), read + written)
+        lines.append(f"The largest thing left undone is {_placed(undone)}: {reason}.")
+        lines.append(f"Remedy: {undone.remedy}")
+    lines.append("To learn whether it pays, call .timed() on this report.")
+    return Report("\n\n".join(["\n".join(lines), *_details(found, platform)]), plain, ours)
 
 
-def _findings(
-    platform: str,
-    entered: Container[Primitive],
-    jaxpr: Jaxpr,
-    call: JaxprEqn | None = None,
-    within: str = "",
-) -> Iterator[tuple[str, _Call]]:
-    """Yields what was not fused or not entered, and the like, each with its heading.
-
-    The primitives of other libraries that lowering has `entered` are left out. `within` names the
-    outermost enclosing construct that `accelerate` does not enter.
-    """
-    eqns, results = inlining.inlined(jaxpr)
-    graph = Graph(eqns, results)
-    is_planned = any(site and site.job.notes.is_planned for site in map(site_of, eqns))
-    for own in eqns:
-        eqn, name = own if call is None else placed_at(call, jaxpr, own), own.primitive.name
-        source = functools.partial(_Call, "", source=wording.source(eqn.source_info))
-        programs, is_entered = _programs_in(eqn, platform), bool(_compat.programs_held(eqn))
-        is_needed = is_planned and any(map(graph.maker, eqn.outvars))
-        if is_needed and (text := obstacle(graph, eqn)):
-            yield _NOT_FUSED, source(f"{wording.operation(eqn)}: {text}")
-        if platform != "cpu" and is_pair(eqn) and _is_rewritten_for_cpu(eqn):
-            reason = "what a CPU gains by could add traffic, memory or atomic additions here"
-            yield _SPARED, source(f"some rewrites are left out: {reason}")
-        if is_jax_indexing(eqn):
-            closed = within and f"accelerate does not enter {within}"
-            reason = why_unsupported(eqn) or closed or "it is outside accelerate"
-            yield _LEFT_ALONE, source(f"{name}: {reason}")
-        elif _compat.can_expand(eqn.primitive):
-            reason = "it is outside accelerate, or JAX's own way of running it is kept"
-            yield _NOT_ENTERED, source(f"{name}: {reason}")
-        elif (programs and not is_entered) or _compat.is_sparse_operation(eqn.primitive):
-            yield _NOT_ENTERED, source(f"{name}: it is not known to be safe, or to gain")
-        elif not is_entered and eqn.primitive not in entered and (why := foreign.why_closed(eqn)):
-            yield _NOT_ENTERED, source(f"{name}: {why}")
-        if platform == "cpu" and may_iterate(eqn) and (stop := why_no_steps(eqn, None)):
-            yield (
-                _NO_LOOPS,
-                source(f"XLA takes the steps, and a loop would end {report.at_obstacle(*stop)}"),
-            )
-        if found := verdict_of(eqn):
-            yield _GRADIENTS, _Call("", found[0], found[1])
-        for inner in programs:
-            yield from _findings(
-                platform, entered, inner, eqn, within or ("" if is_entered else name)
-            )
+def _temporary_bytes(lowered: jax.stages.Lowered) -> int | None:
+    try:
+        analysis = lowered.compile().memory_analysis()
+    except RuntimeError:  # an abstract mesh has no devices to compile for
+        return None
+    return None if analysis is None else analysis.temp_size_in_bytes
 
 
-def _is_rewritten_for_cpu(pair: JaxprEqn) -> bool:
-    sites = map(site_of, nested_eqns(open_jaxpr(pair.params["branches"][0])))
-    return any(site and site.job.notes.is_fused for site in sites)
+def _placed(finding: Finding) -> str:
+    elements, _, runs = finding.size
+    often = ", at each step of a loop" if runs == math.inf else f", {runs:,} times" * (runs > 1)
+    return f"{finding.name} at {finding.source} ({elements:,} elements{often})"
 
 
-def _programs_in(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:
-    """The programs that `eqn` holds, except scalar combiners and branches for other platforms."""
-    held = jax.tree.leaves([*eqn.params.values()])
-    programs = [open_jaxpr(x) for x in held if isinstance(x, Jaxpr | _compat.ClosedJaxpr)]
-    if branches := eqn.params.get("branches_platforms"):  # the default comes last, as None
-        pairs = zip(programs, branches, strict=True)
-        return [program for program, own in pairs if own is None or platform in own][:1]
-    return [] if is_jax_indexing(eqn) or eqn.primitive in _WITH_COMBINERS else programs
+def _changes(found: Sequence[Finding], platform: str) -> list[str]:
+    alike = collections.defaultdict[object, list[Finding]](list)
+    for each in (x for x in found if x.change):
+        alike[each.name, each.source, each.change].append(each)
+    if not alike:
+        return [f"jaxgather changes nothing that matters in this program on {platform}."]
+    groups = sorted(alike.values(), key=lambda group: -sum(x.size.weight for x in group))
+    lines = [f"jaxgather makes {counted(len(groups), 'change')} to this program on {platform}"]
+    lines[0] += f". The largest {MOST_IN_VERDICT}:" if len(groups) > MOST_IN_VERDICT else ":"
+    for first, *others in groups[:MOST_IN_VERDICT]:
+        more = f" So {'do' if others[1:] else 'does'} {len(others)} more there." * bool(others)
+        lines.append(f" - {_placed(first)} {first.change}.{more}")
+    return lines
 
 
-def _listed(heading: str, calls: Iterable[_Call]) -> str:
-    """Lists the source lines of `calls`, grouped by kernel or reason."""
-    sources: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for call in calls:
-        sources[call.verdict][call.source] += 1
-    lines = [heading]
-    for verdict, counts in sources.items():
-        places = ", ".join(place + f"(x{n})" * (n > 1) for place, n in counts.items())
-        lines.append(f"   {verdict}")
-        lines += textwrap.wrap(places, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+def _details(found: Sequence[Finding], platform: str) -> Iterator[str]:
+    yield f"{counted(sum(x.kind == CALLS for x in found), 'jaxgather call')} on {platform}"
+    for kind, most in MOST_IN_FULL.items():
+        counts = collections.Counter(x.details for x in found if x.kind == kind)
+        in_full = list(counts)[:most]
+        for number, text in enumerate(in_full, 1):
+            repeats = f"\n   ({counts[text]} times)" * (counts[text] > 1)
+            yield f"{number}. " * (kind == CALLS) + text + repeats
+        if smaller := [x for x in found if x.kind == kind and x.details not in in_full]:
+            noun, space, rest = kind.partition(" ")
+            yield _listed(counted(len(smaller), f"smaller {noun}") + space + rest, smaller)
+    for heading in dict.fromkeys(x.kind for x in found if x.kind in LISTS):
+        own = [x for x in found if x.kind == heading]
+        yield _listed(heading.format(n=len(own), s="s" * (len(own) > 1)), own)
+
+
+def _listed(heading: str, found: Sequence[Finding]) -> str:
+    """Lists source lines by their kernel or reason."""
+    sources = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+    for each in found:
+        sources[each.reason][each.source] += 1
+    lines, is_whole = [heading], found[0].kind == findings.GRADIENTS
+    for reason, counts in list(sources.items())[: None if is_whole else MOST_REASONS]:
+        places = [place + f"(x{n})" * (n > 1) for place, n in counts.items()]
+        if len(places) > MOST_SOURCES and not is_whole:
+            places[MOST_SOURCES:] = [f"and {len(places) - MOST_SOURCES} more"]
+        lines.append(f"   {reason}")
+        wrapped = textwrap.wrap(", ".join(places), 94, break_on_hyphens=False)
+        lines += [" " * 6 + line for line in wrapped]
+    if len(sources) > MOST_REASONS and not is_whole:
+        lines.append(f"   and {counted(len(sources) - MOST_REASONS, 'lesser reason')}")
     return "\n".join(lines)

@@ -20,7 +20,7 @@ MOST_NAMED = 6  # operations; the costliest come first
 def describe(region: Chunked) -> str:
     heading = (
         f"{counted(len(region.loops), 'loop')} over chunks of an axis of "
-        f"{region.loops[0].region.extent}: about {size(region.bytes_after)} of values "
+        f"{region.loops[0].region.extent}: an estimated {size(region.bytes_after)} of values "
         f"in place of {size(region.bytes_before)}"
     )
     lines = (line for n, loop in enumerate(region.loops, 1) for line in _lines(n, loop))

@@ -82,8 +82,10 @@ def placed_at(call: JaxprEqn, body: Jaxpr, eqn: JaxprEqn) -> JaxprEqn:
     """An equation of `body`, with the name stack and source line that it has under `call`."""
     # JAX traces a function such as `jnp.take` once, so its equations name only the first caller.
     source = call.source_info if is_jaxs_own(body) else eqn.source_info
-    stack = call.source_info.name_stack + eqn.source_info.name_stack
-    return eqn.replace(source_info=source.replace(name_stack=stack))
+    stack = call.source_info.name_stack
+    if call.primitive is ops.jit:  # as lowering would, for profiles
+        stack = stack.extend(f"jit({call.params['name']})")
+    return eqn.replace(source_info=source.replace(name_stack=stack + eqn.source_info.name_stack))
 
 
 def plain_body(eqn: JaxprEqn) -> Jaxpr | None:

@@ -89,8 +89,8 @@ def why_unsupported(eqn: JaxprEqn) -> str | None:
     """Why one of JAX's gathers or scatters cannot become a site."""
     if eqn.primitive not in (lax.gather_p, lax.scatter_add_p):
         if is_fusable_scatter(eqn):
-            return "it has a kernel only together with a lookup of its updates"
-        return f"it has no kernel for {type_of(eqn.invars[0]).dtype}"
+            return "a kernel takes it only together with a lookup of its updates"
+        return "no kernel takes this kind of scatter, and it got no generated loop"
     return _why_unsupported_types(eqn)
 
 
@@ -105,7 +105,7 @@ def _why_unsupported_types(eqn: JaxprEqn) -> str | None:
     table, indices = (type_of(atom).dtype for atom in eqn.invars[:2])
     copies_booleans = eqn.primitive is lax.gather_p and table == jnp.bool_
     if not (jnp.issubdtype(table, jnp.number) or copies_booleans):
-        return f"the operand holds {table}"
+        return f"the kernels move only numbers and booleans, and its operand holds {table}"
     if bit_width(indices) < 8:
         return "the indices are narrower than a byte"
     if eqn.params["mode"] == lax.GatherScatterMode.ONE_HOT:

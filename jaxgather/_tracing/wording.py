@@ -1,7 +1,9 @@
 """Jobs and sizes as `explain` and `autotune` write them."""
 
+import functools
 import math
 import re
+from pathlib import Path
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
@@ -18,9 +20,16 @@ def typed(array: Typed) -> str:
 
 
 def source(info: source_info_util.SourceInfo) -> str:
-    """The file and line, as in `model.py:12`."""
-    found = re.match(r"(?:.*[/\\])?(.+?:\d+)(?::\d+)? \(", source_info_util.summarize(info))
-    return found[1] if found else "unknown"
+    """The file within its package, and the line, as in `jraph/_src/models.py:12`."""
+    found = re.match(r"(.+?):(\d+)(?::\d+)? \(", source_info_util.summarize(info))
+    return f"{_within_package(Path(found[1]))}:{found[2]}" if found else "an unknown line"
+
+
+@functools.lru_cache(1024)
+def _within_package(file: Path) -> str:
+    roots = [x for x in file.parents if x.name in ("site-packages", "dist-packages")]
+    roots += [x for x in file.parents if not (x / "__init__.py").exists()]
+    return file.relative_to(roots[0]).as_posix() if roots else file.name
 
 
 def operation(eqn: JaxprEqn) -> str:

@@ -94,7 +94,7 @@ struct Term {
   int32_t destination, source, row;
 };
 
-// A running result holds a sum for each column, or an extreme and then its position. It is padded
+// A running result holds a number for each column, and for extremes their positions. It is padded
 // so that no two tasks write to one cache line.
 inline int64_t running_size(const Plan& plan) {
   return padded_sums(plan.run * (plan.reduction == Reduction::kSum ? 1 : 2));

@@ -370,11 +370,11 @@ def test_mode_raise_reports_only_the_indices_that_are_read():
         ({"weights": WEIGHTS[:, None]}, ValueError, "weights has shape.*rank of table"),
         ({"weights": np.ones((8, 3, 1))}, ValueError, r"weights has shape.*\(8, 2, 3\)"),
         ({"empty_value": np.zeros(3)}, TypeError, "empty_value must be a static scalar"),
-        ({"empty_value": None}, TypeError, "empty_value must be a static scalar"),
+        ({"empty_value": "0"}, TypeError, "empty_value must be a static scalar"),
         ({"empty_value": 1j}, ValueError, "empty_value is 1j.*float32 cannot hold"),
         ({"table": PICKS, "empty_value": -np.inf}, ValueError, "empty_value is -inf.*int32"),
-        ({"reduce": "prod"}, ValueError, "reduce must be one of 'sum'"),
-        ({"reduce": "max", "weights": 1j}, TypeError, "reduce='max' needs a real table"),
+        ({"reduce": "median"}, ValueError, "reduce must be one of 'sum'"),
+        ({"reduce": "max", "weights": 1j}, TypeError, "reduce='max' needs real numbers"),
     ],
 )
 def test_bad_arguments_of_gather_reduce(options, error, message):

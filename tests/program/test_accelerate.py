@@ -1,6 +1,7 @@
 """`accelerate` changes which kernels run, and nothing else."""
 
 import functools
+import re
 import types
 
 import jax
@@ -298,3 +299,45 @@ def test_a_flax_model_trained_with_optax():
     batches = np.stack([tokens] * 5)
     assert {"gather", "scatter_add"} <= set(engines.lowered_calls(jg.accelerate(train), batches))
     assert_allclose(jg.accelerate(train)(batches)[1], train(batches)[1], rtol=1e-5)
+
+
+def test_with_no_function_it_is_a_decorator():
+    @jg.accelerate(chunk_bytes=1 << 20)
+    def energy(h, i):
+        return jnp.tanh((h[i] * h[i[::-1]]) @ h[:64]).sum()
+
+    args = jnp.ones((1000, 64)), jnp.arange(100_000) % 1000
+    assert energy.__name__ == "energy"
+    assert "over chunks" in jg.explain(energy, *args, platform="cpu")
+    with pytest.raises(ValueError, match="chunk_bytes"):
+        jg.accelerate(chunk_bytes=0)
+
+
+def test_a_jitted_function_keeps_its_methods(cpu):
+    def pooled(table, picks, axis):
+        return table[picks].sum(axis).sum()
+
+    args = jnp.ones((4000, 512)), jnp.zeros((4000, 8), int), 1
+    fast = jg.accelerate(jax.jit(pooled, static_argnums=2))
+    assert engines.has_own_code(fast.trace(*args).lower().compile().as_text())
+    assert fast.lower(*args).compile()(*args[:2]) == fast(*args) == pooled(*args)
+    assert (fast.eval_shape(*args).shape, fast.__name__) == ((), "pooled")
+    assert not hasattr(jax.grad(fast), "lower")
+    assert jax.jit(jax.grad(fast), static_argnums=2).lower(*args).out_info.shape == (4000, 512)
+
+    class Model:
+        doubled = jg.accelerate(jax.jit(lambda self, x: 2 * x, static_argnums=0))
+
+    assert Model().doubled(jnp.ones(())) == 2
+
+
+@pytest.mark.parametrize("width", [3, 512])
+def test_nested_calls_keep_their_names_for_profiles(cpu, width):
+    @jax.jit
+    def encoder(table, picks):
+        return table[picks].sum(1)
+
+    args = jnp.ones((4000, width)), jnp.zeros((40_000, 8), int)
+    with settings.changed(jax_traceback_in_locations_limit=10):
+        text = jax.jit(jg.accelerate(lambda *a: encoder(*a) + 1)).lower(*args).compile().as_text()
+    assert re.search(r'custom_call_target="jaxgather.*op_name="[^"]*/jit\(encoder\)/', text)

@@ -113,9 +113,9 @@ def test_an_nnx_step_with_sparse_gradients(nnx):
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, tokens):
         value, params, grads = nnx_sparse_gradients(nnx, model, tokens)
-        assert isinstance(nnx.pure(grads)["layers"][0]["embedding"], jg.SparseRows)
+        assert isinstance(nnx.as_pure(grads)["layers"][0]["embedding"], jg.SparseRows)
         params, state = jg.sparse_update(
-            optimizer.tx, *nnx.pure((grads, optimizer.opt_state, params))
+            optimizer.tx, *nnx.as_pure((grads, optimizer.opt_state, params))
         )
         nnx.update(model, params)
         nnx.update(optimizer.opt_state, nnx.state(state))

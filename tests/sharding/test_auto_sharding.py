@@ -179,11 +179,10 @@ def test_nor_does_that_of_columns(name, width):
 
 
 @pytest.mark.parametrize("spec", [P(None, "x"), P("y", "x"), P(None, ("x", "y"))], ids=str)
-def test_an_axis_of_size_one_that_is_sharded(spec, caplog):
+def test_an_axis_of_size_one_that_is_sharded(spec):
     data, ids = np.ones((40_000, 1, 32), np.float32), np.arange(40_000) % 50
     sums = unevenly(lambda x: jg.segment_sum(x, ids, 50, implementation="ffi"), spec, data)
     assert_array_equal(sums, 800)
-    assert not caplog.text
 
 
 @anywhere
@@ -270,10 +269,10 @@ def test_a_missing_hook_is_noticed(monkeypatch):
 @pytest.mark.parametrize(
     "fault", [lambda *_: 1 / 0, lambda *_: jnp.zeros(3)], ids=["error", "wrong shape"]
 )
-def test_a_fault_in_the_callback_leaves_the_call_to_xla(monkeypatch, caplog, fault):
+def test_a_fault_in_the_callback_is_an_error(monkeypatch, fault):
     monkeypatch.setattr(automatic, "run_shard", fault)
-    assert not calls_on(TAKE)
-    assert "Could not split a call" in caplog.text
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"SHARDING=0|a shard's program has the"):
+        calls_on(TAKE)
 
 
 @anywhere

@@ -21,6 +21,7 @@ from jaxgather._compiler.loops.generate import Regions
 from jaxgather._compiler.loops.iterations import may_iterate
 from jaxgather._compiler.loops.lookups import FEWEST_SLOTS, any_site, converts_whole_table, is_large
 from jaxgather._compiler.regions.flatten import flattened, opened_body
+from jaxgather._compiler.rewrite.rules.loops import indexes_narrow_table
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.sites import Atom, can_be_site, type_of
 
@@ -35,11 +36,13 @@ def deferred(
     """
     least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
     is_heavy = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
-    finders = []
+    finders: list[Callable[[Graph], set[Var]]] = []
     if is_heavy and any(can_be_site(eqn) or body_of(eqn) for eqn in nested):
         finders.append(functools.partial(_in_chunks, least))
     if for_cpu and any(_is_work_on_points(eqn, copies) for eqn in nested):
         finders.append(functools.partial(_on_points, copies))
+    if any(map(indexes_narrow_table, nested)):  # so that we see the loop that is its gradient
+        finders.append(lambda x: {v for y in x.eqns if indexes_narrow_table(y) for v in y.outvars})
     if for_cpu and copies >= FEWEST_SLOTS and any(map(_becomes_lookup, nested)):
         span = range(len(eqns))
     else:

@@ -21,10 +21,12 @@ from jaxgather._compiler.chunks.residuals import residuals_for
 from jaxgather._compiler.graph import Graph, applied, live, program_of
 from jaxgather._compiler.loops.iterations import may_iterate
 from jaxgather._compiler.regions.flatten import flattened
-from jaxgather._compiler.rewrite.rules import gradients
+from jaxgather._compiler.rewrite.rules import gradients, loops
 from jaxgather._tracing.binding import run_program
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.sites import type_of
+
+_STAYS_WRAPPED = is_changed_whole, may_iterate, loops.indexes_narrow_table
 
 
 def _jvp(
@@ -68,7 +70,7 @@ def _jvp(
     )
     if not repeats:
         residuals = residuals._replace(saved=wanted, repeated=[])
-    if repeats or any(is_changed_whole(x) or may_iterate(x) for x in flattened(both.eqns)[0]):
+    if repeats or any(test(eqn) for eqn in flattened(both.eqns)[0] for test in _STAYS_WRAPPED):
         saved = [var for var in residuals.saved if var not in values]
         made = run(forward, [*both.outvars[:count], *saved])
         values.update(zip(saved, made[count:], strict=True))
@@ -119,6 +121,7 @@ def _transpose(
     if not linear:
         return found
     program, consts = traced(transposed, given)
+    program = loops.rounded_once(program)
     rules = (gradients.drop_zeros, gradients.scatter_into_sum) * bool(sums)
     graph = Graph(applied(rules, program.eqns, program.outvars), program.outvars)
     made = primitive.bind(program.replace(eqns=graph.eqns), [*consts, *given], options)

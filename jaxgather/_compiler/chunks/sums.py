@@ -93,7 +93,7 @@ def _added_by_site(
     job = resized_job(site, {link: resize}).with_dtype(total.dtype)
     inputs, access = with_roles(site.inputs.roles, operands).replace(base=None), job.access
     (axis,) = (access.axes[d] for d, own in site_links(site).items() if own == link)
-    if (is_new := are_new(axis.extent)) is not None and access.reducer == SUM:
+    if (is_new := are_new(axis.extent)) is not None:
         others = [b for b in range(len(access.batch_shape)) if b != axis.batch]
         inputs = inputs.replace(mask=places.both(inputs.mask, lax.expand_dims(is_new, others)))
     if is_in_place and job.output == "dense":
@@ -102,7 +102,7 @@ def _added_by_site(
     made = primitives.bind(job.with_notes(producers=inputs.map(lambda _: STORED)), inputs)
     # Without the barrier, XLA would turn `total + scatter(zeros)` into a scatter that adds to the
     # total term by term.
-    return made if is_in_place else access.reducer.combine(total, lax.optimization_barrier(made))
+    return made if is_in_place else total + lax.optimization_barrier(made)
 
 
 def _can_flip(job: Job) -> bool:
@@ -111,7 +111,7 @@ def _can_flip(job: Job) -> bool:
     Its table must be laid out like its dense array: `[*outer, rows, *heads, *row]`.
     """
     access, bag = job.access, job.access.bag_axes
-    if access.segments is None or access.reducer != SUM or access.match or access.padded:
+    if access.segments is None or access.match or access.padded:
         return False
     others = [(axis.table, axis.extent) for d, axis in enumerate(access.axes) if d not in bag]
     return (

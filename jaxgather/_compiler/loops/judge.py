@@ -47,11 +47,11 @@ class Judge:
         if sizes and any(2 * type_of(var).size > max(sizes) for var in rows):
             raise UnsupportedError("it would store a long row for each slot")
         if sizes and all(self._only_streams(eqn, region) for eqn in eqns if any_site(eqn)):
-            raise UnsupportedError("its long rows are stored already, and XLA reads them as fast")
+            raise UnsupportedError("its long rows are stored already, and XLA should be as fast")
         least = sum(map(cost.least_time_of, eqns))
         least += STORING_TIME * sum(map(bytes_of, {*region.outputs} - self._in_place(eqns)))
         if cost.LEAST_GAIN * least > self._time_without(eqns):
-            raise UnsupportedError("a loop would avoid too little work")
+            raise UnsupportedError("by estimate, a loop would avoid too little work")
 
     def check_calls(self, eqns: Sequence[JaxprEqn], region: Region, calls: Sequence[Call]) -> None:
         made = {var for call in calls for var in call.results}

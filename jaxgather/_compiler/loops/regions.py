@@ -113,7 +113,7 @@ def _needs(eqn: JaxprEqn) -> str | list[str]:
     if reason := _why_unfit(eqn):
         return reason
     if eqn.primitive is ops.dot_general and not _is_tiny_product(eqn):
-        return "XLA is faster at a matrix product of this size"
+        return "a loop takes only tiny matrix products"
     if not (eqn.invars or eqn.primitive is ops.iota):
         return "a loop has no formula for it"
     try:

@@ -13,6 +13,7 @@ from jaxgather._compiler.primitives import Trait, reducer_of
 from jaxgather._compiler.regions.axes import Link, links_of
 from jaxgather._core.access import Access
 from jaxgather._core.inputs import LIKE_DENSE, LIKE_TABLE, Role
+from jaxgather._core.reducers import SUM
 from jaxgather._tracing.memo import per_kind
 from jaxgather._tracing.sites import Site, site_of, type_of
 
@@ -38,8 +39,9 @@ def site_links(site: Site) -> dict[int, Link]:
     job, access, links = site.job, site.job.access, {}
     for d, axis in enumerate(access.axes if access.is_static and not access.is_empty else ()):
         is_whole = axis.table is None or access.table_shape[axis.table] == axis.extent
-        counts_slots = access.gives_positions or site.inputs.offsets is not None
-        if not is_whole or axis.table in access.indexed or (d in access.bag_axes and counts_slots):
+        # Offsets count the slots, and an extreme of some slots is zero for a segment with none.
+        needs_all = access.reducer != SUM or site.inputs.offsets is not None
+        if not is_whole or axis.table in access.indexed or (d in access.bag_axes and needs_all):
             continue
         if axis.batch is None and job.output == "weights":
             continue
@@ -48,7 +50,7 @@ def site_links(site: Site) -> dict[int, Link]:
             for role, aval in site.types.items()
         ]
         made = _axis_of(access, job.output, d)
-        links[d] = Link(tuple(operands), (made,), access.reducer if made is None else None)
+        links[d] = Link(tuple(operands), (made,), SUM if made is None else None)
     return links
 
 

@@ -97,20 +97,12 @@ class _Program:
         room = MOST_MEMORY_FRACTION * budget.memory_of_device(self._platform)
         return not _compat.in_any_process(total - needs.alias_size_in_bytes > room)
 
-    def _fresh_args(self) -> Sequence[object]:
-        def fresh(leaf: object) -> object:
-            if isinstance(leaf, jax.Ref):
-                return jax.new_ref(leaf[...])
-            return jnp.copy(leaf) if self._donates and isinstance(leaf, jax.Array) else leaf
-
-        return jax.block_until_ready(jax.tree.map(fresh, self._args))
-
     def prepared(self) -> Callable[[], object]:
-        args = self._fresh_args()
+        args = fresh(self._args, self._donates)
         return lambda: jax.block_until_ready(self._jitted(*args))
 
     def _results(self) -> list[jax.Array]:
-        args = self._fresh_args()
+        args = fresh(self._args, self._donates)
         returned = jax.tree.leaves(self._jitted(*args))
         written = [leaf[...] for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Ref)]
         return [x for x in (*returned, *written) if x.dtype != jax.dtypes.float0]
@@ -132,7 +124,7 @@ class _Program:
 class Subject:
     def __init__(self, fn: Callable[..., object], args: Sequence[object], platform: str) -> None:
         self._fn, self._platform = fn, platform
-        self._args = jax.tree.map(_on_device, tuple(args))
+        self._args = jax.tree.map(on_device, tuple(args))
         self._seen: dict[str, Site] = {}
 
     @property
@@ -189,7 +181,18 @@ def _is_on_device(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.Ref)
 
 
-def _on_device(leaf: object) -> object:
+def fresh(args: Any, are_donated: bool) -> Any:
+    """`args`, with a copy of whatever a run would consume or write to."""
+
+    def copied(leaf: object) -> object:
+        if isinstance(leaf, jax.Ref):
+            return jax.new_ref(leaf[...])
+        return jnp.copy(leaf) if are_donated and isinstance(leaf, jax.Array) else leaf
+
+    return jax.block_until_ready(jax.tree.map(copied, args))
+
+
+def on_device(leaf: object) -> object:
     """Moves a NumPy array to the device once, so that no timed run has to."""
     is_data = is_traceable_numpy(leaf) and getattr(leaf, "dtype", None) != jnp.bool_
     return jnp.asarray(leaf) if is_data else leaf

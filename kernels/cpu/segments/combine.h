@@ -44,6 +44,19 @@ struct SumAccumulator {
 };
 
 template <class Sum, int kWidth>
+struct ProductAccumulator {
+  static constexpr int kMostVectors = 4;
+  using Values = Lanes<Sum, kWidth>;
+  Values products;
+
+  JG_INLINE void start(const Operands<Sum>&, int) { products = Values{} + 1; }
+  JG_INLINE void take(const Operands<Sum>&, int, Values values) { products *= values; }
+  JG_INLINE void load_from(const Sum* running, int64_t) { products = load<Values>(running); }
+  JG_INLINE void append(const ProductAccumulator& later) { products *= later.products; }
+  JG_INLINE void store_to(Sum* running, int64_t) const { store(running, products); }
+};
+
+template <class Sum, int kWidth>
 struct ExtremeAccumulator {
   static constexpr int kMostVectors = 4;
   using Values = Lanes<Sum, kWidth>;

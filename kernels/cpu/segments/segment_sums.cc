@@ -1,4 +1,4 @@
-// Sums, maxima and minima by segment, from the table to the dense array or the other way.
+// Sums, products and extremes by segment, from the table to the dense array or the other way.
 //
 // Each row of the plan is one `Term`. The terms are ordered by destination and divided into tasks
 // of equal length, regardless of segment boundaries. A task finishes the segments that lie inside
@@ -235,8 +235,9 @@ class SegmentSums {
     for (const auto& [first, last] : edges) {
       if (first.destination < 0) continue;
       if (first.destination == open.destination) {
-        (is_sum_ ? merge<SumAccumulator, Sum>
-                 : merge<ExtremeAccumulator, Sum>)(open.values, first.values, plan_.run);
+        (is_sum_       ? merge<SumAccumulator, Sum>
+         : is_product_ ? merge<ProductAccumulator, Sum>
+                       : merge<ExtremeAccumulator, Sum>)(open.values, first.values, plan_.run);
       } else {
         if (open.values) finish(open);
         if (clears_gaps_) clear_in_parallel(open.destination + 1, first.destination);
@@ -258,7 +259,7 @@ class SegmentSums {
         static_cast<int32_t*>(row)[i] = load<PositionAs<Sum>>(values + run + i) - first;
       return;
     }
-    if (!is_sum_) std::transform(values, values + run, values, ranking_);
+    if (!is_sum_ && !is_product_) std::transform(values, values + run, values, ranking_);
     with_numbers_as<Sum>(result_type_, row, [&](auto result) {
       if (has_base_) add_run(values, result, 0, run, Sum{1});
       round_into(values, result, 0, run);
@@ -269,6 +270,11 @@ class SegmentSums {
 
   // Writes the result of an empty segment to rows [first, last).
   void clear(int64_t first, int64_t last) const {
+    if (is_product_) {
+      for (int64_t row = first; row < last; ++row)
+        round_into(ones_.data(), result_type_, result_, row * plan_.run, plan_.run);
+      return;
+    }
     std::memset(row_at(first), gives_positions(plan_) ? 0xff : 0, (last - first) * row_bytes_);
   }
 
@@ -292,6 +298,8 @@ class SegmentSums {
   const Config& config_ = context_.config;
   const int64_t task_size_ = segment_rows_per_task(plan_, config_);
   const bool reduces_ = context_.op == Op::kReduce, is_sum_ = plan_.reduction == Reduction::kSum;
+  const bool is_product_ = plan_.reduction == Reduction::kProduct;
+  const std::vector<Sum> ones_ = std::vector<Sum>(is_product_ ? plan_.run : 0, 1);
   const bool has_base_ = !reduces_ && plan_.has_base;
   const Type result_type_ = reduces_ ? plan_.dense_type : plan_.table_type;
   char* const result_ = static_cast<char*>(reduces_ ? call_.dense : call_.table);
@@ -327,10 +335,11 @@ void sum_segments(const Call& call, const Context& context) {
   with_table_numbers(plan.sum_type, type, nullptr, [&](auto source) {
     using Source = decltype(source);
     const bool has_weight_per_column = plan.has_weights && plan.parts > 1 && plan.parts == plan.run;
-    const auto chosen = plan.reduction != Reduction::kSum
-                            ? combine<Source, ExtremeAccumulator, false>
-                        : has_weight_per_column ? combine<Source, SumAccumulator, true>
-                                                : combine<Source, SumAccumulator, false>;
+    const auto chosen =
+        plan.reduction == Reduction::kProduct ? combine<Source, ProductAccumulator, false>
+        : plan.reduction != Reduction::kSum   ? combine<Source, ExtremeAccumulator, false>
+        : has_weight_per_column               ? combine<Source, SumAccumulator, true>
+                                              : combine<Source, SumAccumulator, false>;
     SegmentSums<typename Source::Sum>(
         call, context, chosen,
         has_weight_per_column ? add_each<Source, true> : add_each<Source, false>)

@@ -208,6 +208,8 @@ void sum_segments(Op op, const Call& call, const Config& config, Stream stream) 
   const SegmentLayout layout(op, plan, config);
   if (call.workspace_bytes < layout.workspace_bytes)
     throw std::invalid_argument("the workspace is too small for the sums by segment");
+  if (plan.reduction == Reduction::kProduct)
+    throw std::invalid_argument("only the CPU has a kernel for products");
   const bool reduces = op == Op::kReduce, is_sum = plan.reduction == Reduction::kSum;
   if (reduces || !plan.has_base) {
     const int item_bytes = reduces ? size_of(plan.dense_type) : plan.item_bytes;

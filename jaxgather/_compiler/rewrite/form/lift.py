@@ -21,7 +21,7 @@ from jaxgather._compiler.rewrite.hoisting.distinct import Index
 from jaxgather._compiler.rewrite.hoisting.tables import Tables
 from jaxgather._core.dtypes import sum_dtype, widened
 from jaxgather._core.inputs import Inputs
-from jaxgather._core.reducers import SUM, Addition, Extreme
+from jaxgather._core.reducers import SUM, Addition, Extreme, Reducer
 from jaxgather._tracing.sites import Atom, Site, extreme_scatter, site_of, type_of
 
 _MAX_DEPTH = 8  # keeps the search short in a long chain of products
@@ -60,7 +60,7 @@ class Form(NamedTuple):
     """
 
     eqn: JaxprEqn
-    reducer: Addition | Extreme
+    reducer: Reducer
     terms: Sequence[Labelled]  # what is reduced; a contraction has two
     product: Product
     kept: Labels  # the axes of the result, unless it is a scatter

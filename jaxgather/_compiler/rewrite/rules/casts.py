@@ -51,9 +51,8 @@ def gather_before_cast(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
 def _on_gathered_rows(job: Job, inputs: Inputs[jax.Array], rows: jax.Array) -> jax.Array:
     """Runs the sums or dot products of `job` on `rows`, which were gathered for each slot."""
-    axes = [axis._replace(table=d) for d, axis in enumerate(job.access.axes)]
     mask = places.both(inputs.mask, places.slots_inside(job, inputs.indices))
-    in_order = job.with_access(job.access.with_axes(axes, [], rows.shape))
+    in_order = job.with_access(job.access.on_gathered_rows)
     return primitives.bind(in_order, inputs.replace(table=rows, indices=(), mask=mask))
 
 

@@ -1,0 +1,291 @@
+"""What `explain` has to say: each change to a program and each thing left undone, with its size."""
+
+import collections
+import math
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.extend.source_info_util import SourceInfo
+
+from jaxgather import _compat
+from jaxgather._backends.plan import make_plan
+from jaxgather._compat import ops
+from jaxgather._compiler import cost, foreign, indices
+from jaxgather._compiler.chunks.chunking import Chunked
+from jaxgather._compiler.devices.branches import is_pair, nested_eqns
+from jaxgather._compiler.graph import Graph, is_plain_array
+from jaxgather._compiler.loops.generate import Generated
+from jaxgather._compiler.loops.iterations import may_iterate
+from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
+from jaxgather._compiler.loops.regions import why_no_steps
+from jaxgather._compiler.obstacles import obstacle
+from jaxgather._core.access import Access
+from jaxgather._core.reducers import SUM
+from jaxgather._dispatch.choice import BY_ESTIMATE
+from jaxgather._dispatch.running import Chosen
+from jaxgather._sparse.verdicts import verdict_of
+from jaxgather._tools import report
+from jaxgather._tracing import inlining, wording
+from jaxgather._tracing.binding import types_in
+from jaxgather._tracing.constructs import open_jaxpr
+from jaxgather._tracing.sites import (
+    described_as_site,
+    is_jax_indexing,
+    site_of,
+    type_of,
+    why_unsupported,
+)
+from jaxgather._tracing.wording import typed
+
+CALLS, LOOPS, CHUNKS = "call", "region in generated loops", "region in chunks"
+LISTS = SORTS, SPARED, NOT_FUSED, NO_LOOPS, NOT_ENTERED, LEFT_ALONE, GRADIENTS = (
+    "{n} large sort{s} or prefix sum{s}",
+    "{n} program{s} planned apart for a GPU or a TPU",
+    "{n} not fused, so that XLA may store a row for each slot",
+    "{n} lookup{s} with no generated loop",
+    "{n} construct{s} not entered",
+    "{n} of JAX's gathers and scatters left alone",
+    "{n} gradient{s} of value_and_sparse_grad",
+)
+# Findings are ranked by their elements. Finding a row, or sorting a key, counts as this many more.
+SLOT_WEIGHT, SORT_WEIGHT = 8, 64
+
+_WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
+_WRAP = "put jaxgather.accelerate around the function."
+_TUNE = "jaxgather.autotune times the other ways, in case the estimate is wrong."
+_BATCH = "it is too small to gain, so do more at once, as with vmap."
+_AVOID = "avoid what the reason names, if the program allows."
+_MOVE = "move that operation before the lookup or after the sum, if the program allows."
+
+
+class Size(NamedTuple):
+    elements: int = 0
+    weight: float = 0  # of all its runs, for ranking
+    runs: float = 1  # infinite inside a `while_loop`
+
+
+class Finding(NamedTuple):
+    kind: str
+    name: str  # of the operation
+    source: str
+    size: Size
+    reason: str  # the kernel, or why there is none. Findings are listed by it.
+    change: str = ""  # what is different from plain JAX, if anything is
+    remedy: str = ""  # if it is left undone
+    details: str = ""
+
+
+def _programs_in(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:
+    """The programs that `eqn` holds, except scalar combiners and branches for other platforms."""
+    held = jax.tree.leaves([*eqn.params.values()])
+    programs = [open_jaxpr(x) for x in held if isinstance(x, Jaxpr | _compat.ClosedJaxpr)]
+    if branches := eqn.params.get("branches_platforms"):  # the default comes last, as None
+        pairs = zip(programs, branches, strict=True)
+        return [program for program, own in pairs if own is None or platform in own][:1]
+    return [] if is_jax_indexing(eqn) or eqn.primitive in _WITH_COMBINERS else programs
+
+
+def with_runs(jaxpr: Jaxpr, platform: str, runs: float = 1) -> Iterator[tuple[JaxprEqn, float]]:
+    """Each equation that holds no program, and how often it runs. That is a float if unknown."""
+    for eqn in jaxpr.eqns:
+        length = eqn.params["length"] if eqn.primitive is ops.scan else 1
+        is_known = eqn.primitive is not ops.while_ and isinstance(length, int)
+        programs = _programs_in(eqn, platform)
+        for inner in programs:
+            steps = length if is_known else float(cost.ASSUMED_STEPS)
+            yield from with_runs(inner, platform, runs * steps)
+        if not programs or eqn.primitive in (ops.scan, ops.while_):
+            yield eqn, runs
+
+
+def share_of_products(jaxpr: Jaxpr, platform: str) -> float:
+    """An estimate of the share of the time that goes to matrix products and convolutions."""
+    times = collections.Counter[bool]()
+    for eqn, runs in with_runs(jaxpr, platform):
+        if eqn.outvars and all(map(is_plain_array, types_in([eqn]))) and not cost.steps_of(eqn):
+            is_product = eqn.primitive in (ops.dot_general, ops.conv_general_dilated)
+            lookups = _size_of(eqn).weight if _access_of(eqn) or indices.makes_indices(eqn) else 0
+            times[is_product] += int(runs * max(cost.time_of(eqn), lookups))
+    return times[True] / max(times.total(), 1)
+
+
+def _access_of(eqn: JaxprEqn) -> Access | None:
+    site = described_as_site(eqn) if is_jax_indexing(eqn) else site_of(eqn)
+    return site and site.job.access
+
+
+def _size_of_access(access: Access) -> Size:
+    if not access.is_static:
+        return Size()
+    slots = math.prod(access.batch_shape)
+    return Size(access.gathered_size, access.gathered_size + SLOT_WEIGHT * slots)
+
+
+def _size_of(eqn: JaxprEqn) -> Size:
+    if access := _access_of(eqn):
+        return _size_of_access(access)
+    elements = max((x.size for x in types_in([eqn]) if is_plain_array(x)), default=0)
+    steps = cost.steps_of(eqn)
+    each = SORT_WEIGHT if eqn.primitive is ops.sort else steps.length if steps else 1
+    return Size(elements, each * elements)
+
+
+class Finder:
+    """Reads the traced program, and the log of its lowering."""
+
+    def __init__(self, jaxpr: Jaxpr, heard: Sequence[object], platform: str) -> None:
+        self._jaxpr, self._heard, self._platform = jaxpr, heard, platform
+        # Lowering does not know its loops, so an operation is matched to them by its traceback.
+        runs = collections.defaultdict[tuple[int, bool], float](int)
+        eqns = collections.defaultdict[tuple[int, bool], set[int]](set)
+        for eqn, count in with_runs(jaxpr, platform):
+            key = id(eqn.source_info.traceback), _access_of(eqn) is not None
+            runs[key] += count
+            eqns[key].add(id(eqn))
+        self._runs = {key: type(n)(n / len(eqns[key])) for key, n in runs.items()}
+
+    def _over_runs(self, size: Size, source: SourceInfo) -> Size:
+        key = id(source.traceback)
+        runs = self._runs.get((key, True)) or self._runs.get((key, False), 1)
+        return Size(size.elements, size.weight * runs, runs if isinstance(runs, int) else math.inf)
+
+    def _about(self, kind: str, eqns: Iterable[JaxprEqn], reason: str, **more: str) -> Finding:
+        """A finding about some equations, named after the largest."""
+        sizes = [(self._over_runs(_size_of(eqn), eqn.source_info), eqn) for eqn in eqns]
+        size, eqn = max(sizes, key=lambda pair: pair[0].weight)
+        size = size._replace(weight=sum(own.weight for own, _ in sizes))
+        source = wording.source(eqn.source_info)
+        return Finding(kind, wording.operation(eqn), source, size, reason, **more)
+
+    def all(self) -> list[Finding]:
+        """The largest first. Of equal ones, that with the more useful remedy comes first."""
+        regions = [x for x in self._heard if isinstance(x, Generated)]
+        in_loops = {pair for x in regions if x.calls for pair in report.lookups_of(x)}
+        entered = {x.eqn.primitive for x in self._heard if isinstance(x, foreign.Entered)}
+        found = [x for entry in self._heard for x in self._decided(entry)]
+        found += [
+            x
+            for x in self._left(entered, self._jaxpr)
+            if x.kind not in (NOT_FUSED, LEFT_ALONE) or (x.name, x.source) not in in_loops
+        ]
+        found = [
+            x._replace(remedy=_BATCH)
+            if x.remedy in (_TUNE, _MOVE) and x.size.elements < FEWEST_ELEMENTS
+            else x
+            for x in found
+        ]
+        return sorted(found, key=lambda x: (-x.size.weight, x.remedy == _TUNE))
+
+    def _decided(self, entry: object) -> Iterator[Finding]:
+        match entry:
+            case Chosen():
+                yield self._call(entry)
+            case Generated(lookups, calls) if calls and lookups:
+                text, change = report.describe_generated(entry), "runs in generated loops"
+                yield self._about(LOOPS, lookups, "generated loops", change=change, details=text)
+            case Generated(lookups):
+                remedy = _MOVE if entry.obstacles else _TUNE
+                for eqn in {wording.source(x.source_info): x for x in lookups}.values():
+                    yield self._about(NO_LOOPS, [eqn], report.why_no_loops(entry), remedy=remedy)
+            case Chunked(loops):
+                eqns = loops[0].region.eqns
+                lookups = [eqn for eqn in eqns if _access_of(eqn)] or eqns
+                text, change = report.describe(entry), "runs in chunks, with the work around it"
+                yield self._about(CHUNKS, lookups, "chunks", change=change, details=text)
+            case indices.Made(eqn, ""):
+                yield self._about(SORTS, [eqn], f"{eqn.primitive}: native", change="runs natively")
+            case indices.Made(eqn, why):
+                yield self._about(SORTS, [eqn], f"{eqn.primitive}: XLA, as {why}", remedy=_AVOID)
+
+    def _call(self, call: Chosen) -> Finding:
+        job, inputs, choice, source = call
+        access, why, fused = job.access, choice.why_xla, ", ".join(job.notes.fused)
+        read_from = inputs["dense" if inputs.table is None else "table"]
+        at = ", ".join(map(typed, inputs.indices)) or "no index"
+        title = f"{job.name} {typed(read_from)} at {at} -> {typed(job)}, mode {access.mode}"
+        title += f", {'arg' * access.gives_positions}{access.reducer}" * (access.reducer != SUM)
+        kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
+        reason = f"XLA:    {why}" if why else f"native: {kernel}"
+        reason += ", if the layout and the size of a shard allow" * choice.is_provisional
+        lines = [title, reason, f"source: {wording.source(source)}"]
+        lines += [f"fused:  {fused}"] if fused else []
+        if not why and access.is_static and not access.is_empty:
+            read, written = map(wording.size, wording.bytes_moved(job, inputs))
+            scratch = f", {wording.size(workspace)} of workspace" if workspace else ""
+            lines.append(f"loops:  {wording.loops(job, make_plan(job, inputs))}")
+            lines.append(f"bytes:  at most {read} read, {written} written{scratch}")
+        change = f'runs on the kernel "{kernel}"' if not why else ""
+        if fused and (job.notes.is_fused or not why):
+            change = f"{change}, and " * bool(change) + f"is fused with {job.notes.fused[-1]}"
+        elif any(x.endswith("once for each row") for x in job.notes.fused):
+            change = f"now follows {job.notes.fused[-1]}"
+        remedy = "" if change else _TUNE if why.startswith(BY_ESTIMATE) else _AVOID
+        size, text = self._over_runs(_size_of_access(access), source), "\n   ".join(lines)
+        return Finding(CALLS, job.name, wording.source(source), size, reason, change, remedy, text)
+
+    def _left(
+        self,
+        entered: Container[Primitive],
+        jaxpr: Jaxpr,
+        call: JaxprEqn | None = None,
+        within: str = "",
+    ) -> Iterator[Finding]:
+        """What was not fused or not entered, and the like.
+
+        The primitives of other libraries that lowering has `entered` are left out. `within` names
+        the outermost enclosing construct that `accelerate` does not enter.
+        """
+        eqns, results = inlining.inlined(jaxpr)
+        graph, platform = Graph(eqns, results), self._platform
+        is_planned = any(site and site.job.notes.is_planned for site in map(site_of, eqns))
+        for own in eqns:
+            eqn = own if call is None else inlining.placed_at(call, jaxpr, own)
+            programs, is_entered = _programs_in(eqn, platform), bool(_compat.programs_held(eqn))
+            is_open = is_entered or eqn.primitive in entered
+            left = [*_not_done(eqn, platform, within, is_open, bool(programs))]
+            if is_planned and any(map(graph.maker, eqn.outvars)) and (why := obstacle(graph, eqn)):
+                left.append((NOT_FUSED, why, _MOVE if " at " in why else ""))
+            for kind, why, remedy in left:
+                name = "" if kind in (SPARED, NO_LOOPS) else f"{wording.operation(eqn)}: "
+                yield self._about(kind, [eqn], name + why, remedy=remedy)
+            if found := verdict_of(eqn):
+                change = "is sparse" if found[0] == "sparse" else ""
+                yield Finding(GRADIENTS, "the gradient", found[1], _size_of(eqn), found[0], change)
+            closed = within or ("" if is_entered else eqn.primitive.name)
+            for inner in programs:
+                yield from self._left(entered, inner, eqn, closed)
+
+
+def _not_done(
+    eqn: JaxprEqn, platform: str, within: str, is_entered: bool, has_programs: bool
+) -> Iterator[tuple[str, str, str]]:
+    """The kind of each finding about `eqn` itself, its reason and its remedy."""
+    inside = "if it holds a function of yours, put jaxgather.accelerate on that."
+    if platform != "cpu" and is_pair(eqn):
+        sites = map(site_of, nested_eqns(open_jaxpr(eqn.params["branches"][0])))
+        if any(site and site.job.notes.is_fused for site in sites):
+            harm = "what a CPU gains by could add traffic, memory or atomic additions here"
+            yield SPARED, f"some rewrites are left out: {harm}", ""
+    if is_jax_indexing(eqn) and within:
+        yield LEFT_ALONE, f"accelerate does not enter {within}", inside
+    elif is_jax_indexing(eqn) and (why := why_unsupported(eqn)):
+        small = type_of(eqn.invars[1]).size
+        is_small = isinstance(small, int) and small < FEWEST_ELEMENTS
+        yield (
+            LEFT_ALONE,
+            why,
+            _BATCH if is_small else f"for a loop on a CPU, {_WRAP}" * (platform == "cpu"),
+        )
+    elif is_jax_indexing(eqn):
+        yield LEFT_ALONE, "it is outside accelerate", _WRAP
+    elif _compat.can_expand(eqn.primitive):
+        yield NOT_ENTERED, "it is outside accelerate, or JAX's own way of running it is kept", _WRAP
+    elif (has_programs and not is_entered) or _compat.is_sparse_operation(eqn.primitive):
+        yield NOT_ENTERED, "it is not known to be safe, or to gain", ""
+    elif not is_entered and (why := foreign.why_closed(eqn)):
+        yield NOT_ENTERED, why, _AVOID
+    if platform == "cpu" and may_iterate(eqn) and (stop := why_no_steps(eqn, None)):
+        why = f"XLA takes the steps, and a loop would end {report.at_obstacle(*stop)}"
+        yield NO_LOOPS, why, _AVOID

@@ -1,0 +1,70 @@
+"""The gradient of a lookup of 16 bits in a loop is not rounded at each step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxgather as jg
+from tests import engines
+
+STEPS = 3000  # added in turn, ones stop at 256 in bfloat16 and at 2048 in float16
+
+
+def looped(step):
+    return lambda t, i: lax.scan(lambda total, j: (total + step(t, j), None), 0.0, i)[0]
+
+
+def lookup(table, picks):
+    return table[picks].astype(np.float32).sum()
+
+
+LOSSES = {
+    "directly": looped(lookup),
+    "nested": looped(looped(lookup)),
+    "remat": looped(jax.checkpoint(lookup)),
+    "remat around": jax.checkpoint(looped(lookup)),
+    "cond": looped(lambda t, j: lax.cond(j.sum() > 0, lookup, lambda *_: 0.0, t, j)),
+    "scalar": looped(lambda t, j: lookup(t, j[0, 0])),
+    "fori_loop": lambda t, i: lax.fori_loop(0, STEPS, lambda n, x: x + lookup(t, i[n, 0, 0]), 0.0),
+    "cast first": looped(lambda t, j: lookup(t.astype(np.float32), j)),
+    "also read whole": looped(
+        lambda t, j: lookup(t, j) + (t * jnp.arange(9)[:, None].astype(t.dtype) * 0).sum()
+    ),
+    "direct call": looped(jax.checkpoint(lambda t, j: jg.take(t, j, 0).astype(np.float32).sum())),
+}
+ORDERS = {
+    "inside": lambda loss: jg.accelerate(jax.grad(loss)),
+    "outside": lambda loss: jax.grad(jg.accelerate(loss)),
+}
+
+
+def check(gradient, dtype):
+    table, picks = jnp.ones((9, 4), dtype), np.tile(np.int32([[5], [2]]), (STEPS, 1, 1))
+    found = jax.jit(gradient)(table, picks)
+    assert found.dtype == table.dtype
+    assert found[5].tolist() == jnp.full(4, STEPS, dtype).tolist()
+    assert not found[0].any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_however_the_lookup_is_held(name, order, dtype):
+    check(ORDERS[order](LOSSES[name]), dtype)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("name", ["nested", "cond", "scalar"])
+def test_on_a_device_too(name, order):
+    with engines.planning_for_devices():
+        check(ORDERS[order](LOSSES[name]), "bfloat16")
+
+
+def test_a_programs_own_running_sum_is_rounded_as_it_was_written():
+    def fn(table, picks):
+        return lax.scan(lambda x, i: (x + table[i], None), table, picks)[0]
+
+    args = jnp.ones((9, 4), jnp.bfloat16), np.zeros((STEPS, 9), np.int32)
+    assert jax.jit(jg.accelerate(fn))(*args).tolist() == fn(*args).tolist()

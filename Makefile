@@ -8,7 +8,7 @@ PIP = $(RUN) -m pip install --quiet
 SOURCES = pyproject.toml CMakeLists.txt $(shell find ffi kernels)
 NATIVE = $(shell find ffi kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo build quick test lint format benchmark fuzz dist clean
+.PHONY: demo build quick test lint format benchmark applications fuzz dist clean
 
 demo: $(READY) $(VENV)/with-demo
 	$(RUN) examples/jraph_attention.py
@@ -27,6 +27,13 @@ fuzz: $(READY) $(VENV)/with-test
 
 benchmark: $(READY) $(VENV)/with-benchmark
 	$(RUN) -m benchmarks $(ARGS)
+
+applications: $(READY) $(VENV)/with-libraries $(VENV)/applications
+	PYTHONPATH=$(VENV)/applications $(RUN) -m benchmarks.applications $(ARGS)
+
+$(VENV)/applications: benchmarks/applications/packages.txt | $(RUN)
+	rm -rf $@
+	$(PIP) --no-deps --target $@ -r $<
 
 lint: $(VENV)/installed $(VENV)/with-lint
 	$(VENV)/bin/ruff check .

@@ -18,7 +18,7 @@ from jaxgather._api.take import gather_along_axis
 from jaxgather._backends import segments
 from jaxgather._backends.places import both, over_windows, slots_inside, steps_along
 from jaxgather._core import primitives, specs
-from jaxgather._core.access import Access, Axis, Geometry, Shape, geometry_of
+from jaxgather._core.access import Access, Axis, Geometry, Segments, Shape, geometry_of
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
@@ -120,16 +120,13 @@ class Bags(NamedTuple):
         return Bags(self.access.on_gathered_rows, inputs, self.is_fixed)
 
     def spread(self, values: jax.Array) -> jax.Array:
-        """Each slot's row of `values`, which has one for each segment. Zeros if it has none.
+        """Each slot's row of `values`, which has one for each segment, if the slot counts.
 
         The bags must hold their terms, and the result is sharded like those.
         """
-        inputs, sharding = self.inputs, specs.sharding_to_match(jax.typeof(self.inputs.table))
-        if inputs.segment_ids is None:
-            job = Job("table", values.dtype, self.access)
-            return primitives.bind(job, Inputs(dense=values, offsets=inputs.offsets), sharding)
         access, at = self._by_id()
         job = Job("dense", values.dtype, access, Notes(readers=Reader.ELEMENTWISE))
+        sharding = specs.sharding_to_match(jax.typeof(self.inputs.table))
         return primitives.bind(job, at.replace(table=values, mask=None), sharding)
 
     def where_counted(self, values: jax.Array, otherwise: float) -> jax.Array:
@@ -157,7 +154,24 @@ class Bags(NamedTuple):
             # XLA may trust the hint if it is asked for by name, and ours may be false.
             indices_are_sorted=access.segments.are_sorted and access.implementation != "xla",
         )
-        return by_id, Inputs(indices=(self.inputs["segment_ids"][..., None],), mask=self._read())
+        return by_id, Inputs(indices=(self._ids()[..., None],), mask=self._read())
+
+    def _ids(self) -> jax.Array:
+        if self.inputs.segment_ids is not None:
+            return self.inputs.segment_ids
+        # Each segment's number is spread over its slots. The kernels do that in one pass.
+        access, offsets = self.access, self.inputs["offsets"].ravel()
+        slots = access.batch_shape[:1]
+        ragged = Access(
+            *geometry_of([Axis(slots[0], 0, 0)], [], slots),
+            mode="fill",
+            summed=True,
+            segments=Segments(offsets.shape[0] - 1),
+            implementation=access.implementation,
+        )
+        numbers = Inputs(dense=lax.iota(_INT32, offsets.shape[0] - 1), offsets=offsets)
+        ids = primitives.bind(Job("table", _INT32, ragged, Notes(readers=Reader.MEMORY)), numbers)
+        return lax.expand_dims(ids, range(1, len(access.batch_shape)))
 
     def _read(self) -> jax.Array | None:
         """Whether each slot is unmasked and has an index in range, with the batch's rank."""

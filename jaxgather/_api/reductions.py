@@ -100,7 +100,7 @@ def _product_jvp(
     primals: Any,
     tangents: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """Weighs each term's tangent by the product of the others, also for zeros and NaN."""
+    """Weighs each term's tangent by the product of the others."""
 
     def bags_of(arrays: Any) -> Bags:
         return Bags(access, with_roles(roles, arrays), is_fixed)
@@ -108,27 +108,37 @@ def _product_jvp(
     bags, wide = bags_of(*primals), sum_dtype(dtype)
     terms, changes = jax.jvp(lambda arrays: bags_of(arrays).terms(wide), primals, tangents)
     bags = bags.holding(terms := bags.where_counted(terms, 1))
-    divides = jnp.isfinite(terms) & (terms != 0)  # whether it can be divided out of the product
-    whole, dividing = (
-        _product(bags.holding(x), wide) for x in (terms, jnp.where(divides, terms, 1))
+    whole = _product(bags, wide)
+    others = lax.cond(
+        _can_divide(whole).all(),
+        lambda: bags.spread(whole) / terms,
+        lambda: _products_of_others(bags, whole),
     )
+    others = bags.where_counted(others, 0)
+    tangent = bags.holding(others * bags.where_counted(changes, 0)).sums(wide)
+    return whole.astype(dtype), tangent.astype(dtype)
+
+
+def _can_divide(factors: jax.Array) -> jax.Array:
+    return jnp.isfinite(factors) & (factors != 0)
+
+
+def _products_of_others(bags: Bags, whole: jax.Array) -> jax.Array:
+    """For each term, even one that cannot be divided out of the `whole` product."""
+    terms = bags.inputs["table"]
+    divides = _can_divide(terms)
+    divisors = jnp.where(divides, terms, 1)
+    of_divisors = _product(bags.holding(divisors), terms.dtype)
     count = bags.holding((~divides).astype(np.int32)).sums(np.dtype(np.int32))
-    others = jnp.where(
-        divides,
-        bags.spread(whole) / jnp.where(divides, terms, 1),
-        jnp.where(
-            bags.spread(count) == 1,
-            bags.spread(dividing),
-            bags.spread(whole) * jnp.where(jnp.real(terms) < 0, -1, 1),
-        ),
-    )
+    # Beside another such term, the product is zero or not finite with or without this one.
+    with_another = bags.spread(whole) * jnp.where(jnp.real(terms) < 0, -1, 1)
+    others = jnp.where(bags.spread(count) == 1, bags.spread(of_divisors), with_another)
+    others = jnp.where(divides, bags.spread(whole) / divisors, others)
     # Of two zeros, each is a factor of the other's weight, and a second derivative needs that.
     zeros = jnp.where(terms == 0, terms, 0)
-    partners = bags.spread(bags.holding(zeros).sums(wide)) - zeros
-    of_pairs = bags.spread(jnp.where(count == 2, dividing, 0)) * partners
-    others += _tangent_only(jnp.where(terms == 0, of_pairs, 0))
-    tangent = bags.holding(bags.where_counted(others * changes, 0)).sums(wide)
-    return whole.astype(dtype), tangent.astype(dtype)
+    partners = bags.spread(bags.holding(zeros).sums(terms.dtype)) - zeros
+    of_pairs = bags.spread(jnp.where(count == 2, of_divisors, 0)) * partners
+    return others + _tangent_only(jnp.where(terms == 0, of_pairs, 0))
 
 
 @jax.custom_jvp

@@ -16,6 +16,7 @@ from jaxgather._backends.cpu_costs import CpuCosts
 from jaxgather._backends.native import SEGMENT_SUMS, Extension, NativeBackend
 from jaxgather._core.inputs import Inputs, Typed
 from jaxgather._core.job import LONG_SUM, Job
+from jaxgather._core.reducers import SUM
 
 CACHES = caches.of_this_machine()
 
@@ -87,8 +88,16 @@ class CpuBackend(NativeBackend):
 
     def suits_loop(self, job: Job) -> bool:
         access = job.access
-        if not access.is_static or access.segments or job.output == "weights":
+        if not access.is_static or job.output == "weights":
             return False
+        if access.segments:  # the kernels would sort the slots for an extreme or a product
+            are_scalars = access.gathered_size == math.prod(access.batch_shape) >= LOOP_ELEMENTS
+            is_small = math.prod(job.shape) * job.dtype.itemsize <= LOOP_TABLE_BYTES
+            return (
+                are_scalars
+                and is_small
+                and not (access.indexed or job.is_said_sorted or access.reducer == SUM)
+            )
         is_cached = math.prod(access.table_shape) * job.dtype.itemsize <= LOOP_TABLE_BYTES
         return is_cached and access.row_length <= LOOP_ROW and access.gathered_size >= LOOP_ELEMENTS
 

@@ -115,6 +115,8 @@ def lax_form(access: Access, coordinates: dict[int, jax.Array]) -> LaxForm:
 
 
 def read(access: Access, table: jax.Array, places: Places) -> jax.Array:
+    if not access.indexed and access == access.on_gathered_rows:
+        return table
     form = lax_form(access, places.coordinates)
     rows = lax.gather(
         form.isolated(jnp.asarray(table)),

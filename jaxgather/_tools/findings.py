@@ -57,7 +57,7 @@ _WRAP = "put jaxgather.accelerate around the function."
 _TUNE = "jaxgather.autotune times the other ways, in case the estimate is wrong."
 _BATCH = "it is too small to gain, so do more at once, as with vmap."
 _AVOID = "avoid what the reason names, if the program allows."
-_MOVE = "move that operation before the lookup or after the sum, if the program allows."
+_MOVE = "apply that operation to the table or to the sums, and not to each slot, if you can."
 
 
 class Size(NamedTuple):
@@ -87,23 +87,25 @@ def _programs_in(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:
     return [] if is_jax_indexing(eqn) or eqn.primitive in _WITH_COMBINERS else programs
 
 
-def with_runs(jaxpr: Jaxpr, platform: str, runs: float = 1) -> Iterator[tuple[JaxprEqn, float]]:
-    """Each equation that holds no program, and how often it runs. That is a float if unknown."""
+def _with_runs(
+    jaxpr: Jaxpr, platform: str, runs: float = 1, callers: tuple[JaxprEqn, ...] = ()
+) -> Iterator[tuple[JaxprEqn, float, tuple[JaxprEqn, ...]]]:
+    """Each loop and plain equation, with its runs and its callers. A guess of runs is a float."""
     for eqn in jaxpr.eqns:
         length = eqn.params["length"] if eqn.primitive is ops.scan else 1
         is_known = eqn.primitive is not ops.while_ and isinstance(length, int)
         programs = _programs_in(eqn, platform)
         for inner in programs:
             steps = length if is_known else float(cost.ASSUMED_STEPS)
-            yield from with_runs(inner, platform, runs * steps)
+            yield from _with_runs(inner, platform, runs * steps, (eqn, *callers))
         if not programs or eqn.primitive in (ops.scan, ops.while_):
-            yield eqn, runs
+            yield eqn, runs, callers
 
 
 def share_of_products(jaxpr: Jaxpr, platform: str) -> float:
     """An estimate of the share of the time that goes to matrix products and convolutions."""
     times = collections.Counter[bool]()
-    for eqn, runs in with_runs(jaxpr, platform):
+    for eqn, runs, _ in _with_runs(jaxpr, platform):
         if eqn.outvars and all(map(is_plain_array, types_in([eqn]))) and not cost.steps_of(eqn):
             is_product = eqn.primitive in (ops.dot_general, ops.conv_general_dilated)
             lookups = _size_of(eqn).weight if _access_of(eqn) or indices.makes_indices(eqn) else 0
@@ -140,7 +142,9 @@ class Finder:
         # Lowering does not know its loops, so an operation is matched to them by its traceback.
         runs = collections.defaultdict[tuple[int, bool], float](int)
         eqns = collections.defaultdict[tuple[int, bool], set[int]](set)
-        for eqn, count in with_runs(jaxpr, platform):
+        self._callers: dict[int, tuple[JaxprEqn, ...]] = {}
+        for eqn, count, callers in _with_runs(jaxpr, platform):
+            self._callers[id(eqn.source_info.traceback)] = callers
             key = id(eqn.source_info.traceback), _access_of(eqn) is not None
             runs[key] += count
             eqns[key].add(id(eqn))
@@ -151,16 +155,22 @@ class Finder:
         runs = self._runs.get((key, True)) or self._runs.get((key, False), 1)
         return Size(size.elements, size.weight * runs, runs if isinstance(runs, int) else math.inf)
 
+    def _line(self, source: SourceInfo) -> str:
+        """What one of our own functions has traced may have no line but that of its caller."""
+        callers = (eqn.source_info for eqn in self._callers.get(id(source.traceback), ()))
+        lines = map(wording.source, (source, *callers))
+        return next((x for x in lines if x != wording.UNKNOWN), wording.UNKNOWN)
+
     def _about(self, kind: str, eqns: Iterable[JaxprEqn], reason: str, **more: str) -> Finding:
         """A finding about some equations, named after the largest."""
         sizes = [(self._over_runs(_size_of(eqn), eqn.source_info), eqn) for eqn in eqns]
         size, eqn = max(sizes, key=lambda pair: pair[0].weight)
         size = size._replace(weight=sum(own.weight for own, _ in sizes))
-        source = wording.source(eqn.source_info)
+        source = self._line(eqn.source_info)
         return Finding(kind, wording.operation(eqn), source, size, reason, **more)
 
     def all(self) -> list[Finding]:
-        """The largest first. Of equal ones, that with the more useful remedy comes first."""
+        """The largest first. Of equal ones, that with the more telling reason comes first."""
         regions = [x for x in self._heard if isinstance(x, Generated)]
         in_loops = {pair for x in regions if x.calls for pair in report.lookups_of(x)}
         entered = {x.eqn.primitive for x in self._heard if isinstance(x, foreign.Entered)}
@@ -176,7 +186,7 @@ class Finder:
             else x
             for x in found
         ]
-        return sorted(found, key=lambda x: (-x.size.weight, x.remedy == _TUNE))
+        return sorted(found, key=lambda x: (-x.size.weight, x.kind != NO_LOOPS, x.kind == CALLS))
 
     def _decided(self, entry: object) -> Iterator[Finding]:
         match entry:
@@ -187,8 +197,11 @@ class Finder:
                 yield self._about(LOOPS, lookups, "generated loops", change=change, details=text)
             case Generated(lookups):
                 remedy = _MOVE if entry.obstacles else _TUNE
-                for eqn in {wording.source(x.source_info): x for x in lookups}.values():
-                    yield self._about(NO_LOOPS, [eqn], report.why_no_loops(entry), remedy=remedy)
+                lines = collections.defaultdict[str, list[JaxprEqn]](list)
+                for eqn in lookups:
+                    lines[wording.source(eqn.source_info)].append(eqn)
+                for eqns in lines.values():
+                    yield self._about(NO_LOOPS, eqns, report.why_no_loops(entry), remedy=remedy)
             case Chunked(loops):
                 eqns = loops[0].region.eqns
                 lookups = [eqn for eqn in eqns if _access_of(eqn)] or eqns
@@ -209,7 +222,7 @@ class Finder:
         kernel, workspace = choice.candidate.kernel, choice.candidate.workspace_bytes
         reason = f"XLA:    {why}" if why else f"native: {kernel}"
         reason += ", if the layout and the size of a shard allow" * choice.is_provisional
-        lines = [title, reason, f"source: {wording.source(source)}"]
+        lines = [title, reason, f"source: {self._line(source)}"]
         lines += [f"fused:  {fused}"] if fused else []
         if not why and access.is_static and not access.is_empty:
             read, written = map(wording.size, wording.bytes_moved(job, inputs))
@@ -223,7 +236,7 @@ class Finder:
             change = f"now follows {job.notes.fused[-1]}"
         remedy = "" if change else _TUNE if why.startswith(BY_ESTIMATE) else _AVOID
         size, text = self._over_runs(_size_of_access(access), source), "\n   ".join(lines)
-        return Finding(CALLS, job.name, wording.source(source), size, reason, change, remedy, text)
+        return Finding(CALLS, job.name, self._line(source), size, reason, change, remedy, text)
 
     def _left(
         self,

@@ -14,7 +14,7 @@ from jaxgather._tracing import wording
 from jaxgather._tracing.sites import type_of
 from jaxgather._tracing.wording import counted, size, typed
 
-MOST_NAMED = 6  # operations; the costliest come first
+MOST_NAMED = 6  # operations in one list
 
 
 def describe(region: Chunked) -> str:
@@ -58,13 +58,13 @@ def lookups_of(region: Generated) -> list[tuple[str, str]]:
 
 def describe_generated(region: Generated) -> str:
     scratch = max(sum(call.compiled.scratch) for call in region.calls)
-    lines = [f"{name} at {line}" for name, line in lookups_of(region)]
+    lines = [f"{name} at {line}" for name, line in lookups_of(region)[:MOST_NAMED]]
     for call in region.calls:
         main = call.compiled.main
         loops = (f"{n}{f' by {main.width}' * (x is main.vector)}" for x, n in main.loops.items())
         lines.append(f"loops:  {' x '.join(loops) or 'none'}, in {counted(main.tasks, 'task')}")
         lines.append(f"stores: {', '.join(typed(type_of(var)) for var in call.results)}")
-    lines += [f"ends:   {end}" for end in _ends(region)]
+    lines += [f"ends:   {end}" for end in _ends(region)[:MOST_NAMED]]
     heading = f"generated loops, with {size(scratch)} of scratch" if scratch else "generated loops"
     return "\n   ".join([heading, *lines])
 
@@ -74,7 +74,7 @@ def why_no_loops(region: Generated) -> str:
 
 
 def _ends(region: Generated) -> list[str]:
-    return [at_obstacle(*obstacle) for obstacle in region.obstacles]
+    return list(dict.fromkeys(at_obstacle(*obstacle) for obstacle in region.obstacles))
 
 
 def at_obstacle(eqn: JaxprEqn, reason: str) -> str:

@@ -14,6 +14,8 @@ from jaxgather._core.job import Job
 from jaxgather._tracing.constructs import called_body
 from jaxgather._tracing.sites import site_of
 
+UNKNOWN = "an unknown line"
+
 
 def typed(array: Typed) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
@@ -22,7 +24,7 @@ def typed(array: Typed) -> str:
 def source(info: source_info_util.SourceInfo) -> str:
     """The file within its package, and the line, as in `jraph/_src/models.py:12`."""
     found = re.match(r"(.+?):(\d+)(?::\d+)? \(", source_info_util.summarize(info))
-    return f"{_within_package(Path(found[1]))}:{found[2]}" if found else "an unknown line"
+    return f"{_within_package(Path(found[1]))}:{found[2]}" if found else UNKNOWN
 
 
 @functools.lru_cache(1024)

@@ -165,6 +165,34 @@ def test_products_that_span_tasks(cpu, order, width):
     assert_array_equal(got, expected)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("implementation", [None, "ffi"])
+@pytest.mark.parametrize("given", ["offsets", "sorted", "unsorted"])
+@pytest.mark.parametrize("name", ["max", "min", "prod", "argmax"])
+def test_many_scalars(cpu, name, given, implementation):
+    ids = np.int32(np.where(RNG.random(90_001) < 0.3, 700, RNG.integers(-1, 3001, 90_001) * 2))
+    ids = ids if given == "unsorted" else np.sort(ids)
+    data = (
+        RNG.choice(np.float32([-1, 1]), len(ids)) if name == "prod" else RNG.normal(size=len(ids))
+    )
+    data = np.float32(np.where(ids == 8, -np.inf, data))
+    data[np.flatnonzero(ids == 10)[3:5]] = np.nan
+    offsets = np.searchsorted(ids, np.arange(6001)).astype(np.int32)
+
+    def fn(data, ids, offsets):
+        segments = {"offsets": offsets} if given == "offsets" else {"segment_ids": ids}
+        return ours(name, data, num_segments=6000, implementation=implementation, **segments)
+
+    compiled = jax.jit(fn).lower(data, ids, offsets).compile()
+    assert engines.has_own_code(compiled.as_text())
+    expected = np.full(6000, {"prod": 1, "argmax": len(ids)}.get(name, 0), np.float32)
+    for s in range(0, 6000, 2):
+        if len(own := np.flatnonzero(ids == s)):
+            found = getattr(np, name)(data[own])
+            expected[s] = own[found] if name == "argmax" else found
+    assert_array_equal(compiled(data, ids, offsets), expected)
+
+
 def test_products_with_zeros_have_both_derivatives():
     data = np.float32([2, 3, 0, 5, 7, 0, 0, 4, 0, 0, 0, 6])
     ids = np.int32([0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 3])

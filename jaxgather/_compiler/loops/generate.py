@@ -51,6 +51,7 @@ class Regions:
     ) -> None:
         """The equations whose `id` is `reserved` are left out. For `functions`, see `why_not`."""
         self.origins: dict[int, JaxprEqn] = {}  # by the `id` of each equation after the expansion
+        self._reserved = reserved
         graph, expanded = Graph(eqns, results), []
         for eqn in eqns:
             parts = None if id(eqn) in reserved else parts_of(graph, eqn, copies)
@@ -60,7 +61,7 @@ class Regions:
             expanded += parts
 
         def obstacle(eqn: JaxprEqn) -> str | None:
-            return "it runs in chunks" if id(eqn) in reserved else why_not(eqn, functions)
+            return "it is left for chunks" if id(eqn) in reserved else why_not(eqn, functions)
 
         self.graph = Graph(expanded, results)
         finder = Finder(self.graph.eqns, results, obstacle, copies)
@@ -81,7 +82,9 @@ class Regions:
         makers = (self.graph.maker(atom) for eqn in region.eqns for atom in eqn.invars)
         readers = (x for var in region.outputs for x in self.graph.readers(var))
         keys = dict.fromkeys(map(id, (*makers, *readers)))
-        return [self._obstacles[key] for key in keys if key in self._obstacles]
+        return [
+            self._obstacles[x] for x in keys if x in self._obstacles and x not in self._reserved
+        ]
 
 
 def with_loops(

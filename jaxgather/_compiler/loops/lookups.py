@@ -118,7 +118,8 @@ def parts_of_site(eqn: JaxprEqn) -> list[JaxprEqn] | None:
     if (site := any_site(eqn)) is None or _is_plain(site):
         return None
     access, weights = site.job.access, site.types.weights
-    if access.reducer != SUM or access.match or site.inputs.offsets is not None:
+    compares_lookups = access.match or (access.reducer != SUM and site.inputs.indices)
+    if compares_lookups or site.inputs.offsets is not None:
         return None
     # The ragged kernels sort their slots, and so need no table for each thread.
     is_elementwise = weights is not None and weights.size == access.gathered_size

@@ -35,6 +35,8 @@ class SegmentSums {
       terms.number_distinct(call_.distinct);
       return add_in_order(terms);
     }
+    if (is_short_ && !reduces_ && !plan_.component_count && plan_.rows == result_rows_)
+      return add_to_own_rows(*terms.in_place());
     if (is_always_in_order(context_.op, plan_)) {
       const bool decreases = plan_.has_offsets && terms.in_place()->offsets_decrease();
       return decreases ? clear_in_parallel(0, result_rows_) : add_in_order(terms);
@@ -56,6 +58,17 @@ class SegmentSums {
     Running first, last;
   };
 
+  // The gradient of a sum of stored rows: no two terms have the same destination.
+  void add_to_own_rows(const Pairs& pairs) const {
+    if (!has_base_) clear_in_parallel(0, result_rows_);
+    parallel_for(context_.pool, ceil_div(plan_.rows, task_size_), [&](int64_t task, int) {
+      with_short_rows<Sum>(call_, context_.op, pairs, [&](const auto& rows) {
+        rows.add_each(task * task_size_, lesser((task + 1) * task_size_, plan_.rows),
+                      reinterpret_cast<Sum*>(result_));
+      });
+    });
+  }
+
   void add_out_of_order(OrderedTerms& terms, Kernel kernel) const {
     if (kernel == Kernel::kSegmentSums) return terms.sort(), add_in_order(terms);
     if (kernel == Kernel::kSegmentsElseTiles) return add_by_tile(terms);
@@ -75,11 +88,16 @@ class SegmentSums {
       Edges own{{-1, running + 2 * task * size}, {-1, running + (2 * task + 1) * size}};
       const int64_t first = task * task_size_, last = lesser(first + task_size_, terms.size());
       if (is_short_ && terms.in_place()) {
-        with_short_rows<Sum>(call_, context_.op, *terms.in_place(), [&](const auto& rows) {
-          rows.sum_runs(first, last, [&](const SummedBlock<Sum>& block) {
-            place_sums<std::decay_t<decltype(rows)>::kLength>(block, own);
-          });
-        });
+        with_short_rows<Sum>(call_, context_.op, *terms.in_place(),
+                             [&](const auto& rows) { add_runs(rows, first, last, own); });
+      } else if (has_stored_scalars(plan_) && terms.in_place()) {
+        if constexpr (std::is_floating_point_v<Sum>) {
+          const Pairs& pairs = *terms.in_place();
+          is_product_ ? add_runs(ShortRows<Sum, 1, Multiplying>(call_, context_.op, pairs), first,
+                                 last, own)
+                      : add_runs(ShortRows<Sum, 1, Maximising>(call_, context_.op, pairs), first,
+                                 last, own);
+        }
       } else {
         Operands<Sum> operands;
         terms.for_each_block(first, last, [&](const TermBlock& block) {
@@ -154,11 +172,19 @@ class SegmentSums {
     }
   }
 
-  template <int kRun>
+  template <int kRun, class Fold>
+  void add_runs(const ShortRows<Sum, kRun, Fold>& rows, int64_t first, int64_t last,
+                Edges& edges) const {
+    rows.sum_runs(first, last,
+                  [&](const SummedBlock<Sum>& block) { place_sums<kRun, Fold>(block, edges); });
+  }
+
+  template <int kRun, class Fold>
   void place_sums(const SummedBlock<Sum>& block, Edges& edges) const {
     Running* open = edges.last.destination < 0 ? &edges.first : &edges.last;
     int64_t destination = open->destination;
-    Sum total[kRun] = {}, *const result = reinterpret_cast<Sum*>(result_);
+    Sum total[kRun], *const result = reinterpret_cast<Sum*>(result_);
+    std::fill_n(total, kRun, Sum(Fold::kIdentity));
     if (destination >= 0) std::copy_n(open->values, kRun, total);
     for (int s = 0, count = block.runs.count; s < count; ++s) {
       const int64_t next = block.runs.destinations[s];
@@ -168,12 +194,13 @@ class SegmentSums {
         Sum* row = is_first ? open->values : result + destination * kRun;
         for (int c = 0; c < kRun; ++c)
           row[c] = has_base_ && !is_first ? row[c] + total[c] : total[c];
+        if (std::is_same_v<Fold, Maximising> && !is_first) *row = ranking_(*row);
         if (is_first) open->destination = destination, open = &edges.last;
         clear_gap(destination, next);
-        std::fill_n(total, kRun, Sum{0});
+        std::fill_n(total, kRun, Sum(Fold::kIdentity));
       }
       destination = next;
-      for (int c = 0; c < kRun; ++c) total[c] += block.sums[s * kRun + c];
+      for (int c = 0; c < kRun; ++c) total[c] = Fold::of(total[c], block.sums[s * kRun + c]);
     }
     open->destination = destination;
     std::copy_n(total, kRun, open->values);

@@ -9,6 +9,7 @@
 #include "kernels/cpu/segments/pairs.h"
 #include "kernels/cpu/segments/tuning.h"
 #include "kernels/cpu/vectors.h"
+#include "kernels/extremes.h"
 
 // Four doubles are wider than the baseline's vectors, but every function that passes them is
 // inlined, so the ABI does not matter.
@@ -23,15 +24,36 @@ struct SummedBlock {
   Sum sums[kBlockRows * kShortRowLength];
 };
 
-template <class Sum, int kRun>
+// How terms combine, as scalars or as vectors. A minimum is the maximum of the terms' ranks.
+struct Adding {
+  static constexpr double kIdentity = 0;
+  template <class T>
+  JG_INLINE static T of(T a, T b) {
+    return a + b;
+  }
+};
+struct Multiplying {
+  static constexpr double kIdentity = 1;
+  template <class T>
+  JG_INLINE static T of(T a, T b) {
+    return a * b;
+  }
+};
+struct Maximising {
+  static constexpr double kIdentity = -std::numeric_limits<double>::infinity();
+  template <class T>
+  JG_INLINE static T of(T a, T b) {
+    return beats(b, a) ? b : a;
+  }
+};
+
+template <class Sum, int kRun, class Fold = Adding>
 class ShortRows {
   static constexpr int kPitch = kRun == 3 ? 4 : kRun, kWidth = greater(kLanes<Sum>, kPitch);
   using Row = Lanes<Sum, kPitch>;
   using Products = Sum[kBlockRows * kPitch + kWidth];
 
  public:
-  static constexpr int kLength = kRun;
-
   ShortRows(const Call& call, Op op, const Pairs& pairs)
       : call_(call), plan_(call.plan), reduces_(op == Op::kReduce), pairs_(pairs) {}
 
@@ -43,6 +65,8 @@ class ShortRows {
     Runs& runs = summed.runs;
     pairs_.for_each_cell_block(first, last, [&](const CellBlock& block) {
       multiply(block, products);
+      if constexpr (std::is_same_v<Fold, Maximising>)
+        std::transform(products, products + block.count, products, Ranking<Sum>(plan_));
       store(products + block.count * kPitch, Vector<Sum, kWidth>{});
       reduces_ ? pairs_.find_runs(block.first, block.count, runs)
                : runs.find(block.cells, block.count);
@@ -138,11 +162,13 @@ class ShortRows {
       for (int lane = 0; lane < kWidth; ++lane) masks[lane] = -1;
       return masks;
     }();
-    Values sums{};
+    const Values identity = Values{} + Sum(Fold::kIdentity);
+    Values sums = identity;
     int at = begin * kPitch;
-    for (; at + kWidth < end * kPitch; at += kWidth) sums += load<Values>(products + at);
+    for (; at + kWidth < end * kPitch; at += kWidth)
+      sums = Fold::of(sums, load<Values>(products + at));
     const auto mask = load<Vector<Bits, kWidth>>(kMasks.data() + kWidth - (end * kPitch - at));
-    return folded<kWidth>(sums + (Values)(load<Vector<Bits, kWidth>>(products + at) & mask));
+    return folded<kWidth>(Fold::of(sums, mask < 0 ? load<Values>(products + at) : identity));
   }
 
   template <int kCount>
@@ -150,8 +176,9 @@ class ShortRows {
     if constexpr (kCount == kPitch) {
       return sums;
     } else {
-      return folded<kCount / 2>(half<0>(sums, std::make_index_sequence<kCount / 2>()) +
-                                half<kCount / 2>(sums, std::make_index_sequence<kCount / 2>()));
+      return folded<kCount / 2>(
+          Fold::of(half<0>(sums, std::make_index_sequence<kCount / 2>()),
+                   half<kCount / 2>(sums, std::make_index_sequence<kCount / 2>())));
     }
   }
 

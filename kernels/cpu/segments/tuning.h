@@ -19,6 +19,14 @@ inline bool has_short_rows(const Plan& plan) {
          is_like_sums(plan.dense_type);
 }
 
+// Whether it takes the extremes or the products of floats of which no mask or index drops any.
+// Those loops take these too.
+inline bool has_stored_scalars(const Plan& plan) {
+  return plan.run == 1 && plan.reduction != Reduction::kSum && !gives_positions(plan) &&
+         !plan.component_count && !plan.has_mask && !is_integer(plan.sum_type) &&
+         plan.table_type == plan.sum_type && plan.dense_type == plan.sum_type;
+}
+
 // Short rows are converted many at a time, in a buffer of this many sums in the L1 cache.
 constexpr int kCollectedSums = 2048;
 constexpr int kLongestCollectedRow = 16, kLongestCollectedRareRow = kCollectedSums;  // elements

@@ -218,6 +218,9 @@ def _gather_gain(job: Job, inputs: Inputs[Typed], plan: Plan, rows: Rows, caches
     is_near = rows.table_bytes <= caches.l2
     if job.notes.is_planned and is_little and is_near and not _is_float8(job.dtype):
         return Gain(why_none="XLA copies so little as fast while the table is in the cache")
+    is_list_of_numbers = has_tiny_rows and plan.run == 1 == len(access.indexed)
+    if is_list_of_numbers and rows.table_bytes > caches.l3 and not _is_float8(job.dtype):
+        return Gain(why_none="each number of so large a table waits for memory, in XLA too")
     is_window = innermost.table and not any(innermost.indices)
     is_narrow = plan.run <= NARROW_WINDOW and not _is_float8(job.dtype)
     if is_window and is_narrow and rows.table_bytes <= caches.l3 // 4:

@@ -21,6 +21,7 @@ from jaxgather._compiler.loops.iterations import may_iterate
 from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
 from jaxgather._compiler.loops.regions import why_no_steps
 from jaxgather._compiler.obstacles import obstacle
+from jaxgather._compiler.rewrite.hoisting.tables import ONCE_FOR_EACH_ROW
 from jaxgather._core.access import Access
 from jaxgather._core.reducers import SUM
 from jaxgather._dispatch.choice import BY_ESTIMATE
@@ -180,13 +181,21 @@ class Finder:
             for x in self._left(entered, self._jaxpr)
             if x.kind not in (NOT_FUSED, LEFT_ALONE) or (x.name, x.source) not in in_loops
         ]
-        found = [
-            x._replace(remedy=_BATCH)
-            if x.remedy in (_TUNE, _MOVE) and x.size.elements < FEWEST_ELEMENTS
-            else x
-            for x in found
-        ]
-        return sorted(found, key=lambda x: (-x.size.weight, x.kind != NO_LOOPS, x.kind == CALLS))
+        chunks = (x.loops[0].region.eqns for x in self._heard if isinstance(x, Chunked))
+        in_chunks = {
+            wording.source(x.source_info) for eqns in chunks for x in eqns if _access_of(x)
+        }
+
+        def with_remedy(each: Finding) -> Finding:
+            if each.source in in_chunks:
+                return each._replace(remedy="")
+            is_small = each.remedy in (_TUNE, _MOVE) and each.size.elements < FEWEST_ELEMENTS
+            return each._replace(remedy=_BATCH) if is_small else each
+
+        return sorted(
+            map(with_remedy, found),
+            key=lambda x: (-x.size.weight, x.kind != NO_LOOPS, x.kind == CALLS),
+        )
 
     def _decided(self, entry: object) -> Iterator[Finding]:
         match entry:
@@ -229,11 +238,14 @@ class Finder:
             scratch = f", {wording.size(workspace)} of workspace" if workspace else ""
             lines.append(f"loops:  {wording.loops(job, make_plan(job, inputs))}")
             lines.append(f"bytes:  at most {read} read, {written} written{scratch}")
-        change = f'runs on the kernel "{kernel}"' if not why else ""
-        if fused and (job.notes.is_fused or not why):
-            change = f"{change}, and " * bool(change) + f"is fused with {job.notes.fused[-1]}"
-        elif any(x.endswith("once for each row") for x in job.notes.fused):
-            change = f"now follows {job.notes.fused[-1]}"
+        changes = [f'runs on the kernel "{kernel}"'] * (not why)
+        changes += [f"comes after {x}" for x in job.notes.fused if x.endswith(ONCE_FOR_EACH_ROW)]
+        changes += (
+            [f"is fused with {job.notes.fused[-1]}"]
+            if job.notes.is_fused and access.summed and fused
+            else []
+        )
+        change = ", and ".join(changes)
         remedy = "" if change else _TUNE if why.startswith(BY_ESTIMATE) else _AVOID
         size, text = self._over_runs(_size_of_access(access), source), "\n   ".join(lines)
         return Finding(CALLS, job.name, self._line(source), size, reason, change, remedy, text)

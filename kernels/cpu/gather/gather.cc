@@ -244,6 +244,8 @@ class RowCopier {
         return stream_bytes(row + from, source, bytes);
       if (mode.prefetches_lines && bytes >= kCopyPrefetchBytes)
         return copy_prefetching(row + from, source, bytes, source, kCopyPrefetchBytes);
+      // The C library's string moves write whole lines without reading them first.
+      if (bytes >= kCopyPrefetchBytes) return void(std::memcpy(row + from, source, bytes));
       copy_bytes(row + from, source, bytes);
     };
     if (block.offset(t) <= kOverhangs) return rows_.for_each_piece(block, t, piece);

@@ -53,6 +53,7 @@ LEAST_SLOTS = 2048  # fewer do not repay the kernels that assign slots to bins
 LEAST_SAVED_WORK = 16  # counting the slots in each bin costs about half of this
 LEAST_SAVED_BYTES = 16  # for each slot; its bin and its term of the count may take half of this
 LONGEST_CHAIN = 100  # of equations whose tables are not made yet; making them recurses
+ONCE_FOR_EACH_ROW = "once for each row"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,7 +252,7 @@ class Tables(Draft):
         if var not in self._lookups:
             args = [self.table(var), self.distinct(index, eqn).bins]
             table, indices = self.emit(eqn, laid_out, args)
-            job = job.with_fused(f"{wording.operation(eqn)}, once for each row")
+            job = job.with_fused(f"{wording.operation(eqn)}, {ONCE_FOR_EACH_ROW}")
             self._lookups[var] = Site(job, Inputs(table, indices=(indices,)), eqn)
         return self._lookups[var]
 

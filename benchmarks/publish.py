@@ -4,6 +4,7 @@ python -m benchmarks.publish
 """
 
 import re
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 # By the name of the file.
 RUNS = {
+    "applications": "Applications",
+    "applications-warm": "Applications, warm",
     "programs": "Whole programs",
     "programs-warm": "Whole programs, warm",
     "programs-newest": "Whole programs, newest JAX",
@@ -90,24 +93,19 @@ def _summaries(published: Published, title: str, groups: Mapping[str, str]) -> s
 
 
 def _headline(published: Published) -> str:
-    def speedups(run: str) -> dict[str, str]:
-        rows = published[run]["groups"]["libraries"]
-        return {row["name"]: f"{report.speedup(row, 'jax'):.1f}x" for row in rows}
-
-    names = "programs", "programs-warm", "programs-newest"
-    cpu, columns = published["programs"], list(map(speedups, names))
-    lines = [
-        [
-            row["name"],
-            f"{row['seconds']['jax'] * 1e3:.0f}",
-            *(column.get(row["name"], "") for column in columns),
-            "{1:.0f} → {0:.0f}".format(*(size / 2**20 for size in row["temporary_bytes"])),
-        ]
-        for row in cpu["groups"]["libraries"]
-    ]
-    oldest, newest = (f"JAX {published[run]['versions']['jax']}" for run in names[::2])
-    header = ["on a CPU", "plain JAX, ms", "speed-up", "warm", f"on {newest}", "memory, MiB"]
-    caption = f"The CPU is {cpu['hardware']}. The other columns are of {oldest}."
+    cold, warm = published["applications"], published["applications-warm"]
+    lines = []
+    for group, rows in cold["groups"].items():
+        ratios = [report.speedups(run["groups"][group], "jax") for run in (cold, warm)]
+        for row, *own in zip(rows, *ratios, strict=True):
+            ours, plain = (row["compile_seconds"][who] for who in ("ours", "jax"))
+            memory = "{1:.0f} → {0:.0f}".format(*(x / 2**20 for x in row["temporary_bytes"]))
+            cells = [f"{row['seconds']['jax'] * 1e3:.0f}", *(f"{ratio:.1f}x" for ratio in own)]
+            lines.append([row["name"], *cells, memory, f"{ours / plain:.1f}x"])
+        medians = (f"**{statistics.median(each):.1f}x**" for each in ratios)
+        lines.append([f"**median of the {group} ten**", "", *medians, "", ""])
+    header = ["step", "plain JAX, ms", "speed-up", "warm", "memory, MiB", "time to compile"]
+    caption = f"The CPU is {cold['hardware']}, with JAX {cold['versions']['jax']}."
     return f"{report.markdown(header, lines)}\n\n{caption}"
 
 
@@ -164,7 +162,8 @@ def _blocks(published: Published) -> dict[str, str]:
         f"others on {cpu['hardware']}. "
         f"The GPU is one {gpu['hardware']}, and its figures are of commit {gpu['commit']}.",
         "last on a gpu": f"**The last commit that ran on a GPU is {gpu['commit']}, on one "
-        f"{gpu['hardware']}.** It predates most of `accelerate` and of the CUDA code.",
+        f"{gpu['hardware']}.** It predates most of `accelerate` and of the CUDA code, "
+        "which have since only been emulated and compiled for an H100.",
         "runs": "\n".join(
             f"- **{title}**, in `{name}.json`: {report.origin(published[name])}"
             for name, title in RUNS.items()

@@ -17,9 +17,9 @@ import numpy as np
 import jaxgather as jg
 from benchmarks import measure, report, runs
 from benchmarks.__main__ import WARM
-from benchmarks.applications.steps import FITTED, STEPS
+from benchmarks.applications.steps import PROFILED, STEPS
 
-SECONDS = 0.6  # for each contender
+SECONDS = 1.5  # for each contender
 TOLERANCE = 2e-3  # of the norm of each result
 
 
@@ -75,7 +75,7 @@ def main() -> None:
             [sys.executable, *command, "--here", name], env=environment
         )
         row = json.loads(printed.splitlines()[-1])
-        run["groups"].setdefault("fitted" if name in FITTED else "blind", []).append(row)
+        run["groups"].setdefault("profiled" if name in PROFILED else "blind", []).append(row)
         print(report.line(row), flush=True)
         runs.write(run, given.out / "applications.json")
 

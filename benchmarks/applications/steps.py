@@ -237,7 +237,7 @@ def jaxley() -> Step:
 
 
 # Nothing in jaxgather was changed for the steps below.
-FITTED = tuple(STEPS)
+PROFILED = tuple(STEPS)
 
 
 @listed

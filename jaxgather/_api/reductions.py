@@ -110,35 +110,41 @@ def _product_jvp(
     bags = bags.holding(terms := bags.where_counted(terms, 1))
     whole = _product(bags, wide)
     others = lax.cond(
-        _can_divide(whole).all(),
+        (jnp.isfinite(whole) & (whole != 0)).all(),
         lambda: bags.spread(whole) / terms,
-        lambda: _products_of_others(bags, whole),
+        lambda: _products_of_others(bags),
     )
     others = bags.where_counted(others, 0)
     tangent = bags.holding(others * bags.where_counted(changes, 0)).sums(wide)
     return whole.astype(dtype), tangent.astype(dtype)
 
 
-def _can_divide(factors: jax.Array) -> jax.Array:
-    return jnp.isfinite(factors) & (factors != 0)
-
-
-def _products_of_others(bags: Bags, whole: jax.Array) -> jax.Array:
-    """For each term, even one that cannot be divided out of the `whole` product."""
+def _products_of_others(bags: Bags) -> jax.Array:
+    """For each term, where it cannot be divided out of a product that is zero or not finite."""
     terms = bags.inputs["table"]
-    divides = _can_divide(terms)
-    divisors = jnp.where(divides, terms, 1)
-    of_divisors = _product(bags.holding(divisors), terms.dtype)
-    count = bags.holding((~divides).astype(np.int32)).sums(np.dtype(np.int32))
-    # Beside another such term, the product is zero or not finite with or without this one.
-    with_another = bags.spread(whole) * jnp.where(jnp.real(terms) < 0, -1, 1)
-    others = jnp.where(bags.spread(count) == 1, bags.spread(of_divisors), with_another)
-    others = jnp.where(divides, bags.spread(whole) / divisors, others)
-    # Of two zeros, each is a factor of the other's weight, and a second derivative needs that.
-    zeros = jnp.where(terms == 0, terms, 0)
-    partners = bags.spread(bags.holding(zeros).sums(terms.dtype)) - zeros
-    of_pairs = bags.spread(jnp.where(count == 2, of_divisors, 0)) * partners
-    return others + _tangent_only(jnp.where(terms == 0, of_pairs, 0))
+    is_usual, limits = jnp.isfinite(terms) & (terms != 0), jnp.finfo(terms.dtype)
+
+    def sum_of_others(own: jax.Array) -> jax.Array:
+        return bags.spread(bags.holding(own).sums(own.dtype)) - own
+
+    def scaled(values: jax.Array, exponents: jax.Array) -> jax.Array:
+        halves = exponents // 2, exponents - exponents // 2  # or the factor itself might overflow
+        first, second = (jnp.ldexp(np.ones((), limits.dtype), x) for x in halves)
+        return values * first.astype(values.dtype) * second.astype(values.dtype)
+
+    # The usual terms are multiplied as numbers near 1, with their exponents apart.
+    usual = jnp.where(is_usual, terms, jnp.where(jnp.real(terms) < 0, -1, 1))
+    exponents = jnp.round(jnp.log2(jnp.abs(lax.stop_gradient(usual)))).astype(np.int32)
+    near_one = scaled(usual, -exponents)
+    others = bags.spread(_product(bags.holding(near_one), terms.dtype)) / near_one
+    others = scaled(others, sum_of_others(exponents))
+    zeros, infinities, nans = (
+        sum_of_others(x.astype(np.int32)) for x in (terms == 0, jnp.isinf(terms), jnp.isnan(terms))
+    )
+    # A second derivative needs the tangent of a single other zero.
+    lone_zero = _tangent_only(others * sum_of_others(jnp.where(terms == 0, terms, 0)))
+    others = jnp.where(zeros == 0, others, jnp.where(zeros == 1, lone_zero, 0))
+    return others * jnp.where(nans > 0, np.nan, jnp.where(infinities > 0, np.inf, 1))
 
 
 @jax.custom_jvp

@@ -23,6 +23,7 @@ CACHES = caches.of_this_machine()
 # A generated loop beats the kernels on short rows of a cached table, by a third in random calls. On
 # a larger table it lacks their prefetching, and a call with fewer elements seldom repays compiling.
 LOOP_TABLE_BYTES, LOOP_ROW, LOOP_ELEMENTS = 1 << 20, 64, 1 << 16
+LOOP_LANES = 8  # the last vector of any other row overlaps the one before, and waits for its store
 
 
 def settings_for(sizes: caches.Caches) -> dict[str, int]:
@@ -99,7 +100,11 @@ class CpuBackend(NativeBackend):
                 and not (access.indexed or job.is_said_sorted or access.reducer == SUM)
             )
         is_cached = math.prod(access.table_shape) * job.dtype.itemsize <= LOOP_TABLE_BYTES
-        return is_cached and access.row_length <= LOOP_ROW and access.gathered_size >= LOOP_ELEMENTS
+        row, repays_copies = access.row_length, job.output != "table" or access.density >= 1
+        fits_vectors = row < LOOP_LANES or (row % LOOP_LANES == 0 and row <= LOOP_ROW)
+        return (
+            is_cached and fits_vectors and repays_copies and access.gathered_size >= LOOP_ELEMENTS
+        )
 
     def facts(self) -> list[str]:
         if self.extension is None:

@@ -124,7 +124,11 @@ def slot_counts(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
 
 def _reduced(access: Access, reducer: Reducer, values: jax.Array) -> jax.Array:
     """Reduces each bag as a single segment, which needs no scatter."""
-    return lax.expand_dims(reducer.reduce(values, access.bag_axes), [access.bag_axes.start])
+    result = reducer.reduce(values, access.bag_axes)
+    if isinstance(reducer, Extreme) and jnp.issubdtype(values.dtype, jnp.floating):
+        # XLA:CPU may lose a NaN in a long reduction.
+        result = jnp.where(jnp.isnan(values).any(tuple(access.bag_axes)), np.nan, result)
+    return lax.expand_dims(result, [access.bag_axes.start])
 
 
 def _combined(

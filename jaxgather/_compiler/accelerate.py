@@ -14,9 +14,11 @@ from jaxgather import _compat
 from jaxgather._backends import machine
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._compiler.chunks import budget
+from jaxgather._compiler.devices.branches import nested_eqns
 from jaxgather._compiler.devices.plans import Plans
 from jaxgather._compiler.flow import Boundary, Source
 from jaxgather._compiler.planner import Planner
+from jaxgather._compiler.rewrite.rules.loops import indexes_narrow_table
 from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._dispatch.choice import AS_PLAIN_JAX
 from jaxgather._tracing import flax_nnx
@@ -88,7 +90,8 @@ def planned_here(planner: Planner, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     is_eager = not _compat.is_being_compiled()
     on_cpu = machine.default_platform() == "cpu" if is_eager else None
     plans = _plans(planner, on_cpu, _compat.open_transformations())
-    if is_eager and planner.options.chunk_bytes in (None, math.inf):
+    has_narrow_loop = is_eager and any(map(indexes_narrow_table, nested_eqns(jaxpr.jaxpr)))
+    if is_eager and planner.options.chunk_bytes in (None, math.inf) and not has_narrow_loop:
         return plans.planned(jaxpr, None)
     sources = [
         Source(UNSEEN) if isinstance(value, _compat.Tracer) else Source(STORED, is_constant=True)
@@ -111,7 +114,7 @@ def jitted_with_plan(
 
         return planned
 
-    return _compat.jitted_like(fn, with_plan_inside)
+    return _compat.jitted_like(fn.compiled if isinstance(fn, _Jitted) else fn, with_plan_inside)
 
 
 def with_plan(
@@ -151,10 +154,10 @@ class _Jitted:
     They are not attributes, which `jax.grad` and the like would copy to their own results.
     """
 
-    __slots__ = "__dict__", "__weakref__", "_call", "_compiled"
+    __slots__ = "__dict__", "__weakref__", "_call", "compiled"
 
-    def __init__(self, call: Callable[..., Any], compiled: Callable[..., Any]) -> None:
-        self._call, self._compiled = call, compiled
+    def __init__(self, call: Callable[..., Any], compiled: Any) -> None:
+        self._call, self.compiled = call, compiled
         functools.update_wrapper(self, vars(call)["__wrapped__"], updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -163,10 +166,17 @@ class _Jitted:
     def __get__(self, instance: object, owner: object = None) -> Callable[..., Any]:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __repr__(self) -> str:
+        return f"<accelerated {vars(self)['__wrapped__']!r}>"
+
+    def clear_cache(self) -> None:
+        for jitted in (vars(self)["__wrapped__"], self.compiled):
+            jitted.clear_cache()
+
     def __getattr__(self, name: str) -> Any:
-        if name not in ("lower", "trace", "eval_shape", "clear_cache"):
+        if name not in ("lower", "trace", "eval_shape"):
             raise AttributeError(f"an accelerated function has no attribute {name!r}")
-        return getattr(self._compiled, name)
+        return getattr(self.compiled, name)
 
 
 def _arrays_of(tree: object) -> list[jax.Array | np.ndarray]:

@@ -195,14 +195,20 @@ class Graph:
         ], results
 
     def rewrite(
-        self, eqn: JaxprEqn, fn: Callable[..., object], args: Sequence[Atom], **options: Any
+        self,
+        eqn: JaxprEqn,
+        fn: Callable[..., object],
+        args: Sequence[Atom],
+        *,
+        keeps_shardings: bool = False,
+        **options: Any,
     ) -> "Rewrite | None":
         """`fn(*args)` in place of `eqn`, or None unless its results have exactly the same types.
 
         Each result of `fn` must be a value that it computes and uses nowhere else. `options` are
-        passed on to `Rewrite`.
+        passed on to `Rewrite`. Arrays on Explicit axes are refused unless it `keeps_shardings`.
         """
-        if is_explicitly_sharded([*args, *eqn.outvars]):
+        if not keeps_shardings and is_explicitly_sharded([*args, *eqn.outvars]):
             return None
         eqns, results = self.trace(eqn, fn, args)
         if list(map(_type_key, results)) != list(map(_type_key, eqn.outvars)):

@@ -44,7 +44,7 @@ class _Program:
 
         # Inside another `jit`, a jitted function could not see that its arguments are stored.
         self._jitted: Any = _compat.jitted_like(fn, copy_of)
-        self._arguments, self._is_plain = arguments, is_plain
+        self.arguments, self._is_plain = arguments, is_plain
         if self._jitted is None:
             call = Leaves(arguments, _describes_array)
 
@@ -52,7 +52,7 @@ class _Program:
                 positional, named = call.merge(arrays)
                 return fn(*positional, **named)
 
-            self._jitted, self._arguments = jax.jit(flat), (call.arrays, {})
+            self._jitted, self.arguments = jax.jit(flat), (call.arrays, {})
 
     def _context(self) -> contextlib.AbstractContextManager[object]:
         return AS_PLAIN_JAX(True) if self._is_plain else contextlib.nullcontext()
@@ -60,16 +60,16 @@ class _Program:
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:
         with self._context():
-            return self._jitted.trace(*self._arguments[0], **self._arguments[1])
+            return self._jitted.trace(*self.arguments[0], **self.arguments[1])
 
     def lowered(self, platform: str | None = None) -> jax.stages.Lowered:
         with self._context():
             return self.traced.lower(lowering_platforms=None if platform is None else (platform,))
 
     def seconds_of_each_run(self) -> Iterator[float]:
-        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self._arguments)):
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.arguments)):
             raise TypeError("timed runs fn, so give explain real arrays in place of their shapes")
-        arguments = jax.tree.map(on_device, self._arguments)
+        arguments = jax.tree.map(on_device, self.arguments)
         while True:
             args, kwargs = fresh(arguments, bool(self.traced.donate_argnums))
             with self._context():
@@ -107,7 +107,10 @@ class Report(str):
         while len(times) < LEAST_ROUNDS or time.perf_counter() < end:
             times.append(next(rounds))
         plain, ours = (1000 * statistics.median(each) for each in zip(*times, strict=True))
-        return f"plain JAX {plain:.4g} ms, with jaxgather {ours:.4g} ms: {plain / ours:.2f}x"
+        where = f"on {device_of(self._programs[0].arguments).platform}"
+        return (
+            f"{where}, plain JAX {plain:.4g} ms, with jaxgather {ours:.4g} ms: {plain / ours:.2f}x"
+        )
 
 
 def explain(
@@ -123,18 +126,19 @@ def explain(
     The report is a string. Its method `timed()` runs `fn` with and without jaxgather.
     """
     here = as_platform(device_of((args, kwargs)).platform)
-    platform = here if platform is None else as_platform(platform)
+    named = None if platform is None else as_platform(platform)
+    platform = named or here
     plain, ours = (_Program(fn, (args, kwargs), is_plain) for is_plain in (True, False))
     jaxpr = open_jaxpr(ours.traced.jaxpr)
     with log.recorded() as heard:
-        lowered = ours.lowered(None if platform == here else platform)
+        lowered = ours.lowered(named)
     after = _temporary_bytes(lowered) if platform == here else None
     if after is not None:  # compiling has logged the final choices under Auto axes
         heard = [x for x in heard if not (isinstance(x, Chosen) and x.choice.is_provisional)]
     found = findings.Finder(jaxpr, heard, platform).all()
 
-    memory = f"This machine cannot compile it for {platform}, so any sizes below are estimates."
-    if after is not None and (before := _temporary_bytes(plain.lowered())) is not None:
+    memory = f"It cannot be compiled here for {platform}, so any sizes below are estimates."
+    if after is not None and (before := _temporary_bytes(plain.lowered(named))) is not None:
         sizes = f"{wording.size(before)} in plain JAX, {wording.size(after)} with jaxgather"
         memory = f"Temporary memory, as XLA compiled it: {sizes}."
     lines = [*_changes(found, platform), memory]
@@ -153,15 +157,19 @@ def explain(
 def _temporary_bytes(lowered: jax.stages.Lowered) -> int | None:
     try:
         analysis = lowered.compile().memory_analysis()
-    except RuntimeError:  # an abstract mesh has no devices to compile for
+    except (RuntimeError, ValueError):  # for an abstract mesh, or symbolic shapes
         return None
     return None if analysis is None else analysis.temp_size_in_bytes
 
 
 def _placed(finding: Finding) -> str:
+    if finding.kind == findings.GRADIENTS:
+        return f"{finding.name} of {finding.source}"
     elements, _, runs = finding.size
-    often = ", at each step of a loop" if runs == math.inf else f", {runs:,} times" * (runs > 1)
-    return f"{finding.name} at {finding.source} ({elements:,} elements{often})"
+    sizes = [f"{elements:,} elements"] * (elements > 0)
+    sizes += ["in a loop"] if runs == math.inf else [f"up to {runs:,} times"] * (runs > 1)
+    line = f" at {finding.source}" * (finding.source != wording.UNKNOWN)
+    return finding.name + line + f" ({', '.join(sizes)})" * bool(sizes)
 
 
 def _changes(found: Sequence[Finding], platform: str) -> list[str]:

@@ -18,10 +18,11 @@ from jaxgather._compiler.devices.branches import is_pair, nested_eqns
 from jaxgather._compiler.graph import Graph, is_plain_array
 from jaxgather._compiler.loops.generate import Generated
 from jaxgather._compiler.loops.iterations import may_iterate
-from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS
+from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS, any_site, is_large
 from jaxgather._compiler.loops.regions import why_no_steps
 from jaxgather._compiler.obstacles import obstacle
 from jaxgather._compiler.rewrite.hoisting.tables import ONCE_FOR_EACH_ROW
+from jaxgather._compiler.rewrite.rules.loops import STEPS
 from jaxgather._core.access import Access
 from jaxgather._core.reducers import SUM
 from jaxgather._dispatch.choice import BY_ESTIMATE
@@ -35,7 +36,6 @@ from jaxgather._tracing.sites import (
     described_as_site,
     is_jax_indexing,
     site_of,
-    type_of,
     why_unsupported,
 )
 from jaxgather._tracing.wording import typed
@@ -55,6 +55,7 @@ SLOT_WEIGHT, SORT_WEIGHT = 8, 64
 
 _WITH_COMBINERS = ops.named("reduce reduce_window select_and_scatter")
 _WRAP = "put jaxgather.accelerate around the function."
+_WRAP_INSIDE = "if it holds a function of yours, put jaxgather.accelerate on that."
 _TUNE = "jaxgather.autotune times the other ways, in case the estimate is wrong."
 _BATCH = "it is too small to gain, so do more at once, as with vmap."
 _AVOID = "avoid what the reason names, if the program allows."
@@ -141,20 +142,21 @@ class Finder:
     def __init__(self, jaxpr: Jaxpr, heard: Sequence[object], platform: str) -> None:
         self._jaxpr, self._heard, self._platform = jaxpr, heard, platform
         # Lowering does not know its loops, so an operation is matched to them by its traceback.
-        runs = collections.defaultdict[tuple[int, bool], float](int)
-        eqns = collections.defaultdict[tuple[int, bool], set[int]](set)
+        self._runs = collections.defaultdict[tuple[int, bool], dict[int, float]](dict)
         self._callers: dict[int, tuple[JaxprEqn, ...]] = {}
-        for eqn, count, callers in _with_runs(jaxpr, platform):
-            self._callers[id(eqn.source_info.traceback)] = callers
-            key = id(eqn.source_info.traceback), _access_of(eqn) is not None
-            runs[key] += count
-            eqns[key].add(id(eqn))
-        self._runs = {key: type(n)(n / len(eqns[key])) for key, n in runs.items()}
+        self._is_accelerated = False
+        for eqn, runs, callers in _with_runs(jaxpr, platform):
+            key, site = id(eqn.source_info.traceback), site_of(eqn)
+            alike = self._runs[key, _access_of(eqn) is not None]
+            alike[id(eqn)], self._callers[key] = alike.get(id(eqn), 0) + runs, callers
+            is_wrapped = any(x.primitive is inlining.CHUNKABLE for x in callers)
+            self._is_accelerated |= is_wrapped or bool(site and site.job.notes.is_planned)
 
     def _over_runs(self, size: Size, source: SourceInfo) -> Size:
         key = id(source.traceback)
-        runs = self._runs.get((key, True)) or self._runs.get((key, False), 1)
-        return Size(size.elements, size.weight * runs, runs if isinstance(runs, int) else math.inf)
+        runs = [*(self._runs[key, True] or self._runs[key, False]).values()] or [1]
+        most = max(runs) if isinstance(sum(runs), int) else math.inf
+        return Size(size.elements, size.weight * sum(runs) / len(runs), most)
 
     def _line(self, source: SourceInfo) -> str:
         """What one of our own functions has traced may have no line but that of its caller."""
@@ -186,10 +188,12 @@ class Finder:
             wording.source(x.source_info) for eqns in chunks for x in eqns if _access_of(x)
         }
 
+        changed = {(x.name, x.source, x.size.elements) for x in found if x.change}
+
         def with_remedy(each: Finding) -> Finding:
-            if each.source in in_chunks:
+            if each.source in in_chunks or (each.name, each.source, each.size.elements) in changed:
                 return each._replace(remedy="")
-            is_small = each.remedy in (_TUNE, _MOVE) and each.size.elements < FEWEST_ELEMENTS
+            is_small = each.remedy in (_TUNE, _MOVE) and 0 < each.size.elements < FEWEST_ELEMENTS
             return each._replace(remedy=_BATCH) if is_small else each
 
         return sorted(
@@ -245,6 +249,7 @@ class Finder:
             if job.notes.is_fused and access.summed and fused
             else []
         )
+        changes += ["adds up the steps of a scan, and rounds once"] * (STEPS in job.notes.fused)
         change = ", and ".join(changes)
         remedy = "" if change else _TUNE if why.startswith(BY_ESTIMATE) else _AVOID
         size, text = self._over_runs(_size_of_access(access), source), "\n   ".join(lines)
@@ -269,8 +274,10 @@ class Finder:
             eqn = own if call is None else inlining.placed_at(call, jaxpr, own)
             programs, is_entered = _programs_in(eqn, platform), bool(_compat.programs_held(eqn))
             is_open = is_entered or eqn.primitive in entered
-            left = [*_not_done(eqn, platform, within, is_open, bool(programs))]
-            if is_planned and any(map(graph.maker, eqn.outvars)) and (why := obstacle(graph, eqn)):
+            if not (eqn.effects or any(map(graph.maker, eqn.outvars)) or verdict_of(eqn)):
+                continue  # nothing reads it
+            left = [*self._not_done(eqn, within, is_open)]
+            if is_planned and (why := obstacle(graph, eqn)):
                 left.append((NOT_FUSED, why, _MOVE if " at " in why else ""))
             for kind, why, remedy in left:
                 name = "" if kind in (SPARED, NO_LOOPS) else f"{wording.operation(eqn)}: "
@@ -282,35 +289,35 @@ class Finder:
             for inner in programs:
                 yield from self._left(entered, inner, eqn, closed)
 
-
-def _not_done(
-    eqn: JaxprEqn, platform: str, within: str, is_entered: bool, has_programs: bool
-) -> Iterator[tuple[str, str, str]]:
-    """The kind of each finding about `eqn` itself, its reason and its remedy."""
-    inside = "if it holds a function of yours, put jaxgather.accelerate on that."
-    if platform != "cpu" and is_pair(eqn):
-        sites = map(site_of, nested_eqns(open_jaxpr(eqn.params["branches"][0])))
-        if any(site and site.job.notes.is_fused for site in sites):
-            harm = "what a CPU gains by could add traffic, memory or atomic additions here"
-            yield SPARED, f"some rewrites are left out: {harm}", ""
-    if is_jax_indexing(eqn) and within:
-        yield LEFT_ALONE, f"accelerate does not enter {within}", inside
-    elif is_jax_indexing(eqn) and (why := why_unsupported(eqn)):
-        small = type_of(eqn.invars[1]).size
-        is_small = isinstance(small, int) and small < FEWEST_ELEMENTS
-        yield (
-            LEFT_ALONE,
-            why,
-            _BATCH if is_small else f"for a loop on a CPU, {_WRAP}" * (platform == "cpu"),
-        )
-    elif is_jax_indexing(eqn):
-        yield LEFT_ALONE, "it is outside accelerate", _WRAP
-    elif _compat.can_expand(eqn.primitive):
-        yield NOT_ENTERED, "it is outside accelerate, or JAX's own way of running it is kept", _WRAP
-    elif (has_programs and not is_entered) or _compat.is_sparse_operation(eqn.primitive):
-        yield NOT_ENTERED, "it is not known to be safe, or to gain", ""
-    elif not is_entered and (why := foreign.why_closed(eqn)):
-        yield NOT_ENTERED, why, _AVOID
-    if platform == "cpu" and may_iterate(eqn) and (stop := why_no_steps(eqn, None)):
-        why = f"XLA takes the steps, and a loop would end {report.at_obstacle(*stop)}"
-        yield NO_LOOPS, why, _AVOID
+    def _not_done(
+        self, eqn: JaxprEqn, within: str, is_entered: bool
+    ) -> Iterator[tuple[str, str, str]]:
+        """The kind of each finding about `eqn` itself, its reason and its remedy."""
+        platform, outside = self._platform, "it is outside accelerate"
+        may_get_more = platform == "cpu" and not self._is_accelerated
+        if platform != "cpu" and is_pair(eqn):
+            sites = map(site_of, nested_eqns(open_jaxpr(eqn.params["branches"][0])))
+            if any(site and site.job.notes.is_fused for site in sites):
+                harm = "what a CPU gains by could add traffic, memory or atomic additions here"
+                yield SPARED, f"some rewrites are left out: {harm}", ""
+        if is_jax_indexing(eqn) and within:
+            yield LEFT_ALONE, f"accelerate does not enter {within}", _WRAP_INSIDE
+        elif is_jax_indexing(eqn) and (why := why_unsupported(eqn)):
+            may_loop = may_get_more and (site := any_site(eqn)) and is_large(site, 1)
+            yield LEFT_ALONE, why, _WRAP if may_loop else ""
+        elif is_jax_indexing(eqn):
+            yield LEFT_ALONE, outside, _WRAP
+        elif may_get_more and indices.makes_indices(eqn):
+            yield SORTS, f"XLA, as {outside}", _WRAP
+        elif _compat.can_expand(eqn.primitive):
+            remedy = "" if self._is_accelerated else _WRAP
+            yield NOT_ENTERED, f"{outside}, or JAX's own way of running it is kept", remedy
+        elif (_programs_in(eqn, platform) and not is_entered) or _compat.is_sparse_operation(
+            eqn.primitive
+        ):
+            yield NOT_ENTERED, "it is not known to be safe, or to gain", ""
+        elif not is_entered and (why := foreign.why_closed(eqn)):
+            yield NOT_ENTERED, why, _WRAP if may_get_more and foreign.body_of(eqn) else _AVOID
+        if platform == "cpu" and may_iterate(eqn) and (stop := why_no_steps(eqn, None)):
+            why = f"XLA takes the steps, and a loop would end {report.at_obstacle(*stop)}"
+            yield NO_LOOPS, why, _AVOID

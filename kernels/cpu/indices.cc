@@ -81,6 +81,10 @@ class RowSort {
   template <class RankAt>
   void sort_by(RankAt rank_at) {
     using Rank = decltype(rank_at(0));
+    int64_t in_order = 1;
+    while (!has_items_ && in_order < sort_.length && rank_at(in_order - 1) <= rank_at(in_order))
+      ++in_order;
+    if (in_order == sort_.length) return;
     std::array<Rank, 3> found[kMostSortParts];
     for_each_part([&, rank_at](int64_t part, int64_t begin, int64_t end) {
       const Rank first = rank_at(0);

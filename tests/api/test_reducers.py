@@ -161,7 +161,11 @@ def test_products_that_span_tasks(cpu, order, width):
         np.ones((2000, width), "i4"),
     )
     np.multiply.at(expected, ids, data)
-    got = cpu.run(lambda x, i: jg.segment_reduce(x, i, 2000, reduce="prod"), data, np.int32(ids))
+    got = cpu.run(
+        lambda x, i: jg.segment_reduce(x, i, 2000, reduce="prod", implementation="ffi"),
+        data,
+        np.int32(ids),
+    )
     assert_array_equal(got, expected)
 
 
@@ -199,6 +203,28 @@ def test_products_with_zeros_have_both_derivatives():
     for derivative in (jax.jacrev, jax.hessian):
         got = jax.jit(derivative(lambda x: jg.segment_reduce(x, ids, 4, reduce="prod")))(data)
         assert_allclose(got, jax.jit(derivative(lambda x: one_by_one("prod", x, ids, 4)))(data))
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [[1e-20, 1e-20, 3], [1e30, -1e30, 2], [0, -np.inf, 2], [np.nan, 0, 2], [np.inf, -np.inf, 3]],
+    ids=str,
+)
+def test_the_gradient_of_a_product_that_is_zero_or_not_finite(factors):
+    data = np.float32(factors)
+    with np.errstate(all="ignore"):
+        expected = np.roll(data, 1) * np.roll(data, 2)
+    found = jax.grad(lambda x: jg.segment_reduce(x, [0, 0, 0], 1, reduce="prod")[0])(data)
+    assert_allclose(found, expected, 1e-6, 2e-38)  # XLA has no subnormal numbers
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_nan_wins_in_one_long_segment(implementation):
+    data, options = np.ones(70_000, np.float32), {"implementation": implementation}
+    data[0], data[35_000] = 2, np.nan
+    options["segment_ids"] = np.zeros(len(data), np.int32)
+    assert ours("argmax", data, **options).tolist() == [35_000]
+    assert np.isnan(ours("min", data, **options)).all()
 
 
 def test_complex_products():

@@ -325,6 +325,13 @@ def test_a_jitted_function_keeps_its_methods(cpu):
     assert not hasattr(jax.grad(fast), "lower")
     assert jax.jit(jax.grad(fast), static_argnums=2).lower(*args).out_info.shape == (4000, 512)
 
+    assert jg.accelerate(fast).lower(*args).out_info.shape == ()
+    scale = [1]
+    scaled = jg.accelerate(jax.jit(lambda x: x * scale[0]))
+    for scale[0] in (1, 2):
+        scaled.clear_cache()
+        assert scaled(1) == jax.jit(lambda x: scaled(x))(1) == scale[0]
+
     class Model:
         doubled = jg.accelerate(jax.jit(lambda self, x: 2 * x, static_argnums=0))
 

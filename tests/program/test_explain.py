@@ -192,7 +192,7 @@ def test_the_memory_is_xlas_own(around):
 
 def test_for_another_machine_sizes_are_estimates():
     lines = verdict(jg.explain(jg.accelerate(pooled), TABLE, PICKS, platform="tpu"))
-    assert "This machine cannot compile it for tpu, so any sizes below are estimates." in lines
+    assert "It cannot be compiled here for tpu, so any sizes below are estimates." in lines
 
 
 def test_the_remedy_for_a_program_that_is_not_accelerated():
@@ -209,7 +209,7 @@ def test_work_in_a_loop_counts_for_each_step():
         return once, often
 
     first, second = verdict(explain(jg.accelerate(model), TABLE, PICKS))[1:3]
-    assert f"at {line_of(model, 2)} (4,096,000 elements, 50 times)" in first
+    assert f"at {line_of(model, 2)} (4,096,000 elements, up to 50 times)" in first
     assert f"at {line_of(model)} (16,384,000 elements)" in second
 
 
@@ -241,7 +241,9 @@ def test_timing_runs_both_programs_and_consumes_nothing(monkeypatch):
     table, picks = jnp.ones((4000, 64)), np.zeros(PICKS.shape, np.int32)
     step = jax.jit(jg.accelerate(pooled), donate_argnums=0)
     report = explain(step, table, picks=picks)
-    assert re.fullmatch(r"plain JAX [\d.]+ ms, with jaxgather [\d.]+ ms: [\d.]+x", report.timed())
+    assert re.fullmatch(
+        r"on \w+, plain JAX [\d.]+ ms, with jaxgather [\d.]+ ms: [\d.]+x", report.timed()
+    )
     assert not table.is_deleted()
     assert [engines.has_own_code(x.lowered().compile().as_text()) for x in report._programs] == [
         False,
@@ -250,3 +252,20 @@ def test_timing_runs_both_programs_and_consumes_nothing(monkeypatch):
     assert pickle.loads(pickle.dumps(report)) == report
     with pytest.raises(TypeError, match="real arrays"):
         explain(step, TABLE, PICKS).timed()
+
+
+def test_what_has_a_kernel_or_is_never_read_is_not_left_undone():
+    picks = PICKS.update(shape=(100_000,))
+    assert "undone" not in explain(jg.accelerate(lambda t, i: t[i]), TABLE, picks)
+    assert "undone" not in explain(lambda t, i: (t[i], t + 1)[1], TABLE, picks)
+
+
+def test_a_sort_outside_accelerate():
+    assert verdict(explain(jnp.argsort, PICKS.update(shape=(9999,))))[-2].startswith("Remedy: put")
+
+
+def test_what_cannot_be_compiled_is_still_explained():
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    sharded = PICKS.update(sharding=jax.NamedSharding(mesh, jax.P("x")))
+    for picks in (sharded, PICKS.update(shape=jax.export.symbolic_shape("n, 8"))):
+        assert "cannot be compiled here" in explain(jg.accelerate(pooled), TABLE, picks)

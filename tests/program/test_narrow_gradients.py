@@ -1,5 +1,7 @@
 """The gradient of a lookup of 16 bits in a loop is not rounded at each step."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +34,7 @@ LOSSES = {
     "also read whole": looped(
         lambda t, j: lookup(t, j) + (t * jnp.arange(9)[:, None].astype(t.dtype) * 0).sum()
     ),
+    "sliced first": looped(lambda t, j: lookup(t[:7], j)),
     "direct call": looped(jax.checkpoint(lambda t, j: jg.take(t, j, 0).astype(np.float32).sum())),
 }
 ORDERS = {
@@ -40,12 +43,12 @@ ORDERS = {
 }
 
 
-def check(gradient, dtype):
+def check(gradient, dtype, compiled=jax.jit, placed=lambda table: table):
     table, picks = jnp.ones((9, 4), dtype), np.tile(np.int32([[5], [2]]), (STEPS, 1, 1))
-    found = jax.jit(gradient)(table, picks)
+    found = compiled(gradient)(placed(table), picks)
     assert found.dtype == table.dtype
-    assert found[5].tolist() == jnp.full(4, STEPS, dtype).tolist()
-    assert not found[0].any()
+    assert np.asarray(found)[5].tolist() == jnp.full(4, STEPS, dtype).tolist()
+    assert not np.asarray(found)[0].any()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -60,6 +63,28 @@ def test_however_the_lookup_is_held(name, order, dtype):
 def test_on_a_device_too(name, order):
     with engines.planning_for_devices():
         check(ORDERS[order](LOSSES[name]), "bfloat16")
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("name", ["directly", "nested"])
+def test_with_no_jit(name, order):
+    check(ORDERS[order](LOSSES[name]), "bfloat16", lambda fn: fn)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_on_a_mesh(order):
+    kind, devices = jax.sharding.AxisType.Explicit, jax.devices("cpu")[:2]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=devices)):
+        columns = functools.partial(jax.reshard, out_shardings=jax.P(None, "x"))
+        check(ORDERS[order](LOSSES["directly"]), "bfloat16", placed=columns)
+
+        @jax.shard_map(in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
+        def split(table, picks):
+            first = lax.pcast(0.0, "x", to="varying")
+            total = lax.scan(lambda total, j: (total + lookup(table, j), None), first, picks)[0]
+            return lax.psum(total, "x")
+
+        check(ORDERS[order](lambda t, i: split(t, jax.reshard(i, jax.P("x")))), "bfloat16")
 
 
 def test_a_programs_own_running_sum_is_rounded_as_it_was_written():

@@ -53,6 +53,12 @@ def test_it_and_its_gradient_agree_with_the_kernels(name, dtype):
         assert_array_equal(np.float32(a), np.float32(b))
 
 
+@pytest.mark.parametrize(("width", "has_loop"), [(5, True), (17, False), (24, True)])
+def test_a_row_must_be_whole_vectors_or_part_of_one(width, has_loop):
+    calls = engines.generated_calls(jg.gather_sum, TABLE[:, :width], IDS.reshape(-1, 20))
+    assert bool(calls) == has_loop
+
+
 def test_a_hub_does_not_drift():
     terms, ids = np.full((1_000_000, 3), 1e-6, np.float32), RNG.integers(0, 10, 1_000_000) // 9
     fn = functools.partial(jg.segment_sum, num_segments=5000)

@@ -6,7 +6,7 @@ from a loop, a branch or a call of its own goes into a wider table.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jaxgather._compat import ops
-from jaxgather._compiler.graph import Graph, Rewrite, applied, is_plain_array, live
+from jaxgather import _compat
+from jaxgather._compat import ShapedArray, ops
+from jaxgather._compiler.graph import Graph, Rewrite, applied, is_explicitly_sharded, live
 from jaxgather._compiler.rewrite.rules.gradients import Addends, addends
 from jaxgather._core import primitives
 from jaxgather._core.dtypes import sum_dtype, widened
@@ -25,13 +26,15 @@ from jaxgather._tracing.binding import run_program
 from jaxgather._tracing.constructs import AnyJaxpr, open_jaxpr, scan_like
 from jaxgather._tracing.sites import Atom, as_site, site_of, type_of
 
-_STEPS = "the steps of a scan"
+STEPS = "the steps of a scan"
 _INDEXING = ops.named("gather scatter_add dynamic_slice dynamic_update_slice")
 
 
 def indexes_narrow_table(eqn: JaxprEqn) -> bool:
     """Whether it is a `scan` whose steps all index one table of narrow floats."""
-    if not constructs.is_plain_scan(eqn) or eqn.params["length"] < 2:
+    if eqn.primitive is not ops.scan or not _compat.is_pure(eqn):  # a collective is pure
+        return False
+    if not constructs.is_plain_scan(eqn.replace(effects=frozenset())) or eqn.params["length"] < 2:
         return False
     shared = eqn.invars[: constructs.first_carry(eqn) + constructs.carry_count(eqn)]
     sizes = {type_of(x).size for x in shared if _is_narrow(x)}
@@ -40,17 +43,27 @@ def indexes_narrow_table(eqn: JaxprEqn) -> bool:
 
 def _is_narrow(atom: Atom) -> bool:
     dtype = getattr(atom.aval, "dtype", None)
-    return dtype is not None and sum_dtype(dtype) != dtype and is_plain_array(atom.aval)
+    return dtype is not None and sum_dtype(dtype) != dtype and _is_static(atom)
 
 
-def _indexed_sizes(body: Jaxpr) -> Iterator[int]:
+def _is_static(atom: Atom) -> bool:
+    return type(atom.aval) is ShapedArray and isinstance(atom.aval.size, int)
+
+
+def _indexed_sizes(body: Jaxpr) -> set[int]:
+    """The sizes of the tables that it indexes, and of the arrays that those are slices of."""
+    sizes = set[int]()
     for eqn in body.eqns:
         if site := site_of(eqn):
-            yield math.prod(site.job.access.table_shape)
+            sizes.add(math.prod(site.job.access.table_shape))
         elif eqn.primitive in _INDEXING:
-            yield type_of(eqn.invars[0]).size
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _indexed_sizes(inner)
+            sizes.add(type_of(eqn.invars[0]).size)
+        sizes.update(*map(_indexed_sizes, jaxprs_in_params(eqn.params)))
+    for eqn in body.eqns:
+        if sizes and eqn.primitive in (ops.slice, ops.pad):
+            both = {type_of(x).size for x in (eqn.invars[0], eqn.outvars[0])}
+            sizes |= both if both & sizes else set()
+    return sizes
 
 
 def rounded_once(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -90,7 +103,7 @@ def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     eqns, results = inlining.inlined(body)
     step_graph = Graph(list(map(as_site, applied([_window_as_scatter], eqns, results))), results)
     pairs = enumerate(zip(body.invars[first_carry:first_x], results, strict=False))
-    sizes = set(_indexed_sizes(body))
+    sizes = _indexed_sizes(body)
     tables = ((c, x) for c, x in pairs if _is_narrow(x[0]) and type_of(x[0]).size in sizes)
     totals = {c: parts for c, pair in tables if (parts := _added_to(step_graph, *pair))}
     if not totals:
@@ -130,7 +143,7 @@ def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
             outputs[c] = outputs[c].astype(first[c].dtype)
         return outputs
 
-    return graph.rewrite(eqn, rewritten, eqn.invars)
+    return graph.rewrite(eqn, rewritten, eqn.invars, keeps_shardings=True)
 
 
 def _added_to(graph: Graph, before: Var, after: Atom) -> Addends | None:
@@ -157,7 +170,7 @@ def _inputs_of(parts: Addends) -> list[Atom]:
 
 def _is_stacking_smaller(parts: Addends, length: int) -> bool:
     """Whether the updates of all steps take no more memory than a wide table would."""
-    if parts.arrays:
+    if parts.arrays or is_explicitly_sharded(parts.scatters[0].eqn.outvars):
         return False
     job, types = parts.scatters[0].job, map(type_of, parts.scatter_inputs)
     each_step = sum(aval.size * sum_dtype(aval.dtype).itemsize for aval in types)
@@ -168,7 +181,7 @@ def _added(wide: jax.Array, parts: Addends, values: Sequence[jax.Array]) -> jax.
     for array in values[: len(parts.arrays)]:
         wide += widened(array, wide.dtype)
     for job, inputs in parts.terms(values[len(parts.arrays) :]):
-        job = job.with_dtype(wide.dtype).with_fused(_STEPS)
+        job = job.with_dtype(wide.dtype).with_fused(STEPS)
         wide = primitives.bind(job, inputs.replace(base=wide))
     return wide
 
@@ -178,6 +191,6 @@ def _added_for_all_steps(
 ) -> jax.Array:
     summed = Sum(table)
     for job, inputs in parts.terms(stacks):
-        job = job.with_access(job.access.batched(length, None)).with_fused(_STEPS)
+        job = job.with_access(job.access.batched(length, None)).with_fused(STEPS)
         summed = summed.plus(Term(job, inputs), primitives.bind)
     return summed.rounded

@@ -51,7 +51,7 @@ def main() -> None:
 
     import jax
 
-    from benchmarks import deep, measure, programs, sharded, sweep, workloads
+    from benchmarks import deep, indices, measure, programs, sharded, sweep, workloads
 
     # More CPU devices would change how XLA runs every other group, so this one runs only by name.
     is_sharded = "sharded" in given.only
@@ -62,6 +62,7 @@ def main() -> None:
     seconds = given.seconds or (0.4 if on_cpu else 0.06)
     sweeps = sweep.groups(scale, given.seed)
     groups = programs.groups(scale) | workloads.groups(scale) | sweeps
+    groups |= indices.groups(scale) if on_cpu else {}
     groups["deep"] = deep.CASES
     groups["sharded"] = sharded.workloads(scale) if is_sharded else []
     chosen = [

@@ -34,6 +34,8 @@ PROGRAMS = {
     "libraries": "public libraries under `accelerate`",
     "points": "lookups and scatters at computed places",
     "chunks": "any work on each edge",
+    "indices": "sorts and selections",
+    "reducers": "`segment_reduce` and `segment_softmax`",
     "models": "training code that the kernels were made for",
     "sweep-programs": "random programs",
     "ragged": "ragged sums and edge scores",
@@ -158,7 +160,7 @@ def _blocks(published: Published) -> dict[str, str]:
         "calls": _summaries(published, "single calls", CALLS | MORE_CALLS),
         "deep": _deep(published),
         "h100": _compiled(published),
-        "machines": f"The first three groups ran on {published['programs']['hardware']}, and the "
+        "machines": f"The first five groups ran on {published['programs']['hardware']}, and the "
         f"others on {cpu['hardware']}. "
         f"The GPU is one {gpu['hardware']}, and its figures are of commit {gpu['commit']}.",
         "last on a gpu": f"**The last commit that ran on a GPU is {gpu['commit']}, on one "

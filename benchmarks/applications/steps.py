@@ -236,7 +236,7 @@ def jaxley() -> Step:
     return step, (net.get_parameters(),)
 
 
-# Nothing in jaxgather was changed for the steps below.
+# The steps below were timed before anyone had profiled them.
 PROFILED = tuple(STEPS)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
@@ -175,13 +174,13 @@ class Graph:
         if cast := self.maker(source, ops.convert_element_type):
             inner = self.constant(cast.invars[0])
             dtype = type_of(source).dtype
-            # NumPy and XLA may cast other numbers differently.
-            is_safe = inner in (0, 1) or (
-                inner in (np.inf, -np.inf)
-                and dtype.itemsize > 1
-                and jnp.issubdtype(dtype, jnp.floating)
-            )
-            return inner.astype(dtype) if inner is not None and is_safe else None
+            if inner is None or (inner.dtype.kind == "c" and inner not in (0, 1)):
+                return None
+            # NumPy and XLA may round or saturate differently, so the number must stay as it is.
+            with np.errstate(all="ignore"):
+                made = np.asarray(inner.real).astype(dtype)
+            number = inner.real.item()
+            return made if made.item() == number and not 0 < abs(number) < 1e-30 else None
         return None
 
     def trace(

@@ -26,7 +26,7 @@ from jaxgather._compiler.obstacles import with_refusals
 from jaxgather._compiler.rewrite.draft import Draft, Rule
 from jaxgather._compiler.rewrite.form import indices, matches, select, simplify
 from jaxgather._compiler.rewrite.hoisting import distinct, moves, tables
-from jaxgather._compiler.rewrite.rules import casts, gradients, libraries, loops
+from jaxgather._compiler.rewrite.rules import casts, gradients, libraries, loops, padding
 from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, UNSEEN, Reader
@@ -51,6 +51,7 @@ _BEFORE = (
     libraries.open_indices,
     loops.round_after_scan,
     gradients.drop_zeros,
+    padding.gather_before_pad,
     casts.gather_before_cast,
     casts.scatter_after_cast,
     gradients.scatter_into_sum,

@@ -209,7 +209,8 @@ class Finder:
                 text, change = report.describe_generated(entry), "runs in generated loops"
                 yield self._about(LOOPS, lookups, "generated loops", change=change, details=text)
             case Generated(lookups):
-                remedy = _MOVE if entry.obstacles else _TUNE
+                is_guess = "should" in entry.why_none or entry.why_none.startswith(BY_ESTIMATE)
+                remedy = _MOVE if entry.obstacles else _TUNE * is_guess
                 lines = collections.defaultdict[str, list[JaxprEqn]](list)
                 for eqn in lookups:
                     lines[wording.source(eqn.source_info)].append(eqn)

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import sys
 from pathlib import Path
 
 from jax.extend import source_info_util
@@ -29,7 +30,7 @@ def source(info: source_info_util.SourceInfo) -> str:
 
 @functools.lru_cache(1024)
 def _within_package(file: Path) -> str:
-    roots = [x for x in file.parents if x.name in ("site-packages", "dist-packages")]
+    roots = [x for x in file.parents if str(x) in sys.path]
     roots += [x for x in file.parents if not (x / "__init__.py").exists()]
     return file.relative_to(roots[0]).as_posix() if roots else file.name
 

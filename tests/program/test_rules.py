@@ -14,7 +14,7 @@ from jaxgather._compiler.rewrite.form import indices, matches, simplify
 from jaxgather._compiler.rewrite.form.select import select
 from jaxgather._compiler.rewrite.hoisting import moves
 from jaxgather._compiler.rewrite.hoisting.tables import Tables, hoist
-from jaxgather._compiler.rewrite.rules import casts, gradients, loops
+from jaxgather._compiler.rewrite.rules import casts, gradients, loops, padding
 from jaxgather._tracing import inlining
 from jaxgather._tracing.sites import as_site
 from tests import engines
@@ -330,3 +330,33 @@ def test_a_table_that_a_scan_also_reads_is_rounded_at_each_step():
 
     args = jnp.ones((4, 4), BF16), np.ones((50, 1), np.int32)
     assert_array_equal(after([loops.round_after_scan], fn, args)(*args), fn(*args))
+
+
+def crops(widths, window=(3, 2, 2), **options):
+    def crop(image, start):
+        return lax.dynamic_slice(jnp.pad(image, widths, **options), (*start, 0), window)
+
+    return jax.vmap(crop)
+
+
+IMAGES = RANDOM.integers(-9, 9, (12, 9, 8, 2)).astype(np.float32)
+STARTS = np.int32([*RANDOM.integers(-14, 16, (10, 2)), [2**31 - 1, 0], [0, -(2**31)]])
+
+
+@pytest.mark.parametrize("widths", [((2, 3), (4, 0), (0, 0)), ((0, 0), (1, 5), (0, 0))])
+def test_few_windows_of_a_padded_table_need_no_copy(widths):
+    fn, args = crops(widths, constant_values=7), (IMAGES, STARTS)
+    (site,) = checked_sites([padding.gather_before_pad], fn, args)
+    assert site.job.access.table_shape == IMAGES.shape
+    both = after([padding.gather_before_pad], fn, args), fn
+    assert_array_equal(*(jax.grad(lambda x, f=f: (f(x, STARTS) ** 2).sum())(IMAGES) for f in both))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [crops(((1, 1), (1, 1), (1, 1)), (3, 2, 4)), crops(((1, 1), (1, 1), (0, 0)), (8, 8, 2))],
+    ids=["a window spans the padding", "much is read"],
+)
+def test_other_padded_tables_stay(fn):
+    (site,) = sites_in(after([padding.gather_before_pad], fn, (IMAGES, STARTS)), IMAGES, STARTS)
+    assert site.job.access.mode == "clip"

@@ -91,21 +91,27 @@ def _kernels(flags):
     ]
 
 
-def _build(sanitizer):
+def _run(program, sanitizer, *args):
+    """Builds and runs a program of this folder, and returns the numbers that it prints."""
     flags = _flags(sanitizer)
-    sources = [*_kernels(flags), ("tests/sanitized/replay.cc", flags)]
-    return toolchain.build(f"replay-{sanitizer[:6]}", sources, flags)
-
-
-def replay(path, sanitizer, corruptions):
-    """Returns how many calls were replayed, and how many corrupt plans refused."""
-    miniature = {f"config_{name}": value for name, value in engines.MINIATURE_CPU.items()}
-    command = [_build(sanitizer), path, str(corruptions), toolchain.attribute_text(miniature)]
+    sources = [*_kernels(flags), (f"tests/sanitized/{program}.cc", flags)]
+    command = [toolchain.build(f"{program}-{sanitizer[:6]}", sources, flags), *args]
     if sanitizer == "thread":  # older runtimes cannot map their shadow under wide randomisation
         command = ["setarch", os.uname().machine, "-R", *command]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:6000]
     return [int(word) for word in done.stdout.split() if word.isdigit()]
+
+
+def replay(path, sanitizer, corruptions):
+    """Returns how many calls were replayed, and how many corrupt plans refused."""
+    miniature = {f"config_{name}": value for name, value in engines.MINIATURE_CPU.items()}
+    return _run("replay", sanitizer, path, str(corruptions), toolchain.attribute_text(miniature))
+
+
+def check_indices(sanitizer):
+    """Returns how many sorts and prefix sums ran, and how many were wrong."""
+    return _run("indices", sanitizer)
 
 
 def work_of_busiest_thread(path, thread_counts):

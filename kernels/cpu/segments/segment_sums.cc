@@ -35,8 +35,7 @@ class SegmentSums {
       terms.number_distinct(call_.distinct);
       return add_in_order(terms);
     }
-    if (is_short_ && !reduces_ && !plan_.component_count && plan_.rows == result_rows_)
-      return add_to_own_rows(*terms.in_place());
+    if (is_short_ && !reduces_ && has_own_rows(plan_)) return add_to_own_rows(*terms.in_place());
     if (is_always_in_order(context_.op, plan_)) {
       const bool decreases = plan_.has_offsets && terms.in_place()->offsets_decrease();
       return decreases ? clear_in_parallel(0, result_rows_) : add_in_order(terms);
@@ -58,7 +57,6 @@ class SegmentSums {
     Running first, last;
   };
 
-  // The gradient of a sum of stored rows: no two terms have the same destination.
   void add_to_own_rows(const Pairs& pairs) const {
     if (!has_base_) clear_in_parallel(0, result_rows_);
     parallel_for(context_.pool, ceil_div(plan_.rows, task_size_), [&](int64_t task, int) {

@@ -27,6 +27,15 @@ inline bool has_stored_scalars(const Plan& plan) {
          plan.table_type == plan.sum_type && plan.dense_type == plan.sum_type;
 }
 
+// Whether the plan's rows are those of its table in order, as in the gradient of `segment_reduce`.
+inline bool has_own_rows(const Plan& plan) {
+  int64_t size = plan.run;
+  for (int d = plan.rank - 1; d >= 0; size *= plan.extent[d--]) {
+    if (plan.table.of[d] != size) return false;
+  }
+  return !plan.component_count;
+}
+
 // Short rows are converted many at a time, in a buffer of this many sums in the L1 cache.
 constexpr int kCollectedSums = 2048;
 constexpr int kLongestCollectedRow = 16, kLongestCollectedRareRow = kCollectedSums;  // elements

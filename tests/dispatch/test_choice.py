@@ -80,8 +80,8 @@ def like(*shape, dtype=np.int32):
 @pytest.mark.parametrize(
     ("fn", "indices", "expected"),
     [
-        (rows, like(2), "XLA:    it is too small"),
-        (lambda x, i: jg.gather_windows(x, i, (2000, 512)), like(2), "XLA:    it is a slice"),
+        (rows, like(2), "estimate, it is too small"),
+        (lambda x, i: jg.gather_windows(x, i, (2000, 512)), like(2), "estimate, it is a slice"),
         (
             lambda x, i: lax.map(lambda r: jg.take(r, i), x.reshape(2, -1)),
             like(40000),
@@ -124,7 +124,7 @@ def test_the_choice_does_not_depend_on_unrelated_code(cpu):
         return alone(x, i), looped, jnp.sin(x.T)
 
     for picks in (FEW, MANY):
-        (call,) = jg.explain(alone, TABLE, picks).split("\n\n")[1:]
+        _verdict, _count, call = jg.explain(alone, TABLE, picks).split("\n\n")
         assert call[3:].split("source:")[0] in jg.explain(among_others, TABLE, picks)
 
 

@@ -228,7 +228,7 @@ def explained(count, spec=P(("x", "y"))):  # noqa: B008
 
 def test_the_size_rule_applies_to_the_shard():
     assert "native: row copies\n" in explained(1200, P())
-    assert re.search(r"int32\[300,1\].*\n +XLA: +it is too small", explained(1200))
+    assert re.search(r"int32\[300,1\].*\n +XLA: +by estimate, it is too small", explained(1200))
     assert re.search(r"1 jaxgather call(.|\n)*int32\[1200,1\].*\n +native", explained(4800))
     assert "test_auto_sharding.py" in explained(4800)
 

@@ -385,7 +385,7 @@ with mock.patch("jaxgather._tools.tuning.autotune.time", perf_counter=lambda: no
 try:
     jg.autotune(lambda t, i: t[i], *args, cache=f"{folder}/foreign")
 except ValueError:
-    print(jg.explain(fn, *args).splitlines()[3].strip())
+    print(jg.explain(fn, *args).split("\\n\\n")[2].splitlines()[1].strip())
 """
 
 

@@ -208,6 +208,8 @@ class Writer:
     def select(self, test: Value, a: Value, b: Value) -> Value:
         lanes = max(test.lanes, a.lanes, b.lanes)
         a, b = self.splat(a, lanes), self.splat(b, lanes)
+        if lanes and lanes != power_of_two(lanes):  # LLVM would apply a scalar test lane by lane
+            test = self.splat(test, lanes)
         return self.put(a.element, lanes, "select {}, {}, {}", test, a, b)
 
     def convert(self, instruction: str, value: Value, element: str) -> Value:

@@ -164,7 +164,7 @@ class _Nest:
 
     def vectorised(self, order: list[Expr], vector: Expr, in_turn: bool) -> Schedule:
         extent, lanes = self.loops[vector], self._lanes
-        is_row = extent <= lanes or (extent <= WHOLE_ROW * lanes and extent % FEWEST_LANES == 0)
+        is_row = extent <= WHOLE_ROW * lanes
         width = lanes * max(
             n for n in (1, 2, 4) if n <= self._interleaved and (n == 1 or 4 * n * lanes <= extent)
         )

@@ -23,7 +23,7 @@ from jaxgather._sparse.update import sparse_update
 from jaxgather._tools.explain import explain
 from jaxgather._tools.tuning.autotune import autotune
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GatherDimensionNumbers",

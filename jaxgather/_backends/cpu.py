@@ -23,7 +23,7 @@ CACHES = caches.of_this_machine()
 # A generated loop beats the kernels on short rows of a cached table, by a third in random calls. On
 # a larger table it lacks their prefetching, and a call with fewer elements seldom repays compiling.
 LOOP_TABLE_BYTES, LOOP_ROW, LOOP_ELEMENTS = 1 << 20, 64, 1 << 16
-LOOP_LANES = 8  # the last vector of any other row overlaps the one before, and waits for its store
+LOOP_LANES = 8  # the kernels are faster on a longer row that is no multiple of this
 
 
 def settings_for(sizes: caches.Caches) -> dict[str, int]:

@@ -14,7 +14,6 @@ from jaxgather import _compat
 from jaxgather._backends import machine
 from jaxgather._compat import ClosedJaxpr
 from jaxgather._compiler.chunks import budget
-from jaxgather._compiler.devices.branches import nested_eqns
 from jaxgather._compiler.devices.plans import Plans
 from jaxgather._compiler.flow import Boundary, Source
 from jaxgather._compiler.planner import Planner
@@ -23,6 +22,7 @@ from jaxgather._core.notes import STORED, UNSEEN, Reader
 from jaxgather._dispatch.choice import AS_PLAIN_JAX
 from jaxgather._tracing import flax_nnx
 from jaxgather._tracing.calls import TracedCall
+from jaxgather._tracing.constructs import nested_eqns
 from jaxgather._tracing.leaves import Leaves
 
 P = ParamSpec("P")

@@ -5,15 +5,15 @@ lowered, and only then gives way to the very function that JAX would trace.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._compiler.graph import is_plain_array, traced_at
 from jaxgather._compiler.loops.lookups import FEWEST_ELEMENTS, any_site, is_large
 from jaxgather._tracing.binding import types_in
+from jaxgather._tracing.constructs import nested_eqns
 from jaxgather._tracing.memo import per_equation
 from jaxgather._tracing.sites import type_of
 
@@ -29,7 +29,7 @@ def hides_lookups(eqn: JaxprEqn, copies: int = 1) -> bool:
     body = body_of(eqn) if _compat.is_foreign(eqn.primitive) else None
     return body is not None and any(
         is_large(site, copies) if (site := any_site(x)) else hides_lookups(x, copies)
-        for x in _all_eqns(body)
+        for x in nested_eqns(body)
     )
 
 
@@ -55,10 +55,3 @@ def body_of(eqn: JaxprEqn) -> Jaxpr | None:
         return None
     made, promised = ([(x.shape, x.dtype) for x in map(type_of, y.outvars)] for y in (body, eqn))
     return body if made == promised and not body.effects else None
-
-
-def _all_eqns(program: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in program.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _all_eqns(inner)

@@ -28,6 +28,7 @@ from jaxgather._tracing.wording import counted
 MOST_IN_VERDICT = 4  # changes
 MOST_IN_FULL = {CALLS: 6, LOOPS: 4, CHUNKS: 2}  # the smaller ones are only listed
 MOST_REASONS, MOST_SOURCES = 5, 6  # in a list, and for each reason
+ERROR_WIDTH = 300
 LEAST_ROUNDS, TIMING_SECONDS = 5, 2
 
 
@@ -132,15 +133,20 @@ def explain(
     jaxpr = open_jaxpr(ours.traced.jaxpr)
     with log.recorded() as heard:
         lowered = ours.lowered(named)
-    after = _temporary_bytes(lowered) if platform == here else None
-    if after is not None:  # compiling has logged the final choices under Auto axes
-        heard = [x for x in heard if not (isinstance(x, Chosen) and x.choice.is_provisional)]
+    memory = f"It cannot be compiled here for {platform}, so any sizes below are estimates."
+    try:
+        if platform == here:
+            after = _temporary_memory(lowered)
+            # Compiling has logged the final choices under Auto axes.
+            heard = [x for x in heard if not (isinstance(x, Chosen) and x.choice.is_provisional)]
+            sizes = (
+                f"{_temporary_memory(plain.lowered(named))} in plain JAX, {after} with jaxgather"
+            )
+            memory = f"Temporary memory, as XLA compiled it: {sizes}."
+    except (RuntimeError, ValueError) as error:  # as for an abstract mesh, or symbolic shapes
+        memory += f" JAX says: {textwrap.shorten(str(error), ERROR_WIDTH)}"
     found = findings.Finder(jaxpr, heard, platform).all()
 
-    memory = f"It cannot be compiled here for {platform}, so any sizes below are estimates."
-    if after is not None and (before := _temporary_bytes(plain.lowered(named))) is not None:
-        sizes = f"{wording.size(before)} in plain JAX, {wording.size(after)} with jaxgather"
-        memory = f"Temporary memory, as XLA compiled it: {sizes}."
     lines = [*_changes(found, platform), memory]
     if (share := findings.share_of_products(jaxpr, platform)) > 1 / 2:
         lines.append(f"An estimated {share:.0%} of the work is products, which XLA runs as before.")
@@ -154,12 +160,9 @@ def explain(
     return Report("\n\n".join(["\n".join(lines), *_details(found, platform)]), plain, ours)
 
 
-def _temporary_bytes(lowered: jax.stages.Lowered) -> int | None:
-    try:
-        analysis = lowered.compile().memory_analysis()
-    except (RuntimeError, ValueError):  # for an abstract mesh, or symbolic shapes
-        return None
-    return None if analysis is None else analysis.temp_size_in_bytes
+def _temporary_memory(lowered: jax.stages.Lowered) -> str:
+    analysis = lowered.compile().memory_analysis()
+    return "unknown" if analysis is None else wording.size(analysis.temp_size_in_bytes)
 
 
 def _placed(finding: Finding) -> str:

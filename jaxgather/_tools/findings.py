@@ -14,7 +14,7 @@ from jaxgather._backends.plan import make_plan
 from jaxgather._compat import ops
 from jaxgather._compiler import cost, foreign, indices
 from jaxgather._compiler.chunks.chunking import Chunked
-from jaxgather._compiler.devices.branches import is_pair, nested_eqns
+from jaxgather._compiler.devices.branches import is_pair
 from jaxgather._compiler.graph import Graph, is_plain_array
 from jaxgather._compiler.loops.generate import Generated
 from jaxgather._compiler.loops.iterations import may_iterate
@@ -23,6 +23,7 @@ from jaxgather._compiler.loops.regions import why_no_steps
 from jaxgather._compiler.obstacles import obstacle
 from jaxgather._compiler.rewrite.hoisting.tables import ONCE_FOR_EACH_ROW
 from jaxgather._compiler.rewrite.rules.loops import STEPS
+from jaxgather._compiler.rewrite.rules.padding import PADDING
 from jaxgather._core.access import Access
 from jaxgather._core.reducers import SUM
 from jaxgather._dispatch.choice import BY_ESTIMATE
@@ -31,7 +32,7 @@ from jaxgather._sparse.verdicts import verdict_of
 from jaxgather._tools import report
 from jaxgather._tracing import inlining, wording
 from jaxgather._tracing.binding import types_in
-from jaxgather._tracing.constructs import open_jaxpr
+from jaxgather._tracing.constructs import nested_eqns, open_jaxpr
 from jaxgather._tracing.sites import (
     described_as_site,
     is_jax_indexing,
@@ -187,7 +188,6 @@ class Finder:
         in_chunks = {
             wording.source(x.source_info) for eqns in chunks for x in eqns if _access_of(x)
         }
-
         changed = {(x.name, x.source, x.size.elements) for x in found if x.change}
 
         def with_remedy(each: Finding) -> Finding:
@@ -209,8 +209,9 @@ class Finder:
                 text, change = report.describe_generated(entry), "runs in generated loops"
                 yield self._about(LOOPS, lookups, "generated loops", change=change, details=text)
             case Generated(lookups):
-                is_guess = "should" in entry.why_none or entry.why_none.startswith(BY_ESTIMATE)
-                remedy = _MOVE if entry.obstacles else _TUNE * is_guess
+                remedy = (
+                    _MOVE if entry.obstacles else _TUNE * entry.why_none.startswith(BY_ESTIMATE)
+                )
                 lines = collections.defaultdict[str, list[JaxprEqn]](list)
                 for eqn in lookups:
                     lines[wording.source(eqn.source_info)].append(eqn)
@@ -245,11 +246,9 @@ class Finder:
             lines.append(f"bytes:  at most {read} read, {written} written{scratch}")
         changes = [f'runs on the kernel "{kernel}"'] * (not why)
         changes += [f"comes after {x}" for x in job.notes.fused if x.endswith(ONCE_FOR_EACH_ROW)]
-        changes += (
-            [f"is fused with {job.notes.fused[-1]}"]
-            if job.notes.is_fused and access.summed and fused
-            else []
-        )
+        if job.notes.is_fused and access.summed and fused:
+            changes.append(f"is fused with {job.notes.fused[-1]}")
+        changes += ["reads its table with no padded copy"] * (PADDING in job.notes.fused)
         changes += ["adds up the steps of a scan, and rounds once"] * (STEPS in job.notes.fused)
         change = ", and ".join(changes)
         remedy = "" if change else _TUNE if why.startswith(BY_ESTIMATE) else _AVOID

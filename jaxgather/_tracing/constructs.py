@@ -5,11 +5,11 @@ which our primitives cannot run.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxgather import _compat
 from jaxgather._compat import ClosedJaxpr, Holder, Params, Wrapped, ops
@@ -26,6 +26,17 @@ class Rewrite(Protocol):
 Rule = Callable[..., object]
 # Takes the value of a parameter, and returns it with its programs rewritten.
 Enter = Callable[[Any, Rewrite], object]
+
+
+def nested_eqns(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> Iterator[JaxprEqn]:
+    """The equations of `jaxpr` and of every program in it, each program once."""
+    seen = set() if seen is None else seen
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            if inner not in seen:
+                seen.add(inner)
+                yield from nested_eqns(inner, seen)
 
 
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:

@@ -34,7 +34,10 @@ def deferred(
     Returns `eqns` itself if everything is small. `copies` is the batch size of any `vmap` around
     the program, which multiplies every size. Only a plan `for_cpu` gets more than chunks.
     """
-    least, nested = budget.least_bytes_on_any_platform(options) / copies, list(_nested_eqns(eqns))
+    least, nested = (
+        budget.least_bytes_on_any_platform(options) / copies,
+        list(_with_calls_opened(eqns)),
+    )
     is_heavy = sum(bytes_of(var) for eqn in nested for var in eqn.outvars) > least
     finders: list[Callable[[Graph], set[Var]]] = []
     if is_heavy and any(can_be_site(eqn) or body_of(eqn) for eqn in nested):
@@ -81,7 +84,7 @@ def _becomes_lookup(eqn: JaxprEqn) -> bool:
 
 def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
     """`options` with the least `chunk_bytes` given to it or to any `accelerate` inside `eqns`."""
-    held = (x.params["options"] for x in _nested_eqns(eqns) if x.primitive is CHUNKABLE)
+    held = (x.params["options"] for x in _with_calls_opened(eqns) if x.primitive is CHUNKABLE)
     every = [options, *held]
     return options._replace(
         chunk_bytes=min(filter(None, (x.chunk_bytes for x in every)), default=None),
@@ -89,11 +92,11 @@ def with_least_chunks(options: Options, eqns: Sequence[JaxprEqn]) -> Options:
     )
 
 
-def _nested_eqns(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+def _with_calls_opened(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     for eqn in eqns:
         yield eqn
         if (body := opened_body(eqn)) is not None:
-            yield from _nested_eqns(body.eqns)
+            yield from _with_calls_opened(body.eqns)
 
 
 def _variables(atoms: Iterable[Atom]) -> set[Var]:

@@ -76,7 +76,6 @@ def run_loop(
         base = base_of(eqn)
         owners[var] = owners.get(base, var) if isinstance(base, Var) else var
     numbers = {var: n for n, var in enumerate(loop.results)}
-    made_here = {var for eqn in loop.eqns for var in eqn.outvars}
     linked = (pair for eqn in loop.eqns for pair in linked_axes(eqn, region.link(eqn)))
     largest = max(type_of(var).shape[axis] for var, axis in linked)
     counter = np.dtype(np.int32 if largest + length < 2**31 else np.int64)
@@ -97,12 +96,6 @@ def run_loop(
             return parts[atom]
 
         for eqn, link in zip(body, map(region.link, loop.eqns), strict=True):
-            if _is_plain_slice(eqn) and eqn.invars[0] not in made_here:
-                array = value_of(whole, eqn.invars[0])
-                with in_context_of(eqn):
-                    cut = _sliced_parts(chunk, eqn, link, array)
-                parts.update(zip(eqn.outvars, cut, strict=True))
-                continue
             operands = list(map(operand, eqn.invars, link.operands))
             if link.reducer is None:
                 made = _bind_on_chunk(chunk, eqn, link, operands)
@@ -181,39 +174,9 @@ def _from_bits(array: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _slice(chunk: Chunk, array: jax.Array, axis: int) -> jax.Array:
-    return _block(chunk, array, axis, [0] * array.ndim, array.shape)
-
-
-def _is_plain_slice(eqn: JaxprEqn) -> bool:
-    is_slice = eqn.primitive in (ops.slice, ops.unstack) and isinstance(eqn.invars[0], Var)
-    return is_slice and set(eqn.params.get("strides") or ()) <= {1}
-
-
-def _sliced_parts(chunk: Chunk, eqn: JaxprEqn, link: Link, array: jax.Array) -> list[jax.Array]:
-    """The chunk's part of each result of a `slice` or an `unstack`, cut from the whole `array`.
-
-    XLA:CPU does not vectorise work on several slices of one chunk.
-    """
-    (axis,), shape = link.operands, type_of(eqn.outvars[0]).shape
-    assert axis is not None
-    if eqn.primitive is ops.slice:
-        return [_block(chunk, array, axis, eqn.params["start_indices"], shape)]
-    along = eqn.params["axis"]
-    layer = (*shape[:along], 1, *shape[along:])
-    corners = ([n * (d == along) for d in range(len(layer))] for n in range(len(eqn.outvars)))
-    return [lax.squeeze(_block(chunk, array, axis, corner, layer), [along]) for corner in corners]
-
-
-def _block(
-    chunk: Chunk, array: jax.Array, axis: int, corner: Sequence[int], shape: Shape
-) -> jax.Array:
-    """The chunk's part of the block of `array` that starts at `corner` and has `shape`."""
-    size, counter = shape[axis], chunk.start.dtype.type
-    part = lax.dynamic_slice(
-        _as_bits(jnp.asarray(array)),
-        [chunk.offset(size) if d == axis else counter(n) for d, n in enumerate(corner)],
-        [chunk.resized(size) if d == axis else n for d, n in enumerate(shape)],
-        allow_negative_indices=False,
+    size, bits = array.shape[axis], _as_bits(jnp.asarray(array))
+    part = lax.dynamic_slice_in_dim(
+        bits, chunk.offset(size), chunk.resized(size), axis, allow_negative_indices=False
     )
     return _from_bits(part, array.dtype)
 

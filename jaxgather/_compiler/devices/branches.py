@@ -1,7 +1,5 @@
 """Joins a plan for the CPU and one for devices in one program. Lowering keeps just one of them."""
 
-from collections.abc import Iterator
-
 import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
@@ -12,22 +10,11 @@ from jaxgather._compiler.chunks.budget import Options
 from jaxgather._compiler.chunks.primitive import chosen
 from jaxgather._core.dtypes import needs_x64
 from jaxgather._tracing.binding import types_in
-from jaxgather._tracing.constructs import AnyJaxpr, open_jaxpr, with_inner_rewritten
+from jaxgather._tracing.constructs import AnyJaxpr, nested_eqns, open_jaxpr, with_inner_rewritten
 from jaxgather._tracing.inlining import CHUNKABLE
 
 # The made-up platform tells our branches, which compute the same, from a user's, which may not.
 _CPU = "cpu", "jaxgather"
-
-
-def nested_eqns(jaxpr: Jaxpr, seen: set[Jaxpr] | None = None) -> Iterator[JaxprEqn]:
-    """The equations of `jaxpr` and of every program in it, each program once."""
-    seen = set() if seen is None else seen
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            if inner not in seen:
-                seen.add(inner)
-                yield from nested_eqns(inner, seen)
 
 
 def can_join(jaxpr: Jaxpr) -> bool:

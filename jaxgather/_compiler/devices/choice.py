@@ -15,13 +15,14 @@ from jaxgather import _compat
 from jaxgather._backends import determinism
 from jaxgather._backends.cuda_costs import CROWDED
 from jaxgather._compiler.chunks.primitive import chosen, merged
-from jaxgather._compiler.devices.branches import as_function, nested_eqns, with_branches_taken
+from jaxgather._compiler.devices.branches import as_function, with_branches_taken
 from jaxgather._compiler.devices.load import Load, load_of
 from jaxgather._compiler.graph import on_arguments, traced_at
 from jaxgather._compiler.planner import Caution, suits_devices
 from jaxgather._compiler.rewrite.hoisting.distinct import slots_per_row
 from jaxgather._compiler.rewrite.rules import libraries
 from jaxgather._tracing.binding import run_program
+from jaxgather._tracing.constructs import nested_eqns
 from jaxgather._tracing.sites import site_of
 
 

@@ -10,7 +10,7 @@ from jaxgather._compiler.devices import branches
 from jaxgather._compiler.devices.choice import DeviceChoice
 from jaxgather._compiler.flow import Boundary
 from jaxgather._compiler.planner import Caution, PlanCache, Planner
-from jaxgather._tracing.constructs import AnyJaxpr
+from jaxgather._tracing.constructs import AnyJaxpr, nested_eqns
 from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.memo import planning
 
@@ -55,7 +55,7 @@ class Plans:
         if on_cpu:
             return cpu_plan
         # XLA cannot always merge what a gradient repeats for chunks; see `chunks/derivatives.py`.
-        used = {eqn.primitive for eqn in branches.nested_eqns(cpu_plan)}
+        used = {eqn.primitive for eqn in nested_eqns(cpu_plan)}
         cannot_merge = is_repeated or ops.scan in used
         repeats = cannot_merge and CHUNKABLE in used and not self.settings.options.bounds_memory
         is_timed_on_device = self.settings.judge and self.settings.judge.platform != "cpu"

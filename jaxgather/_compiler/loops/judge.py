@@ -17,6 +17,7 @@ from jaxgather._compiler.loops.expressions import UnsupportedError
 from jaxgather._compiler.loops.lookups import any_site, gather_of, has_short_rows, scatter_of
 from jaxgather._compiler.loops.regions import Region, accumulates, variables
 from jaxgather._compiler.primitives import Trait, has
+from jaxgather._dispatch.choice import BY_ESTIMATE
 from jaxgather._tracing.sites import Atom, type_of
 
 
@@ -47,11 +48,11 @@ class Judge:
         if sizes and any(2 * type_of(var).size > max(sizes) for var in rows):
             raise UnsupportedError("it would store a long row for each slot")
         if sizes and all(self._only_streams(eqn, region) for eqn in eqns if any_site(eqn)):
-            raise UnsupportedError("its long rows are stored already, and XLA should be as fast")
+            raise UnsupportedError(BY_ESTIMATE + "XLA is as fast on long rows that are stored")
         least = sum(map(cost.least_time_of, eqns))
         least += STORING_TIME * sum(map(bytes_of, {*region.outputs} - self._in_place(eqns)))
         if cost.LEAST_GAIN * least > self._time_without(eqns):
-            raise UnsupportedError("by estimate, a loop would avoid too little work")
+            raise UnsupportedError(BY_ESTIMATE + "a loop would avoid too little work")
 
     def check_calls(self, eqns: Sequence[JaxprEqn], region: Region, calls: Sequence[Call]) -> None:
         made = {var for call in calls for var in call.results}
@@ -73,7 +74,7 @@ class Judge:
         time = sum(call.compiled.time for call in calls) + cost.CALL_TIME * (len(calls) + 1)
         time += STORING_TIME * sum(map(bytes_of, (forced | made) - self._in_place(eqns)))
         if self._limits.must_gain and cost.LEAST_GAIN * time > self._time_without(eqns):
-            raise UnsupportedError("XLA and the kernels should be about as fast")
+            raise UnsupportedError(BY_ESTIMATE + "XLA and the kernels are about as fast")
 
     def _only_streams(self, eqn: JaxprEqn, region: Region) -> bool:
         """Whether it is a scatter of stored updates, whose speed is that of the memory."""

@@ -56,7 +56,7 @@ def _indexed_sizes(body: Jaxpr) -> set[int]:
     for eqn in body.eqns:
         if site := site_of(eqn):
             sizes.add(math.prod(site.job.access.table_shape))
-        elif eqn.primitive in _INDEXING:
+        elif eqn.primitive in _INDEXING and _is_static(eqn.invars[0]):
             sizes.add(type_of(eqn.invars[0]).size)
         sizes.update(*map(_indexed_sizes, jaxprs_in_params(eqn.params)))
     for eqn in body.eqns:

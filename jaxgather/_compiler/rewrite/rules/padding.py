@@ -15,6 +15,7 @@ from jaxgather._core.inputs import Inputs
 from jaxgather._tracing.sites import site_of, type_of
 
 LARGEST_DENSITY = 1 / 8  # with more, the copy costs less than testing each element's place
+PADDING = "the padding of its table"
 
 
 def gather_before_pad(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
@@ -38,7 +39,7 @@ def gather_before_pad(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     shape = type_of(pad.invars[0]).shape
     inside = access.with_axes(access.axes, moving, shape).without_hints()
     inside = dataclasses.replace(inside, mode="pad", fill=Fill(outside=fill.tobytes()))
-    job = site.job.with_access(inside).with_fused("the padding of its table")
+    job = site.job.with_access(inside).with_fused(PADDING)
 
     def gathered(table: jax.Array, indices: jax.Array) -> jax.Array:
         starts = []

@@ -233,6 +233,22 @@ def test_a_result_that_is_not_perturbed_keeps_its_zero_tangent():
     np.testing.assert_array_equal(root(jg.accelerate), root(unchanged))
 
 
+@pytest.mark.parametrize("where", ["around", "rule", "jitted rule"])
+def test_a_gradient_passes_through_a_rule_that_gives_values_and_tangents(where):
+    w, *others = arrays(8, 2**16)
+
+    def fn(w):
+        return layer(w, *map(jnp.asarray, others))
+
+    def rule(primals, tangents):
+        return jax.jvp(fn, primals, tangents)
+
+    custom, fast = jax.custom_jvp(fn), jg.accelerate(rule)
+    custom.defjvp({"around": rule, "rule": fast, "jitted rule": jax.jit(fast)}[where])
+    ours = jg.accelerate(custom) if where == "around" else custom
+    assert_close(*(jax.jit(gradient(each, 0))(w) for each in (ours, fn)))
+
+
 @pytest.mark.parametrize("use", USES)
 def test_a_cpu_pays_nothing_for_the_other_plan(cpu, use):
     def memory():

@@ -66,7 +66,8 @@ class DeviceChoice:
         # Hoisting cannot make a gradient unrepeatable that is so already.
         if plan is self._cpu_plan and (not self._hoists or plain.is_any_gradient_unordered):
             return None
-        return self._choosing_again(plan) if self._hoists else plan
+        # JAX must separate a rule's values from its tangents, and cannot inside a `custom_jvp`.
+        return self._choosing_again(plan) if self._hoists and not self._may_be_transposed else plan
 
     def _plain_load(self, are_perturbed: Sequence[bool]) -> Load:
         """What to beat. A product that is opened to keep a promise counts as it will then run."""

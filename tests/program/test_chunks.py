@@ -51,6 +51,18 @@ def test_random_programs_with_barriers(first):
     assert any(len(loops(fn, *args)) > 1 for fn, args in checked)
 
 
+def test_a_dropped_nan_stays_out_of_the_second_derivative_of_a_minimum(at_any_cost):
+    def fn(floats, indices):
+        (table, weights), (senders, receivers) = floats, indices
+        return [jax.ops.segment_min(table[senders] * weights, receivers, 6)]
+
+    weights = jnp.arange(9.0).at[8].set(jnp.nan)[:, None]
+    args = (jnp.arange(24.0).reshape(6, 4), weights), (jnp.arange(9) % 6, jnp.arange(9))
+    ours = jg.accelerate(fn, chunk_bytes=programs.TINY_CHUNKS)
+    got, expected = (jax.jit(programs.second_derivative(each))(*args) for each in (ours, fn))
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
+
+
 @pytest.mark.parametrize("use", programs.USES)
 def test_the_planners_random_programs(at_any_cost, use):
     first, tiny = 300 + 8 * list(programs.USES).index(use), programs.TINY_CHUNKS

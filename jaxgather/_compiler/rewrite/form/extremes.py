@@ -147,6 +147,8 @@ class _Extremum(NamedTuple):
     def _derivative(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         """JAX's derivative, in plain operations. Planning it later turns its sums into matches."""
         result, (form, layout, _, atoms) = self._with_derivative(*primals), self
+        # This copy has no derivative, which a second one would multiply by zero and turn into NaN.
+        best = primals[0]
         moved = {n: x for n, x in enumerate(tangents[1:]) if type(x) is not SymbolicZero}
 
         def stored(changed: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array | None]:
@@ -158,7 +160,7 @@ class _Extremum(NamedTuple):
         if form.scatter is None:
             axes = form.eqn.params["axes"]
             maps = (lambda x: x.sum(axes), lambda x: lax.expand_dims(x, axes))
-            return result, self.reducer.tangent(terms, None, result, *maps)
+            return result, self.reducer.tangent(terms, None, best, *maps)
         values = Values(atoms, primals[1:])
         at = Inputs(indices=values.inputs(form.scatter).indices)
         access = dataclasses.replace(form.scatter.job.access, reducer=SUM, fill=Fill())
@@ -167,7 +169,7 @@ class _Extremum(NamedTuple):
             lambda x: primitives.bind(Job("table", x.dtype, access), at.replace(dense=x)),
             lambda x: primitives.bind(Job("dense", x.dtype, access), at.replace(table=x)),
         )
-        return result, self.reducer.tangent(terms, (base[0], base[1], counts > 0), result, *maps)
+        return result, self.reducer.tangent(terms, (base[0], base[1], counts > 0), best, *maps)
 
     def _terms(self, values: Values) -> jax.Array:
         source, order = self.layout.table, self.form.terms[0].labels

@@ -78,4 +78,4 @@ def test_nothing_asks_for_the_default_backend(cpu):
         gradient = jg.accelerate(programs.gradient(program))
         report = jg.explain(gradient, program.floats, program.indices)
         jg.autotune(lambda t, i: t[i], np.ones((9, 2)), np.arange(4), seconds=1e-3)
-    assert report.splitlines()[0].endswith("on cpu")
+    assert "on cpu" in report.splitlines()[0]

@@ -2,10 +2,12 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 
 import jaxgather as jg
+from jaxgather._tools import explain, findings
 from tests import edge_work
 from tests.edge_work import ALL
 from tests.spellings import USES
@@ -30,7 +32,8 @@ def scratch(program):
 
 def loops(fn, *args, **options):
     """The number of chunks in each loop, by `explain`."""
-    report = jg.explain(fn, *(args or ARGS), **options)
+    with mock.patch.dict(explain.MOST_IN_FULL, {findings.CHUNKS: None}):
+        report = jg.explain(fn, *(args or ARGS), **options)
     return [int(n) for n in re.findall(r"^   \d+\. (\d+) chunks of", report, re.MULTILINE)]
 
 

@@ -189,12 +189,12 @@ def test_explain_shows_each_loop():
     report = jg.explain(chunked(jax.grad(lambda *x: (ALL["mlp"](*x) ** 2).sum())), *ARGS)
     shown = report[report.index("2 loops over chunks") :].split("\n\n")[0]
     assert re.match(
-        rf".* axis of {EDGES}: about [\d.]+ KiB of values in place of [\d.]+ MiB", shown
+        rf".* axis of {EDGES}: an estimated [\d.]+ KiB of values in place of [\d.]+ MiB", shown
     )
     first, second = re.split(r"\n   \d\. \d+ chunks of \d+, with [\d.]+ KiB each", shown)[1:]
-    assert "sums:   scatter_add at spellings.py" in first
+    assert "sums:   scatter_add at tests/spellings.py" in first
     assert "again" not in first
-    assert re.search(r"again: .*dot_general at edge_work.py", second, re.DOTALL)
+    assert re.search(r"again: .*dot_general at tests/edge_work.py", second, re.DOTALL)
 
 
 @pytest.mark.parametrize(

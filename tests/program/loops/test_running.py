@@ -102,7 +102,7 @@ def test_a_table_passes_from_one_region_to_the_next():
         return read(p | {"x": other, "mesh": deposit(p, None)}, None)
 
     args = ARGS[0], ARGS[0]["x"][::-1]
-    assert jg.explain(jg.accelerate(fn), *args).count("generated loops") == 2
+    assert jg.explain(jg.accelerate(fn), *args).count("runs in generated loops") == 2
     assert "scatter" not in jax.jit(jg.accelerate(fn)).lower(*args).as_text()
     assert_close(*both(fn, *args))
 
@@ -343,7 +343,7 @@ def test_a_function_that_the_c_library_lacks_ends_the_region():
     with mock.patch.object(llvm, "_functions", return_value={}):
         report = jg.explain(jg.accelerate(fn), *ARGS)
         assert_close(*both(fn, *ARGS))
-    assert re.search("ends: +at sin, test_running.py:.*no vector form of sinf", report)
+    assert re.search("ends: +at sin, \\S*test_running.py:.*no vector form of sinf", report)
 
 
 def test_a_call_with_the_wrong_buffers_is_refused():

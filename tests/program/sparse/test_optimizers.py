@@ -231,7 +231,7 @@ def test_these_are_lazy(optimizer):
         (optax.chain(optax.apply_every(2), optax.sgd(0.1)), "saves gradients up"),
         (
             scaled_by(lambda g: jnp.cumsum(g, 0)),
-            r"cumsum may mix the rows \(test_optimizers.py:\d+",
+            r"cumsum may mix the rows \(.*test_optimizers.py:\d+",
         ),
         (optax.MultiSteps(optax.sgd(0.1), 2, should_skip_update_fn=optax.skip_not_finite), "saves"),
         (optax.apply_if_finite(optax.apply_every(2), 2), "saves gradients up"),

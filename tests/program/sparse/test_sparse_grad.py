@@ -141,7 +141,8 @@ def test_any_other_leaf_is_dense_and_explain_says_why(name):
     ours, plain = both_gradients(lookup, TABLE, PICKS)
     assert_allclose(ours[1], plain[1], rtol=1e-6)
     gradient = jg.value_and_sparse_grad(lambda p, i: squares(lookup(p["w"], i)))
-    verdict, leaf = jg.explain(gradient, {"w": TABLE}, PICKS).splitlines()[-2:]
+    listed = jg.explain(gradient, {"w": TABLE}, PICKS).split("of value_and_sparse_grad\n")[1]
+    verdict, leaf = listed.splitlines()[:2]
     assert re.search(f"dense: .*({reason})", verdict)
     assert "['w']" in leaf
 
@@ -169,7 +170,7 @@ def reductions():
             )
 
 
-REDUCTIONS = ["sum", "mean", "max", "min"]
+REDUCTIONS = ["sum", "mean", "max", "min", "prod", "logsumexp"]
 # Each function with all its float arguments. Some tables have as many rows as there are slots.
 EVERY_FUNCTION = {
     "gather": (lambda t: jg.gather(t, FLAT[:, None], ROW_NUMBERS, (1, 6)), TABLE),
@@ -184,6 +185,8 @@ EVERY_FUNCTION = {
         floats(20, 6),
     ),
     "segment_sum": (lambda x: jg.segment_sum(x, IDS, 3), floats(20, 6)),
+    "segment_reduce": (lambda x: jg.segment_reduce(x, IDS, 3, reduce="mean"), floats(20, 6)),
+    "segment_softmax": (lambda x: jg.segment_softmax(x, IDS, 3), floats(20, 6)),
     "gather_sum": (lambda t, w: jg.gather_sum(t, PICKS, w), TABLE, WEIGHTS),
     "gather_sum of one bag": (lambda t, w: jg.gather_sum(t, FLAT % 20, w), TABLE[:20], floats(20)),
     "gather_sum, shared weights": (lambda t, w: jg.gather_sum(t, PICKS, w), TABLE, floats(5, 1)),
@@ -251,7 +254,7 @@ def test_explain_sees_into_a_step_that_was_compiled_before():
     report = jg.explain(lambda p: step(p), params)
     assert "sum_distinct_rows" in report
     assert "sparse\n      ['table']:float32[97,6](up to 20 rows)" in report
-    assert re.search(r"dense: .*\n +\['w'\]:float32\[6,6\]\(test_sparse_grad.py:\d+\)", report)
+    assert re.search(r"dense: .*\n +\['w'\]:float32\[6,6\]\(\S*test_sparse_grad.py:\d+\)", report)
 
 
 @pytest.mark.parametrize("reduce", ["max", "min"])

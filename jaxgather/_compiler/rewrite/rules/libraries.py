@@ -1,12 +1,15 @@
 """Opens the primitives of JAX's own libraries that hide gathers and scatters."""
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgather import _compat
 from jaxgather._api.reduce import gather_reduce
 from jaxgather._backends import determinism
-from jaxgather._compiler.graph import Graph, Rewrite, is_plain_array
+from jaxgather._compat import ops
+from jaxgather._compiler.graph import Graph, Rewrite, applied, is_plain_array, live, program_of
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.notes import Checked
 from jaxgather._tracing.binding import types_in
@@ -40,7 +43,7 @@ def expand(is_for_devices: bool, graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     if (rewrite := graph.rewrite(eqn, expanded, eqn.invars)) is None:
         return None
     eqns, rows, dtype = [], [], type_of(eqn.outvars[0]).dtype
-    for new in map(as_site, rewrite.eqns):
+    for new in map(as_site, applied([_columns_as_slices], rewrite.eqns, eqn.outvars)):
         if site := site_of(new):
             # These matrices are padded with indices out of range, which JAX does not report.
             new = site._replace(job=site.job.with_notes(checked=Checked(0))).in_place_of(new)
@@ -70,3 +73,23 @@ def _is_plain_csr_product(eqn: JaxprEqn) -> bool:
     contracted, batch = (tuple(map(tuple, x)) for x in eqn.params["dimension_numbers"])
     is_alike = data.dtype == table.dtype == type_of(eqn.outvars[0]).dtype != bool
     return is_alike and data.ndim == 1 and (contracted, batch) == (((1,), (0,)), ((), ()))
+
+
+def _columns_as_slices(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """Turns BCOO's gather of its index columns into slices, since XLA would store the gather."""
+    if eqn.primitive is not ops.gather:
+        return None
+    (table, indices), (result,) = map(type_of, eqn.invars), map(type_of, eqn.outvars)
+    last, numbers = table.ndim - 1, eqn.params["dimension_numbers"]
+    if numbers != lax.GatherDimensionNumbers(tuple(range(last)), (last,), (last,)):
+        return None
+    is_constant = not program_of(live(graph.eqns, eqn.invars[1:]), eqn.invars[1:]).invars
+    if not is_constant or result.shape != table.shape or indices.ndim != 2:
+        return None
+
+    def reordered(array: jax.Array, order: jax.Array) -> jax.Array:
+        starts = jnp.unstack(jnp.ravel(order))  # XLA folds them, and then the slices are static
+        columns = [lax.dynamic_index_in_dim(array, start, last) for start in starts]
+        return lax.concatenate(columns, last)
+
+    return graph.rewrite(eqn, reordered, eqn.invars)

@@ -26,7 +26,7 @@ from jaxgather._compiler.obstacles import with_refusals
 from jaxgather._compiler.rewrite.draft import Draft, Rule
 from jaxgather._compiler.rewrite.form import indices, matches, select, simplify
 from jaxgather._compiler.rewrite.hoisting import distinct, moves, tables
-from jaxgather._compiler.rewrite.rules import casts, gradients, libraries, loops, padding
+from jaxgather._compiler.rewrite.rules import casts, gradients, libraries, loops, masks, padding
 from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.job import Job
 from jaxgather._core.notes import STORED, UNSEEN, Reader
@@ -50,6 +50,7 @@ from jaxgather._tracing.sites import (
 _BEFORE = (
     libraries.open_indices,
     loops.round_after_scan,
+    masks.product_as_selection,
     gradients.drop_zeros,
     padding.gather_before_pad,
     casts.gather_before_cast,

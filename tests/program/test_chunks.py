@@ -203,6 +203,19 @@ def test_no_term_exceeds_its_maximum(use):
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("use", ["grad inside", "grad outside"])
+def test_a_term_is_stored_with_the_bits_that_went_into_its_maximum(use):
+    """XLA may contract either product with the sum."""
+
+    def fn(p, s, r):
+        x = p["h"][s] @ p["w"]
+        largest = jnp.asarray(p["h"]).at[r].max(x * jnp.tanh(x) + p["g"][r] * p["b"])
+        return largest + summed(p, x * jnp.tanh(x), s)
+
+    args, tiny = edge_work.arguments(12, 1001, 16), functools.partial(jg.accelerate, chunk_bytes=300)
+    assert_close(*(jax.jit(USES[use](x, fn))(*args) for x in (tiny, unchanged)))
+
+
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.complex64, np.int8, np.bool_])
 def test_extremes_of_other_types(dtype):
     def fn(p, s, r):

@@ -167,6 +167,30 @@ def test_zero_times_infinity_is_nan_at_every_size(cpu, name, edges):
             jax.tree.map(assert_array_equal, compiled(*args), plain(*args))
 
 
+# Each looks up NaN where `i` is out of range.
+PRODUCTS_WITH_BOOLEANS = {
+    "bags": lambda t, i: (jnp.take(t[:, 0], i) * (i < NODES)).sum(1),
+    "segments": lambda t, i: segment_sum((i < NODES) * jnp.take(t[:, 0], i), i[:, 0] % 9, 9),
+    "reshaped": lambda t, i: (
+        jnp.take(t[:, 0], i) * (i.ravel() < NODES).astype(t.dtype).reshape(i.shape)
+    ).sum(1),
+    "rows": lambda t, i: (jnp.take(t, i, 0) * (i[..., None] + jnp.arange(WIDTH) < NODES)).sum(1),
+    "poles": lambda t, i: (1 / (x := t[i % NODES, 0]) * (x != 0)).sum(1),
+}
+
+
+@SIZES
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", PRODUCTS_WITH_BOOLEANS)
+def test_a_product_with_booleans_of_its_own_shape_selects(cpu, name, dtype, edges):
+    fn, picks = PRODUCTS_WITH_BOOLEANS[name], np.random.default_rng(0).integers(0, 600, (edges, 8))
+    args = graph(edges)[0].astype(dtype), np.int32(picks)
+    compiled = jax.jit(jg.accelerate(fn)).lower(*args).compile()
+    assert engines.has_own_code(compiled.as_text()) or edges == 5
+    assert np.isfinite(expected := jax.jit(fn)(*args)).all()
+    assert_array_equal(compiled(*args), expected)
+
+
 @pytest.mark.parametrize("name", ["masked rows", "heads", "masked products in bags", "scores"])
 def test_on_each_back_end_too(engine, at_any_cost, name):
     fn = ZERO_PRODUCTS[name]

@@ -76,6 +76,8 @@ def run_loop(
         base = base_of(eqn)
         owners[var] = owners.get(base, var) if isinstance(base, Var) else var
     numbers = {var: n for n, var in enumerate(loop.results)}
+    # XLA might compute such a value twice, and round the copies differently; see `ties.py`.
+    stored_and_read = {x for eqn in body for x in eqn.invars if isinstance(x, Var) and x in numbers}
     linked = (pair for eqn in loop.eqns for pair in linked_axes(eqn, region.link(eqn)))
     largest = max(type_of(var).shape[axis] for var, axis in linked)
     counter = np.dtype(np.int32 if largest + length < 2**31 else np.int64)
@@ -99,6 +101,8 @@ def run_loop(
             operands = list(map(operand, eqn.invars, link.operands))
             if link.reducer is None:
                 made = _bind_on_chunk(chunk, eqn, link, operands)
+                if not stored_and_read.isdisjoint(eqn.outvars):
+                    made = lax.optimization_barrier(made)
                 parts.update(zip(eqn.outvars, made, strict=True))
             else:
                 n = numbers[owners[eqn.outvars[0]]]

@@ -21,6 +21,7 @@ from jaxgather._compiler.loops import direct, generate
 from jaxgather._compiler.loops.judge import Limits
 from jaxgather._compiler.planner import Planner
 from jaxgather._compiler.regions.flatten import flattened
+from jaxgather._compiler.rewrite.rules.masks import product_as_selection
 from jaxgather._core.dtypes import x64_if_needed
 from jaxgather._core.notes import STORED, Reader
 from jaxgather._dispatch import local, log, running
@@ -102,7 +103,7 @@ def _in_loops_or_chunks(
     eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget, constants: dict[Var, np.ndarray]
 ) -> list[JaxprEqn]:
     """Returns `eqns` itself if neither gains."""
-    changed = needed = live(eqns, results)
+    changed = needed = applied([product_as_selection], eqns, results)  # derivatives add new ones
     limits = Limits(budget.most_bytes, may_add_memory=not budget.bounds_memory)
     reserved = chunking.beyond_loops(needed, results, budget)
     changed = generate.with_loops(changed, results, constants, reserved, limits)

@@ -152,8 +152,9 @@ def affine(
 ) -> Expr:
     """A sum of integers times constants, which must fit `dtype` or else int64."""
     terms: dict[Expr, int] = {}
-    for part, factor in parts:
-        inner, shift = terms_of(part)
+    offset = int(offset)  # JAX's parameters may be NumPy's integers, which could overflow
+    for part, given in parts:
+        (inner, shift), factor = terms_of(part), int(given)
         offset += factor * shift
         for term, own in inner.items():
             terms[term] = terms.get(term, 0) + factor * own

@@ -212,7 +212,10 @@ def test_a_term_is_stored_with_the_bits_that_went_into_its_maximum(use):
         largest = jnp.asarray(p["h"]).at[r].max(x * jnp.tanh(x) + p["g"][r] * p["b"])
         return largest + summed(p, x * jnp.tanh(x), s)
 
-    args, tiny = edge_work.arguments(12, 1001, 16), functools.partial(jg.accelerate, chunk_bytes=300)
+    args, tiny = (
+        edge_work.arguments(12, 1001, 16),
+        functools.partial(jg.accelerate, chunk_bytes=300),
+    )
     assert_close(*(jax.jit(USES[use](x, fn))(*args) for x in (tiny, unchanged)))
 
 

@@ -187,7 +187,8 @@ def test_a_product_with_booleans_of_its_own_shape_selects(cpu, name, dtype, edge
     args = graph(edges)[0].astype(dtype), np.int32(picks)
     compiled = jax.jit(jg.accelerate(fn)).lower(*args).compile()
     assert engines.has_own_code(compiled.as_text()) or edges == 5
-    assert np.isfinite(expected := jax.jit(fn)(*args)).all()
+    expected = jax.jit(fn)(*args)
+    assert np.isfinite(expected).all()
     assert_array_equal(compiled(*args), expected)
 
 

@@ -152,7 +152,7 @@ def affine(
 ) -> Expr:
     """A sum of integers times constants, which must fit `dtype` or else int64."""
     terms: dict[Expr, int] = {}
-    offset = int(offset)  # JAX's parameters may be NumPy's integers, which could overflow
+    offset = int(offset)  # JAX's parameters may be NumPy's integers
     for part, given in parts:
         (inner, shift), factor = terms_of(part), int(given)
         offset += factor * shift

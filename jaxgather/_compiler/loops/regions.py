@@ -102,9 +102,13 @@ def _why_unfit(eqn: JaxprEqn) -> str | None:
     if _compat.has_attributes(eqn.ctx):
         return "it carries XLA metadata or a placement"
     for dtype in (aval.dtype for aval in types):
-        if not isinstance(dtype, np.dtype) or bit_width(dtype) < 8:
+        if not (isinstance(dtype, np.dtype) and _can_hold(dtype)):
             return f"a loop cannot hold {dtype}"
     return None
+
+
+def _can_hold(dtype: np.dtype) -> bool:
+    return bit_width(dtype) >= (64 if jnp.issubdtype(dtype, jnp.complexfloating) else 8)
 
 
 @per_kind

@@ -121,6 +121,30 @@ def test_a_product_of_booleans():
     assert_array_equal(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS))
 
 
+@pytest.mark.skipif(not hasattr(jnp, "complex32"), reason="needs a newer JAX")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@engines.generating_at_any_cost()
+def test_complex_numbers_of_32_bits_end_the_region(dtype):
+    def fn(p, cells):
+        rows = p["table"][cells].astype(dtype)
+        return lax.complex(rows, -rows).imag.astype(np.float32).sum(1)
+
+    assert "a loop cannot hold" in jg.explain(jg.accelerate(fn), *ARGS)
+    assert_close(*(jax.jit(x(fn))(*ARGS) for x in (jg.accelerate, unchanged)))
+
+
+@engines.generating_at_any_cost()
+def test_a_slice_in_numpys_integers():
+    """As in the transpose of a padding."""
+
+    def fn(p, cells):
+        padded = lax.pad(p["table"][cells], 2.0, [(0, 0, 0), (0, 0, 0), (1, 1, 1)])
+        return lax.slice(padded, np.int64([0, 0, 0]), padded.shape, np.int64([1, 1, 3])).prod(1)
+
+    assert has_loops(jg.accelerate(fn))
+    assert_close(jax.jit(jg.accelerate(fn))(*ARGS), fn(*ARGS))
+
+
 def test_64_bits(x64):
     args = jax.tree.map(lambda x: x.astype(float if x.dtype.kind == "f" else int), ARGS)
     fn = with_gradients(read)

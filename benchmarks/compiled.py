@@ -28,6 +28,8 @@ class Excuse(NamedTuple):
 
 
 _MOVES, _SORTS = ("traffic",), ("a sort", "traffic", "memory")
+# From 0.12 on, XLA no longer writes a small kernel's result over its operand.
+_ONE_MORE_KERNEL = _MOVES + ("memory",) * (jax.__version_info__ >= (0, 12))
 _REPEATS = Excuse("the call promises the same bits on every run", _SORTS)
 _ROUNDS = Excuse("16-bit sums are rounded once", _SORTS)
 # By the group and the name, or by the group alone.
@@ -39,7 +41,7 @@ _EXCUSES = {
     ("model", "embedding step"): Excuse("a direct call cannot see its reader", _SORTS[1:]),
     ("direct", "int8 scatter_add"): Excuse("a card has timed this kernel", _SORTS),
     ("ragged", "max of bags"): Excuse("it gets offsets, and plain JAX gets ids", _SORTS[1:]),
-    ("ragged", "edge dot products"): Excuse("an index out of range gives zero", _MOVES),
+    ("ragged", "edge dot products"): Excuse("an index out of range gives zero", _ONE_MORE_KERNEL),
     ("traps", "slices in a loop"): Excuse("it avoids a fault of XLA before 0.12.1", _MOVES),
 }
 

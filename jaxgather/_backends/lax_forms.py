@@ -1,6 +1,6 @@
 """Reads and adds at the coordinates of an access, by an ordinary gather or scatter of `lax`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jaxgather._backends.places import Places, both, select, steps_along, throug
 from jaxgather._core.access import Access, Axis, geometry_of
 from jaxgather._core.dtypes import widened
 from jaxgather._core.inputs import Inputs
-from jaxgather._core.job import Job
+from jaxgather._core.job import LONG_SUM, Job
 
 Scatter = Callable[..., jax.Array]
 
@@ -164,9 +164,12 @@ def add(
     has_windows = not access.padded and any(access.slice_sizes[a] != 1 for a in coordinates)
     if keep is not None or has_windows:
         keep = both(keep, places.inside)
-    parts = [_Updates(access, coordinates, updates, keep)]
+    whole = _Updates(access, coordinates, updates, keep)
     total = None if base is None else widened(base, updates.dtype).reshape(access.table_shape)
-    for part in _in_blocks(parts[0]) if job.must_sum_in_blocks else parts:
+    if job.must_sum_in_blocks and _has_room_for_copies(access):
+        sums = _into_copies(whole).added_to(None, job.notes.device_count).sum(0)
+        return (sums if total is None else total + sums).reshape(shape)
+    for part in _in_blocks(whole) if job.must_sum_in_blocks else [whole]:
         total = part.added_to(total, job.notes.device_count)
     assert total is not None
     return total.reshape(shape)
@@ -197,6 +200,28 @@ class _Updates(NamedTuple):
         )
 
 
+def _longest_axis_of_slots(axes: Sequence[Axis]) -> int:
+    return max(range(len(axes)), key=lambda d: axes[d].extent if axes[d].table is None else 0)
+
+
+def _has_room_for_copies(access: Access) -> bool:
+    """Whether the table is tiny beside the updates, and int32 can count the slots."""
+    return access.density > LONG_SUM and max(access.batch_shape) < 2**31
+
+
+def _into_copies(updates: _Updates) -> _Updates:
+    """The same updates, with a copy of the table for each of up to `BLOCK` runs of slots."""
+    access, d = updates.access, _longest_axis_of_slots(updates.access.axes)
+    extent, dtype = access.axes[d].extent, next(iter(updates.coordinates.values())).dtype
+    run = -(-extent // BLOCK)
+    copy = lax.div(steps_along(dtype, access.axes, d), dtype.type(run))
+    axes, indexed, shape = access.with_table_axis(-(-extent // run), 0)
+    return updates._replace(
+        access=access.with_axes(axes, [0, *indexed], shape).without_hints(),
+        coordinates={0: copy} | {a + 1: x for a, x in updates.coordinates.items()},
+    )
+
+
 def _in_blocks(updates: _Updates) -> list[_Updates]:
     """The same sum as two scatters, since a scatter's error grows with the length of a segment.
 
@@ -204,7 +229,7 @@ def _in_blocks(updates: _Updates) -> list[_Updates]:
     those partial sums, and the first adds all the other slots.
     """
     access, axes, keep = updates.access, updates.access.axes, updates.keep
-    d = max(range(len(axes)), key=lambda d: axes[d].extent if axes[d].table is None else 0)
+    d = _longest_axis_of_slots(axes)
     extent, count = axes[d].extent, axes[d].extent // BLOCK
     if axes[d].table is not None or not count:
         return [updates]

@@ -14,6 +14,7 @@ import jaxgather as jg
 from benchmarks import compiled
 from benchmarks.h100 import work_of
 from jaxgather._backends import machine
+from jaxgather._backends.lax_forms import BLOCK
 from jaxgather._compiler.devices import choice
 from jaxgather._compiler.devices.load import Load
 from jaxgather._compiler.rewrite.hoisting import distinct
@@ -98,9 +99,9 @@ def test_an_h100_gets_nothing_worse_for_any_table(monkeypatch, fn, rows, use):
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("use", ["table inside", "table outside"])
-def test_an_h100_makes_a_very_long_sum_in_blocks_for_one_more_pass(use):
+def test_an_h100_makes_a_very_long_sum_in_blocks_at_no_cost(use):
     ours, plain = on_an_h100(USES[use], gate, *types(4, 2**21))
-    assert (ours.scatters, plain.scatters, compiled.added(ours, plain)) == (2, 1, ["traffic"])
+    assert compiled.added(ours, plain) == [] and ours.contention == plain.contention / BLOCK
 
 
 @pytest.mark.toolchain

@@ -259,6 +259,13 @@ def generating_at_any_cost():
 
 
 @contextlib.contextmanager
+def without_copies_of_tables():
+    """Whether a loop's tasks get copies, which take memory, depends on the processor's vectors."""
+    with mock.patch.object(schedule, "MOST_COPIES", 1), _fresh_caches():
+        yield
+
+
+@contextlib.contextmanager
 def without_generated_loops():
     """A CPU runs what an export or a machine with no llvmlite would."""
     with mock.patch.object(generate, "with_loops", lambda eqns, *_: eqns), _fresh_caches():

@@ -85,7 +85,8 @@ def test_the_rows_of_bags_are_never_stored(cpu, spelling, use):
         assert engines.generated_calls(ours, *args)
     else:
         assert set(engines.lowered_calls(ours, *args)) == expected
-    assert temporary_bytes(ours, *args) < ROWS_BYTES / 4
+    with engines.without_copies_of_tables():
+        assert temporary_bytes(ours, *args) < ROWS_BYTES / 4
 
 
 GRAPHS = {

@@ -134,7 +134,7 @@ def test_derivatives(is_outside):
             node, x = state
             return (links[node], jnp.tanh(x + table[node, 0])), None
 
-        return lax.scan(step, (starts, starts / SIZE), length=40)[0][1].sum()
+        return lax.scan(step, (starts, starts / SIZE), length=120)[0][1].sum()
 
     ours = jax.grad(jg.accelerate(loss)) if is_outside else jg.accelerate(jax.grad(loss))
     assert xla_loops(ours) == 1  # the backward pass, whose slots add into one table

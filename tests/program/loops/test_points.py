@@ -17,7 +17,7 @@ from tests import engines, point_work
 from tests.point_work import ALL, SIDE, deposit, read
 from tests.spellings import USES, assert_close, with_gradients
 
-ARGS = point_work.arguments(8209)
+ARGS = point_work.arguments(12_301)
 GENERATED = "generated loops"
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -157,7 +157,9 @@ def test_narrow_floats_are_rounded_once():
     p = p | {"x": jnp.full_like(p["x"], 0.5), "mass": jnp.full_like(p["mass"], 8)}
     fn = jg.accelerate(functools.partial(deposit, dtype=jnp.bfloat16))
     assert has_loops(fn)
-    assert_array_equal(jax.jit(fn)(p, cells)[:2, :2, :2], jnp.full((2, 2, 2), 8209, jnp.bfloat16))
+    assert_array_equal(
+        jax.jit(fn)(p, cells)[:2, :2, :2], jnp.full((2, 2, 2), len(p["x"]), jnp.bfloat16)
+    )
 
 
 def test_checkify_still_sees_the_indices():

@@ -101,6 +101,9 @@ class CpuBackend(NativeBackend):
             )
         is_cached = math.prod(access.table_shape) * job.dtype.itemsize <= LOOP_TABLE_BYTES
         row, repays_copies = access.row_length, job.output != "table" or access.density >= 1
+        is_awkward_copy = job.only_copies and 2 < row == math.prod(access.slice_sizes) < LOOP_LANES
+        if is_awkward_copy and not (self.extension and self.extension.level() == "avx512"):
+            return False  # with AVX2, a loop takes up to 1.6 times the kernels' time on such rows
         fits_vectors = row < LOOP_LANES or (row % LOOP_LANES == 0 and row <= LOOP_ROW)
         return (
             is_cached and fits_vectors and repays_copies and access.gathered_size >= LOOP_ELEMENTS

@@ -20,8 +20,9 @@ pytestmark = pytest.mark.usefixtures("cpu")
 
 CALLS = {
     **{
-        f"take, {mode}": lambda t, i, mode=mode, **k: jg.take(t[:, :3], i, 0, mode=mode, **k)
+        f"take {n}, {mode}": lambda t, i, n=n, m=mode, **k: jg.take(t[:, :n], i, 0, mode=m, **k)
         for mode in ("fill", "clip", "wrap")
+        for n in (2, 3)
     },
     **{
         f"windows, {mode}": lambda t, i, mode=mode, **k: jg.gather_windows(
@@ -57,6 +58,14 @@ def test_it_and_its_gradient_agree_with_the_kernels(name, dtype):
 def test_a_row_must_be_whole_vectors_or_part_of_one(width, has_loop):
     calls = engines.generated_calls(jg.gather_sum, TABLE[:, :width], IDS.reshape(-1, 20))
     assert bool(calls) == has_loop
+
+
+@pytest.mark.parametrize("width", [2, 3, 7, 8])
+@pytest.mark.parametrize("level", sorted({"avx2", "avx512"} & {*engines.CPU.levels()}))
+def test_copies_of_three_to_seven_numbers_need_avx512(level, width):
+    with engines.using(f"cpu/default/{level}"):
+        calls = engines.generated_calls(lambda t, i: jg.take(t, i, 0), TABLE[:, :width], IDS)
+    assert bool(calls) == (level == "avx512" or width in (2, 8))
 
 
 def test_a_hub_does_not_drift():

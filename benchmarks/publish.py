@@ -19,14 +19,10 @@ BLOCK = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 RUNS = {
     "applications": "Applications",
     "applications-warm": "Applications, warm",
-    "programs": "Whole programs",
-    "programs-warm": "Whole programs, warm",
-    "programs-newest": "Whole programs, newest JAX",
     "cpu": "CPU",
     "cpu-warm": "CPU, warm",
     "cpu-newest": "CPU, newest JAX",
     "cpu-sharded": "Four CPU devices",
-    "cpu-deep": "Tracing and lowering",
     "gpu": "GPU",
     "h100": "Compiled for an H100",
 }
@@ -76,14 +72,9 @@ def read() -> Published:
     return {name: runs.read(ROOT / "benchmarks/published" / f"{name}.json") for name in RUNS}
 
 
-def _groups(published: Published, run: str) -> dict[str, list[runs.Row]]:
-    """A CPU's groups of whole programs change most often, and so have runs of their own."""
-    return published[run]["groups"] | published[run.replace("cpu", "programs")]["groups"]
-
-
 def _summaries(published: Published, title: str, groups: Mapping[str, str]) -> str:
     def rows(run: str, group: str) -> Sequence[runs.Row]:
-        return _groups(published, run).get(group, [])
+        return published[run]["groups"].get(group, [])
 
     columns = {
         heading: [report.summary(rows(run, group), peer) for group in groups]
@@ -112,7 +103,7 @@ def _headline(published: Published) -> str:
 
 
 def _example(published: Published) -> str:
-    row = published["programs"]["groups"]["libraries"][0]
+    row = published["cpu"]["groups"]["libraries"][0]
     after, before = (f"{row['seconds'][who] * 1e3:.0f} ms" for who in ("ours", "jax"))
     small, large = (f"{size / 2**20:.0f} MiB" for size in row["temporary_bytes"])
     return (
@@ -124,7 +115,7 @@ def _example(published: Published) -> str:
 def _deep(published: Published) -> str:
     lines = [
         [row["name"], f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.1f}x"]
-        for row in published["cpu-deep"]["groups"]["deep"]
+        for row in published["cpu"]["groups"]["deep"]
         for plain, ours in [(row["seconds"]["jax"], row["seconds"]["ours"])]
     ]
     return report.markdown(["model (depth)", "plain JAX, s", "accelerated, s", "as long"], lines)
@@ -160,8 +151,7 @@ def _blocks(published: Published) -> dict[str, str]:
         "calls": _summaries(published, "single calls", CALLS | MORE_CALLS),
         "deep": _deep(published),
         "h100": _compiled(published),
-        "machines": f"The first five groups ran on {published['programs']['hardware']}, and the "
-        f"others on {cpu['hardware']}. "
+        "machines": f"The CPU is {cpu['hardware']}. "
         f"The GPU is one {gpu['hardware']}, and its figures are of commit {gpu['commit']}.",
         "last on a gpu": f"**The last commit that ran on a GPU is {gpu['commit']}, on one "
         f"{gpu['hardware']}.** It predates most of `accelerate` and of the CUDA code, "
@@ -172,7 +162,7 @@ def _blocks(published: Published) -> dict[str, str]:
         ),
         "workloads": "\n\n".join(
             f"## {RUNS[name]}\n\n{report.tables(published[name])}"
-            for name in ("programs", "cpu", "cpu-sharded", "gpu")
+            for name in ("cpu", "cpu-sharded", "gpu")
         ),
     }
 
@@ -184,7 +174,7 @@ def updated(page: str, published: Published) -> str:
 
 def _chart(published: Published) -> None:
     def panel(run: str, groups: Mapping[str, str]) -> dict[str, Sequence[runs.Row]]:
-        found = _groups(published, run)
+        found = published[run]["groups"]
         return {name.replace("`", ""): found[g] for g, name in groups.items() if g in found}
 
     panels = {

@@ -129,8 +129,10 @@ def test_complex_numbers_of_32_bits_end_the_region(dtype):
         rows = p["table"][cells].astype(dtype)
         return lax.complex(rows, -rows).imag.astype(np.float32).sum(1)
 
-    assert "a loop cannot hold" in jg.explain(jg.accelerate(fn), *ARGS)
-    assert_close(*(jax.jit(x(fn))(*ARGS) for x in (jg.accelerate, unchanged)))
+    p, cells = ARGS
+    p = p | {"table": p["table"].astype(dtype).astype(np.float32)}  # XLA may skip the rounding
+    assert "a loop cannot hold" in jg.explain(jg.accelerate(fn), p, cells)
+    assert_close(*(jax.jit(x(fn))(p, cells) for x in (jg.accelerate, unchanged)))
 
 
 @engines.generating_at_any_cost()

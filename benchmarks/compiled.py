@@ -29,7 +29,7 @@ class Excuse(NamedTuple):
 
 _MOVES, _SORTS = ("traffic",), ("a sort", "traffic", "memory")
 # From 0.12 on, XLA no longer writes a small kernel's result over its operand.
-_ONE_MORE_KERNEL = _MOVES + ("memory",) * (jax.__version_info__ >= (0, 12))
+_ONE_MORE_KERNEL = (*_MOVES, "memory") if jax.__version_info__ >= (0, 12) else _MOVES
 _REPEATS = Excuse("the call promises the same bits on every run", _SORTS)
 _ROUNDS = Excuse("16-bit sums are rounded once", _SORTS)
 # By the group and the name, or by the group alone.

@@ -101,8 +101,9 @@ class CpuBackend(NativeBackend):
             )
         is_cached = math.prod(access.table_shape) * job.dtype.itemsize <= LOOP_TABLE_BYTES
         row, repays_copies = access.row_length, job.output != "table" or access.density >= 1
-        is_awkward_copy = job.only_copies and 2 < row == math.prod(access.slice_sizes) < LOOP_LANES
-        if is_awkward_copy and not (self.extension and self.extension.level() == "avx512"):
+        copies_single_rows = job.only_copies and row == math.prod(access.slice_sizes)
+        has_avx512 = self.extension is not None and self.extension.level() == "avx512"
+        if copies_single_rows and 2 < row < LOOP_LANES and not has_avx512:
             return False  # with AVX2, a loop takes up to 1.6 times the kernels' time on such rows
         fits_vectors = row < LOOP_LANES or (row % LOOP_LANES == 0 and row <= LOOP_ROW)
         return (

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -117,6 +117,12 @@ class Graph:
         """The equation that makes `atom`, if its primitive is `among` any that are given."""
         eqn = self._makers.get(atom) if isinstance(atom, Var) else None
         return eqn if eqn is not None and (not among or eqn.primitive in among) else None
+
+    def before(self, atom: Atom, skipped: Collection[Primitive]) -> Atom:
+        """What `atom` was before any chain of the `skipped` operations, which have one operand."""
+        while eqn := self.maker(atom, *skipped):
+            atom = eqn.invars[0]
+        return atom
 
     @functools.cached_property
     def _positions(self) -> dict[int, int]:

@@ -94,6 +94,4 @@ def _why_xla(eqn: JaxprEqn) -> str:
 
 def _only_counts(graph: Graph, atom: Atom) -> bool:
     """Whether it is an `arange`, as in `argsort`. XLA looks that up with no memory."""
-    while eqn := graph.maker(atom, *_REARRANGEMENTS):
-        atom = eqn.invars[0]
-    return graph.maker(atom, ops.iota) is not None
+    return graph.maker(graph.before(atom, _REARRANGEMENTS), ops.iota) is not None

@@ -76,7 +76,7 @@ def run_loop(
         base = base_of(eqn)
         owners[var] = owners.get(base, var) if isinstance(base, Var) else var
     numbers = {var: n for n, var in enumerate(loop.results)}
-    # XLA might compute such a value twice, and round the copies differently; see `ties.py`.
+    # XLA might compute a result again for its readers, and round it differently; see `ties.py`.
     stored_and_read = {x for eqn in body for x in eqn.invars if isinstance(x, Var) and x in numbers}
     linked = (pair for eqn in loop.eqns for pair in linked_axes(eqn, region.link(eqn)))
     largest = max(type_of(var).shape[axis] for var, axis in linked)

@@ -103,7 +103,8 @@ def _in_loops_or_chunks(
     eqns: list[JaxprEqn], results: Sequence[Atom], budget: Budget, constants: dict[Var, np.ndarray]
 ) -> list[JaxprEqn]:
     """Returns `eqns` itself if neither gains."""
-    changed = needed = applied([product_as_selection], eqns, results)  # derivatives add new ones
+    # The planner has applied this rule, but differentiation may since have added such products.
+    changed = needed = applied([product_as_selection], eqns, results)
     limits = Limits(budget.most_bytes, may_add_memory=not budget.bounds_memory)
     reserved = chunking.beyond_loops(needed, results, budget)
     changed = generate.with_loops(changed, results, constants, reserved, limits)

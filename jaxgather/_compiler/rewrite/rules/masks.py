@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxgather._compat import ops
 from jaxgather._compiler.graph import Graph, Rewrite
 from jaxgather._core import primitives
-from jaxgather._tracing.sites import Atom, type_of
+from jaxgather._tracing.sites import type_of
 
 # XLA:CPU widens the other floats first, and then no longer sees the booleans.
 _TYPES = tuple(map(np.dtype, ("f2", "f4", "f8", "c8", "c16")))
@@ -30,17 +30,11 @@ def product_as_selection(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
         )
 
     for mask, values in (eqn.invars, eqn.invars[::-1]):
-        cast = graph.maker(_source(graph, mask), ops.convert_element_type)
+        cast = graph.maker(graph.before(mask, _VIEWS), ops.convert_element_type)
         if cast is None or graph.constant(values) is not None:
             continue
-        booleans = type_of(_source(graph, cast.invars[0]))
+        booleans = type_of(graph.before(cast.invars[0], _VIEWS))
         if booleans.dtype == np.bool_ and booleans.size == result.size:
             is_direct = cast.outvars[0] is mask
             return graph.rewrite(eqn, selected, [cast.invars[0] if is_direct else mask, values])
     return None
-
-
-def _source(graph: Graph, atom: Atom) -> Atom:
-    while view := graph.maker(atom, *_VIEWS):
-        atom = view.invars[0]
-    return atom

@@ -38,7 +38,7 @@ class Program:
         if self.values in ("fine", "offset") or scale > 1:
             self.dtype = np.float32
         self.is_exact = self.dtype == np.float32  # JAX rounds each step of a narrow sum
-        self.rounds_gradients = self.shares_factor = False
+        self.rounds_gradients = self.shares_factor = self.recomputes_steps = False
         self.is_wild = self.pick(True, False)  # some indices are out of range
         self.floats, self.indices, self.scale = [], [], scale
         self.shape = self.pick((5,), (5, 3), (6, 4), (4, 3, 2), (5, 1, 2))
@@ -434,7 +434,9 @@ class Program:
     def wrapped(self, part):
         def in_scan(floats, indices):
             steps = [jnp.stack([i, i // 2]) for i in indices]
-            return lax.map(functools.partial(part, floats), steps) if steps else part(floats, [])
+            step = functools.partial(part, floats)
+            step = jax.checkpoint(step) if self.recomputes_steps else step
+            return lax.map(step, steps) if steps else part(floats, [])
 
         def in_cond(*a):
             return lax.cond(a[0][0].sum() > 0, part, lambda *a: -part(*a), *a)
@@ -489,6 +491,10 @@ USES = {
 }
 
 
+def _lacks_nan(ours, theirs):
+    return (jnp.isnan(theirs) & ~jnp.isnan(ours)).any()
+
+
 def check(seed, use, accelerate, scale=1):
     """Returns the accelerated program, traced."""
     program = Program(seed, scale)
@@ -499,6 +505,13 @@ def check(seed, use, accelerate, scale=1):
     # XLA may itself drop a cast that another follows at once, in either program.
     options = {"xla_allow_excess_precision": False}
     got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
+    if has_gradient and any(map(_lacks_nan, got, expected)):
+        # JAX's own product of booleans and NaN depends on whether a `scan` saves the booleans.
+        other = Program(seed, scale)
+        other.recomputes_steps = True
+        second = jax.jit(USES[use](lambda f: f, other)).lower(*args).compile(options)(*args)
+        pairs = zip(got, expected, second, strict=True)
+        expected = [jnp.where(jnp.isnan(b) & ~jnp.isnan(a), c, b) for a, b, c in pairs]
     for a, b in zip(got, expected, strict=True):
         name = f"seed {seed}, {use}, scale {scale}, {program.values} values"
         assert jax.typeof(a) == jax.typeof(b), name

@@ -196,6 +196,8 @@ class Planner:
         self, jaxpr: Jaxpr, eqns: list[JaxprEqn], results: Sequence[Atom]
     ) -> list[JaxprEqn]:
         options = deferral.with_least_chunks(self.options, jaxpr.eqns)
+        if any(map(loops.indexes_narrow_table, eqns)):
+            eqns = applied([loops.widen_tangents], eqns, results)
         return deferral.deferred(eqns, results, options, self.copies, self.caution is Caution.NONE)
 
     def _drafted(

@@ -377,6 +377,38 @@ def test_effects_happen_once_in_order_and_see_whole_arrays():
     assert_close(result, jax.jit(fn)(*ARGS, jax.new_ref(2.0)))
 
 
+@pytest.mark.parametrize("rule", ["forward", "tangent", "backward"])
+def test_so_do_the_effects_of_a_custom_derivative(rule):
+    seen = []
+
+    def log(x):
+        jax.debug.callback(lambda x: seen.append(x.shape), x, ordered=True)
+        return x
+
+    if rule == "tangent":
+        logged = jax.custom_jvp(lambda x: x)
+        logged.defjvp(lambda x, t: (x[0], log(t[0])))
+    else:
+        logged = jax.custom_vjp(lambda x: x)
+        first, second = (log, unchanged) if rule == "forward" else (unchanged, log)
+        logged.defvjp(lambda x: (first(x), None), lambda _, g: (second(g),))
+
+    def fn(p, s, r):
+        return summed(p, jnp.tanh(logged(summed(p, messages(p, s, r), r))[s] + p["h"][r]), r)
+
+    def derivative(f):
+        if rule == "tangent":
+            return lambda p, s, r: jax.jvp(lambda p: f(p, s, r), [p], [p])[1]
+        return with_gradients(f)
+
+    ours = compiled(derivative(chunked(fn)))
+    result = ours(*ARGS)
+    jax.effects_barrier()
+    assert seen == [(NODES, WIDTH)]
+    assert scratch(ours) < ROWS_BYTES
+    assert_close(result, jax.jit(derivative(fn))(*ARGS))
+
+
 @pytest.mark.parametrize("use", USES)
 def test_checkify_sees_inside(use):
     p, s, r = ARGS

@@ -192,6 +192,20 @@ def test_a_product_with_booleans_of_its_own_shape_selects(cpu, name, dtype, edge
     assert_array_equal(compiled(*args), expected)
 
 
+def test_booleans_that_a_scan_recomputes_select_as_under_checkpoint(cpu):
+    def in_steps(step):
+        return lambda t, i: jax.lax.map(lambda j: step(t, j), i).sum()
+
+    def step(table, picks):
+        return table[picks].max(1).sum()
+
+    table = np.ones((4, 8), np.float32)
+    table[0, 0] = np.nan
+    args = table, np.tile(np.int32([0, 1]), (2, 100_000, 1))
+    ours = jax.jit(jax.grad(jg.accelerate(in_steps(step))))(*args)
+    assert_array_equal(ours, jax.jit(jax.grad(in_steps(jax.checkpoint(step))))(*args))
+
+
 @pytest.mark.parametrize("name", ["masked rows", "heads", "masked products in bags", "scores"])
 def test_on_each_back_end_too(engine, at_any_cost, name):
     fn = ZERO_PRODUCTS[name]

@@ -87,6 +87,55 @@ def test_on_a_mesh(order):
         check(ORDERS[order](lambda t, i: split(t, jax.reshard(i, jax.P("x")))), "bfloat16")
 
 
+def with_effect(where, effect):
+    @jax.custom_vjp
+    def backward(x):
+        return x
+
+    backward.defvjp(lambda x: (x, None), lambda _, g: (effect(g), (g,))[1])
+
+    def forward(table, picks):
+        effect(picks)
+        return lookup(table, picks)
+
+    def into_a_ref(table, picks):
+        total = jax.new_ref(0.0)
+        lax.scan(lambda _, j: (jax.ref.addupdate(total, (), forward(table, j)), None), None, picks)
+        return total[...]
+
+    return {
+        "forward": looped(forward),
+        "remat": looped(jax.checkpoint(forward)),
+        "backward": looped(lambda t, j: backward(lookup(t, j))),
+        "into a ref": into_a_ref,
+    }[where]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("where", ["forward", "remat", "backward", "into a ref"])
+def test_with_a_callback_at_each_step(where, order):
+    calls = []
+    loss = with_effect(where, functools.partial(jax.debug.callback, calls.append))
+    check(ORDERS[order](loss), "bfloat16")
+    jax.effects_barrier()
+    assert len(calls) == STEPS * (2 if where == "remat" else 1)
+
+
+def test_a_loop_with_a_callback_keeps_its_second_derivative_and_its_memory():
+    def step(table, picks):
+        jax.debug.callback(lambda _: None, picks)
+        return (table[picks].astype(np.float32) ** 3).sum()
+
+    def curvature(loss):
+        return jax.jit(jax.grad(lambda t, i: jax.grad(loss)(t, i).astype(np.float32).sum()))
+
+    args = jnp.ones((900, 64), jnp.bfloat16), np.int32([[5], [2], [5]])
+    plain, ours = looped(step), jg.accelerate(looped(step))
+    assert curvature(ours)(*args)[:6, 0].tolist() == [0, 0, 6, 0, 0, 12]
+    before, after = (jax.jit(f).lower(*args).compile().memory_analysis() for f in (plain, ours))
+    assert after.temp_size_in_bytes <= before.temp_size_in_bytes
+
+
 def test_a_programs_own_running_sum_is_rounded_as_it_was_written():
     def fn(table, picks):
         return lax.scan(lambda x, i: (x + table[i], None), table, picks)[0]

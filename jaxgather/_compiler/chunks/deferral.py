@@ -50,8 +50,13 @@ def deferred(
         span = range(len(eqns))
     else:
         span = _span(eqns, results, finders) if finders else range(0)
-    if not span:
-        return eqns
+    return wrapped(eqns, results, options, span) if span else eqns
+
+
+def wrapped(
+    eqns: list[JaxprEqn], results: Sequence[Atom], options: Options, span: range
+) -> list[JaxprEqn]:
+    """`eqns` with those in `span` inside the primitive, but for any that it cannot hold."""
     ordered = eqns[span.stop :]
     needed = _variables([*results, *(atom for eqn in ordered for atom in eqn.invars)])
     for outside, inside in reversed(_parts(eqns[span.start : span.stop])):

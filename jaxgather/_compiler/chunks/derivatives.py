@@ -15,7 +15,7 @@ from jaxgather import _compat
 from jaxgather._compat import UndefinedPrimal, Zero
 from jaxgather._compiler.chunks import budget, primitive
 from jaxgather._compiler.chunks.budget import Options
-from jaxgather._compiler.chunks.deferral import is_changed_whole
+from jaxgather._compiler.chunks.deferral import is_changed_whole, wrapped
 from jaxgather._compiler.chunks.primitive import chosen, merged, traced
 from jaxgather._compiler.chunks.residuals import residuals_for
 from jaxgather._compiler.graph import Graph, applied, live, program_of
@@ -27,6 +27,14 @@ from jaxgather._tracing.inlining import CHUNKABLE
 from jaxgather._tracing.sites import type_of
 
 _STAYS_WRAPPED = is_changed_whole, may_iterate, loops.indexes_narrow_table
+
+
+def _bind(body: Jaxpr, args: Sequence[Any], options: Options) -> list[jax.Array]:
+    """A custom derivative may have brought effects into `body`, and those must stay outside."""
+    if all(map(_compat.is_pure, body.eqns)):
+        return primitive.bind(body, args, options)
+    eqns = wrapped(body.eqns, body.outvars, options, range(len(body.eqns)))
+    return run_program(body.replace(eqns=eqns), args)
 
 
 def _jvp(
@@ -53,8 +61,9 @@ def _jvp(
     )
     have_tangent = [isinstance(atom, Var) and atom in linear for atom in both.outvars[count:]]
     tangent_outs = chosen(both.outvars[count:], have_tangent)
-    forward = [eqn for eqn in both.eqns if linear.isdisjoint(eqn.outvars)]
-    backward = live([eqn for eqn in both.eqns if not linear.isdisjoint(eqn.outvars)], tangent_outs)
+    are_linear = [any(isinstance(x, Var) and x in linear for x in eqn.invars) for eqn in both.eqns]
+    forward = chosen(both.eqns, [not flag for flag in are_linear])
+    backward = live(chosen(both.eqns, are_linear), tangent_outs)
     wanted = [var for var in program_of(backward, tangent_outs).invars if var not in linear]
     residuals = residuals_for(
         forward, both.outvars[:count], wanted, budget.least_bytes_on_any_platform(options)
@@ -62,7 +71,7 @@ def _jvp(
 
     def run(eqns: Any, results: Sequence[Any]) -> list[jax.Array]:
         body = program_of(eqns, results)
-        return primitive.bind(body, [values[var] for var in body.invars], options)
+        return _bind(body, [values[var] for var in body.invars], options)
 
     must_save_memory = residuals.bytes_stored > budget.most_bytes_on_tightest_platform(options)
     repeats = residuals.repeated and (
@@ -124,7 +133,7 @@ def _transpose(
     program = loops.rounded_once(program)
     rules = (gradients.drop_zeros, gradients.scatter_into_sum) * bool(sums)
     graph = Graph(applied(rules, program.eqns, program.outvars), program.outvars)
-    made = primitive.bind(program.replace(eqns=graph.eqns), [*consts, *given], options)
+    made = _bind(program.replace(eqns=graph.eqns), [*consts, *given], options)
     for n, atom, value in zip(linear, program.outvars, made, strict=True):
         if n in sums:
             totals[n].replace(value)

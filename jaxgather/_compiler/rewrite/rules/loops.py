@@ -32,9 +32,8 @@ _INDEXING = ops.named("gather scatter_add dynamic_slice dynamic_update_slice")
 
 def indexes_narrow_table(eqn: JaxprEqn) -> bool:
     """Whether it is a `scan` whose steps all index one table of narrow floats."""
-    if eqn.primitive is not ops.scan or not _compat.is_pure(eqn):  # a collective is pure
-        return False
-    if not constructs.is_plain_scan(eqn.replace(effects=frozenset())) or eqn.params["length"] < 2:
+    length = eqn.params["length"] if eqn.primitive is ops.scan else None
+    if not isinstance(length, int) or length < 2 or open_jaxpr(eqn.params["jaxpr"]).constvars:
         return False
     shared = eqn.invars[: constructs.first_carry(eqn) + constructs.carry_count(eqn)]
     sizes = {type_of(x).size for x in shared if _is_narrow(x)}
@@ -77,6 +76,45 @@ def rounded_once(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return (
         body.replace(eqns=eqns) if body is jaxpr else jaxpr.replace(jaxpr=body.replace(eqns=eqns))
     )
+
+
+def widen_tangents(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
+    """Has a `grad` further out sum in a wider table, if the `scan` has effects.
+
+    `chunks/primitive.py` cannot hold such a loop, so `round_after_scan` would never see its
+    gradient. No step reads the wide table, so only its gradient is ever stored.
+    """
+    if _compat.is_pure(eqn) or not indexes_narrow_table(eqn):
+        return None
+    body, first_carry = open_jaxpr(eqn.params["jaxpr"]), constructs.first_carry(eqn)
+    sizes, carries = _indexed_sizes(body), constructs.carry_count(eqn)
+    shared = enumerate(eqn.invars[:first_carry])
+    tables = [n for n, x in shared if _is_narrow(x) and type_of(x).size in sizes]
+
+    def rewritten(*args: jax.Array) -> list[jax.Array]:
+        consts, first_x = list(args[:first_carry]), first_carry + carries
+        wide = {n: consts[n].astype(sum_dtype(consts[n].dtype)) for n in tables}
+        consts = [lax.stop_gradient(x) if n in wide else x for n, x in enumerate(consts)]
+
+        def step(carry: list[jax.Array], xs: Sequence[jax.Array]) -> tuple[Any, Any]:
+            own = [_with_tangent_of(x, wide[n]) if n in wide else x for n, x in enumerate(consts)]
+            values = run_program(body, [*own, *carry, *xs])
+            return values[:carries], values[carries:]
+
+        last, ys = scan_like(eqn, step, list(args[first_carry:first_x]), args[first_x:])
+        return [lax.copy_p.bind(x) for x in (*last, *ys)]  # a rewrite must define each result
+
+    return graph.rewrite(eqn, rewritten, eqn.invars, keeps_shardings=True) if tables else None
+
+
+@jax.custom_jvp
+def _with_tangent_of(table: jax.Array, _: jax.Array) -> jax.Array:
+    return table
+
+
+@_with_tangent_of.defjvp
+def _(values: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return _with_tangent_of(*values), tangents[1].astype(values[0].dtype)
 
 
 def _window_as_scatter(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:

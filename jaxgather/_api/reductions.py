@@ -107,12 +107,11 @@ def _product_jvp(
 
     bags, wide = bags_of(*primals), sum_dtype(dtype)
     terms, changes = jax.jvp(lambda arrays: bags_of(arrays).terms(wide), primals, tangents)
-    bags = bags.holding(terms := bags.where_counted(terms, 1))
-    whole = _product(bags, wide)
+    whole = _product(bags := bags.holding(terms), wide)
     others = lax.cond(
         (jnp.isfinite(whole) & (whole != 0)).all(),
-        lambda: bags.spread(whole) / terms,
-        lambda: _products_of_others(bags),
+        lambda: bags.spread(whole) / bags.where_counted(terms, 1),
+        lambda: _products_of_others(bags.holding(bags.where_counted(terms, 1))),
     )
     others = bags.where_counted(others, 0)
     tangent = bags.holding(others * bags.where_counted(changes, 0)).sums(wide)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgather._compiler.loops.elements import Index
 from jaxgather._compiler.loops.expressions import (
     BOOL,
     TRUE,
@@ -33,7 +34,6 @@ from jaxgather._compiler.loops.expressions import (
     shifted,
 )
 from jaxgather._compiler.loops.formulas import both, cast, ranked
-from jaxgather._compiler.loops.lift import Index
 from jaxgather._compiler.loops.roots import (
     Group,
     Roots,

@@ -14,6 +14,7 @@ from jaxgather._compat import ops
 from jaxgather._compiler.cost import arithmetic, is_free
 from jaxgather._compiler.graph import is_plain_array
 from jaxgather._compiler.loops import formulas
+from jaxgather._compiler.loops.elements import OPERATIONS, SplitError, element_of, reduction_of
 from jaxgather._compiler.loops.expressions import (
     Expr,
     UnsupportedError,
@@ -22,13 +23,7 @@ from jaxgather._compiler.loops.expressions import (
     variable,
 )
 from jaxgather._compiler.loops.iterations import CARRY, STEP, iteration_of
-from jaxgather._compiler.loops.lift import (
-    OPERATIONS,
-    Lifter,
-    SplitError,
-    element_of,
-    reduction_of,
-)
+from jaxgather._compiler.loops.lift import Lifter
 from jaxgather._compiler.loops.lookups import (
     MOST_UNROLLED,
     SHORT,

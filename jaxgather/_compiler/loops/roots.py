@@ -12,6 +12,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compiler.cost import steps_of
 from jaxgather._compiler.loops import formulas
+from jaxgather._compiler.loops.elements import (
+    OPERATIONS,
+    Index,
+    SplitError,
+    place_of,
+    reduction_of,
+    update_of,
+)
 from jaxgather._compiler.loops.expressions import (
     BOOL,
     FLOAT32,
@@ -34,16 +42,7 @@ from jaxgather._compiler.loops.expressions import (
     variable,
 )
 from jaxgather._compiler.loops.iterations import Iteration, iteration_of
-from jaxgather._compiler.loops.lift import (
-    OPERATIONS,
-    Index,
-    Lifter,
-    SplitError,
-    buffer_for,
-    place_of,
-    reduction_of,
-    update_of,
-)
+from jaxgather._compiler.loops.lift import Lifter, buffer_for
 from jaxgather._compiler.loops.lookups import MOST_UNROLLED, SHORT, combiner, scatter_of
 from jaxgather._compiler.loops.regions import accumulates
 from jaxgather._compiler.loops.schedule import Store

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxgather._compiler.cost import STORING_TIME, bytes_of, is_free, least_time_of, steps_of
 from jaxgather._compiler.graph import Graph
-from jaxgather._compiler.loops.lift import reduction_of
+from jaxgather._compiler.loops.elements import reduction_of
 from jaxgather._compiler.loops.lookups import gather_of, scatter_of
 from jaxgather._compiler.loops.regions import Region, accumulates, continues, size_of, variables
 from jaxgather._compiler.primitives import Trait, has

@@ -88,10 +88,10 @@ def in_generated_loops():
     assert any(isinstance(entry, generate.Generated) and entry.calls for entry in heard)
 
 
-def check(calls, uses):
+def check(calls, uses, **options):
     program = between_gather_and_sum([fn for fn, _ in calls.values()])
     args = [jax_functions.tables_of(types) for _, types in calls.values()], *jax_functions.ends()
-    exact = {"xla_allow_excess_precision": False}
+    exact = {"xla_allow_excess_precision": False, **options}
     expected = jax.jit(uses[0](lambda f: f, program)).lower(*args).compile(exact)(*args)
     wrong = []
     for way, use in zip((hoisted, in_chunks, in_generated_loops), (*uses, uses[1]), strict=True):
@@ -107,8 +107,8 @@ def check(calls, uses):
     assert wrong == []
 
 
-def check_values(calls):
-    check(calls, [lambda change, fn: change(fn)] * 2)
+def check_values(calls, **options):
+    check(calls, [lambda change, fn: change(fn)] * 2, **options)
 
 
 @pytest.mark.slow

@@ -22,10 +22,12 @@ from jaxgather._core.access import Access, Axis, Geometry, Segments, Shape, geom
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
-from jaxgather._core.notes import Notes, Reader
+from jaxgather._core.notes import Checked, Notes, Reader
 from jaxgather._core.reducers import MAX, Extreme, Reducer
 
 _INT32 = np.dtype(np.int32)
+# For a job that reads the ids with no mask. `checkify` checks them in the job that has one.
+_UNCHECKED = Notes(checked=Checked(0))
 
 
 def geometry_with_heads(table: Shape, slots: Shape, head_rank: int) -> Geometry:
@@ -93,8 +95,12 @@ class Bags(NamedTuple):
         # The kernels give positions only for floats. So find the winner with most slots after it.
         held = self.holding(terms := self.terms(dtype))
         wins = terms == held.spread(held.combined(reducer, dtype))
-        remaining = size - steps_along(_INT32, self.access.axes, self.access.bag_axes.start)
+        remaining = size - self.steps()
         return size - self.holding(jnp.where(wins, remaining, 0)).combined(MAX, _INT32)
+
+    def steps(self) -> jax.Array:
+        """Each slot's position in its bag, with the rank of the terms."""
+        return steps_along(_INT32, self.access.axes, self.access.bag_axes.start)
 
     def counts(self) -> jax.Array:
         """How many slots count in each segment, with the rank of the result."""
@@ -125,7 +131,7 @@ class Bags(NamedTuple):
         The bags must hold their terms, and the result is sharded like those.
         """
         access, at = self._by_id()
-        job = Job("dense", values.dtype, access, Notes(readers=Reader.ELEMENTWISE))
+        job = Job("dense", values.dtype, access, _UNCHECKED).with_notes(readers=Reader.ELEMENTWISE)
         sharding = specs.sharding_to_match(jax.typeof(self.inputs.table))
         return primitives.bind(job, at.replace(table=values, mask=None), sharding)
 
@@ -208,7 +214,7 @@ class Bags(NamedTuple):
             )
             ids, ones = by_slot(inputs.segment_ids), jnp.broadcast_to(counted, slots).astype(_INT32)
             return primitives.bind(
-                Job("table", _INT32, into), Inputs(indices=(ids[:, None],), dense=ones)
+                Job("table", _INT32, into, _UNCHECKED), Inputs(indices=(ids[:, None],), dense=ones)
             )
         of_ones, arrays = segments.counting(access, inputs, counted)
 

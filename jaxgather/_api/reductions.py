@@ -11,11 +11,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgather._api.bags import Bags
+from jaxgather._api.product import product
 from jaxgather._compat import Tracer
 from jaxgather._core.access import Access
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Role, with_roles
-from jaxgather._core.reducers import MAX, MIN, PRODUCT
+from jaxgather._core.reducers import MAX, MIN
 
 Name = Literal["sum", "mean", "max", "min", "prod", "logsumexp", "argmax", "argmin"]
 
@@ -78,83 +79,6 @@ def _mean(bags: Bags, dtype: np.dtype) -> jax.Array:
     return bags.sums(wide) / jnp.maximum(bags.counts(), 1).astype(wide)
 
 
-def _product(bags: Bags, dtype: np.dtype) -> jax.Array:
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        return bags.combined(PRODUCT, dtype)
-    return _inexact_product(bags.access, bags.inputs.roles, bags.is_fixed, dtype, bags.inputs.flat)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
-def _inexact_product(
-    access: Access, roles: tuple[Role, ...], is_fixed: bool, dtype: np.dtype, arrays: Any
-) -> jax.Array:
-    return Bags(access, with_roles(roles, arrays), is_fixed).combined(PRODUCT, dtype)
-
-
-@_inexact_product.defjvp
-def _product_jvp(
-    access: Access,
-    roles: tuple[Role, ...],
-    is_fixed: bool,
-    dtype: np.dtype,
-    primals: Any,
-    tangents: Any,
-) -> tuple[jax.Array, jax.Array]:
-    """Weighs each term's tangent by the product of the others."""
-
-    def bags_of(arrays: Any) -> Bags:
-        return Bags(access, with_roles(roles, arrays), is_fixed)
-
-    bags, wide = bags_of(*primals), sum_dtype(dtype)
-    terms, changes = jax.jvp(lambda arrays: bags_of(arrays).terms(wide), primals, tangents)
-    whole = _product(bags := bags.holding(terms), wide)
-    others = lax.cond(
-        (jnp.isfinite(whole) & (whole != 0)).all(),
-        lambda: bags.spread(whole) / bags.where_counted(terms, 1),
-        lambda: _products_of_others(bags.holding(bags.where_counted(terms, 1))),
-    )
-    others = bags.where_counted(others, 0)
-    tangent = bags.holding(others * bags.where_counted(changes, 0)).sums(wide)
-    return whole.astype(dtype), tangent.astype(dtype)
-
-
-def _products_of_others(bags: Bags) -> jax.Array:
-    """For each term, where it cannot be divided out of a product that is zero or not finite."""
-    terms = bags.inputs["table"]
-    is_usual, limits = jnp.isfinite(terms) & (terms != 0), jnp.finfo(terms.dtype)
-
-    def sum_of_others(own: jax.Array) -> jax.Array:
-        return bags.spread(bags.holding(own).sums(own.dtype)) - own
-
-    def scaled(values: jax.Array, exponents: jax.Array) -> jax.Array:
-        halves = exponents // 2, exponents - exponents // 2  # or the factor itself might overflow
-        first, second = (jnp.ldexp(np.ones((), limits.dtype), x) for x in halves)
-        return values * first.astype(values.dtype) * second.astype(values.dtype)
-
-    # The usual terms are multiplied as numbers near 1, with their exponents apart.
-    usual = jnp.where(is_usual, terms, jnp.where(jnp.real(terms) < 0, -1, 1))
-    exponents = jnp.round(jnp.log2(jnp.abs(lax.stop_gradient(usual)))).astype(np.int32)
-    near_one = scaled(usual, -exponents)
-    others = bags.spread(_product(bags.holding(near_one), terms.dtype)) / near_one
-    others = scaled(others, sum_of_others(exponents))
-    zeros, infinities, nans = (
-        sum_of_others(x.astype(np.int32)) for x in (terms == 0, jnp.isinf(terms), jnp.isnan(terms))
-    )
-    # A second derivative needs the tangent of a single other zero.
-    lone_zero = _tangent_only(others * sum_of_others(jnp.where(terms == 0, terms, 0)))
-    others = jnp.where(zeros == 0, others, jnp.where(zeros == 1, lone_zero, 0))
-    return others * jnp.where(nans > 0, np.nan, jnp.where(infinities > 0, np.inf, 1))
-
-
-@jax.custom_jvp
-def _tangent_only(zeros: jax.Array) -> jax.Array:
-    """An identity for zeros, which saves computing them."""
-    return jnp.zeros_like(zeros)
-
-
-_tangent_only.defjvp(lambda primals, tangents: (_tangent_only(*primals), tangents[0]))
-
-
 def _exponentials(bags: Bags, dtype: np.dtype) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each segment's shift, each `exp(term - shift)`, and their sums, in the type of sums."""
     wide = sum_dtype(as_float(dtype))
@@ -185,7 +109,8 @@ def softmax(bags: Bags, dtype: np.dtype) -> jax.Array:
 def _softmax(access: Access, roles: tuple[Role, ...], arrays: Any) -> jax.Array:
     bags = Bags(access, with_roles(roles, arrays), False)
     _, each, sums = _exponentials(bags, bags.inputs["table"].dtype)
-    return bags.where_counted(each / bags.spread(jnp.where(sums == 0, 1, sums)), 0)
+    sums = jnp.where(sums == 0, 1, jnp.where(jnp.isinf(sums), np.nan, sums))  # as `jax.nn.softmax`
+    return bags.where_counted(each / bags.where_counted(bags.spread(sums), 1), 0)
 
 
 @_softmax.defjvp
@@ -212,7 +137,7 @@ REDUCTIONS: dict[str, Reduction] = {
     "mean": Reduction(_mean, 0, as_float, is_linear=True),
     "max": Reduction(lambda bags, x: bags.extremes(MAX, x), compares=True),
     "min": Reduction(lambda bags, x: bags.extremes(MIN, x), compares=True),
-    "prod": Reduction(_product, 1),
+    "prod": Reduction(product, 1),
     "logsumexp": Reduction(_logsumexp, -np.inf, as_float, compares=True),
     "argmax": Reduction(lambda bags, x: bags.positions(MAX, x), None, _as_position, compares=True),
     "argmin": Reduction(lambda bags, x: bags.positions(MIN, x), None, _as_position, compares=True),

@@ -34,7 +34,7 @@ def _check(output: Output, result: jax.Array, *args: jax.Array, **params: object
         return
     is_counted = inputs.mask
     if inputs.offsets is not None:
-        is_counted = places.both(is_counted, _has_segment(job, segments.ids_of(job, inputs)))
+        is_counted = places.both(is_counted, _has_segment(job, _ids(job, inputs)))
     if Checked.INDICES in checked and not access.padded:  # a padded mode accepts every index
         _check_indices(access, inputs, None if Checked.MASKED_INDICES in checked else is_counted)
     if job.only_copies or not jnp.issubdtype(job.dtype, jnp.inexact):
@@ -43,6 +43,15 @@ def _check(output: Output, result: jax.Array, *args: jax.Array, **params: object
         _check_products(job, inputs, is_counted)
     if Checked.SUMS in checked and access.reducer == SUM:
         _check_sums(job, specs.replicated(result))
+
+
+def _ids(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
+    """As `segments.ids_of`, whose scatter `checkify` would report for the updates that it drops."""
+    if inputs.offsets is None:
+        return segments.ids_of(job, inputs)
+    slots = lax.iota(np.int32, job.access.bag_size)
+    search = functools.partial(jnp.searchsorted, v=slots, side="right")
+    return jnp.apply_along_axis(search, job.access.bag_axes.start, inputs.offsets) - 1
 
 
 def _has_segment(job: Job, ids: jax.Array) -> jax.Array:
@@ -96,7 +105,7 @@ def _check_products(job: Job, inputs: Inputs[jax.Array], is_counted: jax.Array |
     if inputs.dense is not None and access.segments is None:
         factors.append(lax.expand_dims(inputs.dense, bag))
     elif inputs.dense is not None:
-        ids = segments.ids_of(job, inputs)
+        ids = _ids(job, inputs)
         is_counted = places.both(
             is_counted, _has_segment(job, ids if inputs.segment_ids is None else inputs.segment_ids)
         )

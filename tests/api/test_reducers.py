@@ -218,6 +218,39 @@ def test_the_gradient_of_a_product_that_is_zero_or_not_finite(factors):
     assert_allclose(found, expected, 1e-6, 2e-38)  # XLA has no subnormal numbers
 
 
+def test_the_gradient_of_long_products_beside_a_zero():
+    """The mantissas of the first leave the range upwards, and those of the second downwards."""
+    triples = [1.4, 1.4, 1 / 1.4**2], [0.72, 0.72, 1 / 0.72**2], [0.7] * 3, [-1.4, 1.4, 1 / 1.4**2]
+    data = np.tile(np.float32(triples), 333)
+    data[3, 5] = 0
+    offsets = np.arange(5) * data.shape[1]
+    total = jax.grad(lambda x: jg.segment_reduce(x, offsets=offsets, reduce="prod").sum())
+    others = np.where(np.eye(data.shape[1]), 1, np.float64(data)[:, None]).prod(-1)
+    assert_allclose(total(data.ravel()), others.ravel(), 1e-4, 2e-38)
+
+
+@pytest.mark.parametrize("factors", [[1e-8, 2.1, 3.7], [3, 1e-20, 1e-6], [1e20, 0, 1e-20]], ids=str)
+def test_the_hessian_of_a_product_with_small_factors(factors):
+    a, b, c = data = np.float32(factors)
+    fn = jax.hessian(lambda x: jg.segment_reduce(x, offsets=[0, 3], reduce="prod")[0])
+    found, expected = jax.jit(fn)(data), np.float32([[0, c, b], [c, 0, a], [b, a, 0]])
+    assert (abs(found - expected) <= 1e-6 * expected.max(1, keepdims=True)).all()
+
+
+def test_a_third_derivative_is_right_or_nan():
+    fn = jax.jacfwd(jax.hessian(lambda x: jg.segment_reduce(x, offsets=[0, 3], reduce="prod")[0]))
+    fn, expected = jax.jit(fn), jax.jacfwd(jax.hessian(jnp.prod))(np.ones(3, np.float32))
+    for factors in ([2, 4, 8], [2, 0, 8]):
+        assert_allclose(fn(np.float32(factors)), expected, atol=1e-6)
+    found = fn(np.float32([0, 0, 8]))
+    assert_allclose(np.where(np.isnan(found), expected, found), expected, atol=1e-6)
+
+
+def test_an_infinite_term_makes_its_whole_softmax_nan():
+    found = jg.segment_softmax(np.float32([np.inf, 1, 100, 5]), offsets=[0, 3, 4])
+    assert_array_equal(found, [np.nan, np.nan, np.nan, 1])
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_a_nan_wins_in_one_long_segment(implementation):
     data, options = np.ones(70_000, np.float32), {"implementation": implementation}
@@ -343,6 +376,18 @@ def test_export_with_symbolic_shapes_and_checkify(name):
     )
     assert_allclose(jax.export.export(jax.jit(fn))(*types).call(DATA, ids), fn(DATA, ids), 1e-5)
     assert checkify.checkify(fn, checkify.all_checks)(DATA, ids)[0].get() is None
+
+
+@pytest.mark.parametrize("name", ["mean", "prod", "softmax"])
+def test_checkify_reports_only_the_ids_that_count(name):
+    def error(**options):
+        fn = jax.value_and_grad(lambda x: ours(name, x, **options).sum())
+        return checkify.checkify(fn, checkify.all_checks)(np.float32([1, 2, 3]))[0].get()
+
+    padded = {"segment_ids": np.int32([0, 0, -1]), "num_segments": 2}
+    assert error(offsets=np.int32([0, 2, 2, 3])) is None
+    assert error(**padded, mask=np.array([True, True, False])) is None
+    assert "index -1 is out of bounds" in error(**padded)
 
 
 def test_a_sum_fuses_with_its_lookup(cpu):

@@ -38,7 +38,7 @@ from jaxgather._core.reducers import PRODUCT
 LONG_BAG = 1024  # one thread adds a whole bag in turn, so a longer one is split like a segment
 ATOMIC_SUMS = "atomic sums, merged in each warp"
 LINE_SUMS = "sums by line in shared memory"
-UNTIMED = "no card has timed the kernel by segment, so it runs only where sums must repeat"
+UNTIMED = "XLA is the safer choice, as no card has timed the kernel by segment"
 
 _SORT_LIMITS = (
     "the CUDA scatter sorts under 2**31 rows (2**30 if they can overlap in part), of under 2**30 "

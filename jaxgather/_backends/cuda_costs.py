@@ -27,7 +27,8 @@ def why_xla_scatters(job: Job, inputs: Inputs[Typed], needs_sort: bool) -> str:
     if job.access.bag_size > 1 or inputs.weights is not None:
         return ""  # XLA would store a row for each slot
     if has_atomic_add(job.dtype) and (needs_sort or job.access.density < LEAST_DENSITY):
-        return f"XLA adds {job.dtype} faster with atomics, though not repeatably"
+        caveat = ", though not repeatably" * jnp.issubdtype(job.dtype, jnp.inexact)
+        return f"XLA adds {job.dtype} faster with atomics{caveat}"
     # `accelerate` spends memory on a sort only for narrow floats, which it can then round once.
     if needs_sort and job.notes.is_planned and not jnp.issubdtype(job.dtype, jnp.floating):
         return f"XLA adds {job.dtype} by compare-and-swap, which needs no memory for a sort"

@@ -84,7 +84,7 @@ def choose(job: Job, inputs: Inputs[Typed], target: Target) -> Choice:
     if wanted is None and not must_repeat:
         loss = fastest.slower_than_xla or cost.why_xla_is_faster(backend.costs, job, inputs)
         if loss:
-            return xla(loss if loss is fastest.slower_than_xla else BY_ESTIMATE + loss)
+            return xla(BY_ESTIMATE + loss)
         bounds_memory = job.notes.bounds_memory and xla_keeps_promises and not job.rounds_sums
         if bounds_memory and cost.adds_memory(backend.costs, job, inputs, fastest.workspace_bytes):
             return xla("the kernel would take more memory, and chunk_bytes was given")

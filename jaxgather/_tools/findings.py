@@ -145,6 +145,9 @@ class Finder:
         # Lowering does not know its loops, so an operation is matched to them by its traceback.
         self._runs = collections.defaultdict[tuple[int, bool], dict[int, float]](dict)
         self._callers: dict[int, tuple[JaxprEqn, ...]] = {}
+        self._sorts = {
+            id(x.eqn.source_info.traceback) for x in heard if isinstance(x, indices.Made)
+        }
         self._is_accelerated = False
         for eqn, runs, callers in _with_runs(jaxpr, platform):
             key, site = id(eqn.source_info.traceback), site_of(eqn)
@@ -205,7 +208,11 @@ class Finder:
         match entry:
             case Chosen():
                 yield self._call(entry)
-            case Generated(lookups, calls) if calls and lookups:
+            case Generated(lookups) if all(
+                id(x.source_info.traceback) in self._sorts for x in lookups
+            ):
+                pass  # they are a part of our sort
+            case Generated(lookups, calls) if calls:
                 text, change = report.describe_generated(entry), "runs in generated loops"
                 yield self._about(LOOPS, lookups, "generated loops", change=change, details=text)
             case Generated(lookups):
@@ -216,7 +223,9 @@ class Finder:
                 for eqn in lookups:
                     lines[wording.source(eqn.source_info)].append(eqn)
                 for eqns in lines.values():
-                    yield self._about(NO_LOOPS, eqns, report.why_no_loops(entry), remedy=remedy)
+                    are_ours = all((x := site_of(eqn)) and x.job.notes.is_fused for eqn in eqns)
+                    why = report.why_no_loops(entry)
+                    yield self._about(NO_LOOPS, eqns, why, remedy="" if are_ours else remedy)
             case Chunked(loops):
                 eqns = loops[0].region.eqns
                 lookups = [eqn for eqn in eqns if _access_of(eqn)] or eqns
@@ -251,7 +260,8 @@ class Finder:
         changes += ["reads its table with no padded copy"] * (PADDING in job.notes.fused)
         changes += ["adds up the steps of a scan, and rounds once"] * (STEPS in job.notes.fused)
         change = ", and ".join(changes)
-        remedy = "" if change else _TUNE if why.startswith(BY_ESTIMATE) else _AVOID
+        is_undone = not (change or job.notes.is_fused) and self._platform in ("cpu", "cuda")
+        remedy = (_TUNE if why.startswith(BY_ESTIMATE) else _AVOID) * is_undone
         size, text = self._over_runs(_size_of_access(access), source), "\n   ".join(lines)
         return Finding(CALLS, job.name, self._line(source), size, reason, change, remedy, text)
 

@@ -39,7 +39,8 @@ def operation(eqn: JaxprEqn) -> str:
     """The name to show for `eqn`. A call is named after its function, such as `relu`."""
     if site := site_of(eqn):
         return site.job.name
-    return body.debug_info.func_name if (body := called_body(eqn)) else eqn.primitive.name
+    body = called_body(eqn)
+    return body.debug_info.func_name.lstrip("_") if body else eqn.primitive.name
 
 
 def counted(count: int, noun: str) -> str:

@@ -235,6 +235,6 @@ def test_the_limits_of_the_cuda_kernels_are_reported():
     too_many = like(4, 100, dtype=jnp.bfloat16), like(4, 2**29)
     assert "XLA:    few warps" in jg.explain(along, *too_many, platform="cuda")
     long_bags = like(500, 64, dtype=np.float32), like(4, 2000)
-    assert "XLA:    no card has timed" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
+    assert "as no card has timed" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
     forced = jg.explain(jg.gather_sum, *long_bags, platform="cuda", implementation="ffi")
     assert "native: sums by segment" in forced

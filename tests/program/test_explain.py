@@ -254,6 +254,23 @@ def test_timing_runs_both_programs_and_consumes_nothing(monkeypatch):
         explain(step, TABLE, PICKS).timed()
 
 
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_what_we_added_is_not_left_undone(platform):
+    def loss(w, h, s, r):
+        return (jax.ops.segment_sum(jnp.tanh(h[s] @ w), r, len(h)) ** 2).sum()
+
+    w, h = (TABLE.update(shape=(n, 64)) for n in (64, 10_000))
+    ends = [PICKS.update(shape=(200_000,))] * 2
+    report = jg.explain(jg.accelerate(jax.grad(loss)), w, h, *ends, platform=platform)
+    assert "once for each row" in report
+    assert "undone" not in report
+
+
+def test_a_sort_is_one_change():
+    report = explain(jg.accelerate(jnp.argsort), TABLE.update(shape=(500_000,)))
+    assert report.startswith("jaxgather makes 1 change")
+
+
 def test_what_has_a_kernel_or_is_never_read_is_not_left_undone():
     picks = PICKS.update(shape=(100_000,))
     assert "undone" not in explain(jg.accelerate(lambda t, i: t[i]), TABLE, picks)

@@ -491,10 +491,6 @@ USES = {
 }
 
 
-def _lacks_nan(ours, theirs):
-    return (jnp.isnan(theirs) & ~jnp.isnan(ours)).any()
-
-
 def check(seed, use, accelerate, scale=1):
     """Returns the accelerated program, traced."""
     program = Program(seed, scale)
@@ -505,13 +501,14 @@ def check(seed, use, accelerate, scale=1):
     # XLA may itself drop a cast that another follows at once, in either program.
     options = {"xla_allow_excess_precision": False}
     got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
-    if has_gradient and any(map(_lacks_nan, got, expected)):
-        # JAX's own product of booleans and NaN depends on whether a `scan` saves the booleans.
-        other = Program(seed, scale)
-        other.recomputes_steps = True
-        second = jax.jit(USES[use](lambda f: f, other)).lower(*args).compile(options)(*args)
-        pairs = zip(got, expected, second, strict=True)
-        expected = [jnp.where(jnp.isnan(b) & ~jnp.isnan(a), c, b) for a, b, c in pairs]
+    # Where the NaNs differ, JAX may have a second answer. Its product of booleans and NaN depends
+    # on whether a `scan` saves the booleans, and LLVM's optimisation in JAX 0.10.2 can lose a NaN.
+    for recomputes, more in ((True, {}), (False, {"xla_backend_optimization_level": 0})):
+        disputed = [jnp.isnan(a) != jnp.isnan(b) for a, b in zip(got, expected, strict=True)]
+        if has_gradient and any(x.any() for x in disputed):
+            program.recomputes_steps = recomputes
+            second = jax.jit(USES[use](lambda f: f, program)).lower(*args).compile(options | more)
+            expected = list(map(jnp.where, disputed, second(*args), expected))
     for a, b in zip(got, expected, strict=True):
         name = f"seed {seed}, {use}, scale {scale}, {program.values} values"
         assert jax.typeof(a) == jax.typeof(b), name

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import jaxgather as jg
 from tests import engines
@@ -87,6 +88,11 @@ def test_on_a_mesh(order):
         check(ORDERS[order](lambda t, i: split(t, jax.reshard(i, jax.P("x")))), "bfloat16")
 
 
+def test_under_checkify():
+    checked = checkify.checkify(jax.grad(LOSSES["directly"]), checkify.index_checks)
+    check(jg.accelerate(lambda t, i: checked(t, i)[1]), "bfloat16")
+
+
 def with_effect(where, effect):
     @jax.custom_vjp
     def backward(x):
@@ -134,6 +140,20 @@ def test_a_loop_with_a_callback_keeps_its_second_derivative_and_its_memory():
     assert curvature(ours)(*args)[:6, 0].tolist() == [0, 0, 6, 0, 0, 12]
     before, after = (jax.jit(f).lower(*args).compile().memory_analysis() for f in (plain, ours))
     assert after.temp_size_in_bytes <= before.temp_size_in_bytes
+
+
+def test_a_table_keeps_its_gradient_around_a_gradient_by_something_else():
+    def loss(scale, table, picks):
+        def step(table, picks):
+            jax.debug.callback(lambda _: None, picks)
+            return scale * lookup(table, picks)
+
+        return looped(step)(table, picks)
+
+    found = jax.jit(jax.grad(jax.grad(jg.accelerate(loss)), 1))(
+        1.0, jnp.ones((9, 4), jnp.bfloat16), np.int32([[5], [2], [5]])
+    )
+    assert found[:6, 0].tolist() == [0, 0, 1, 0, 0, 2]
 
 
 def test_a_programs_own_running_sum_is_rounded_as_it_was_written():

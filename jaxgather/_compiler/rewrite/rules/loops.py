@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxgather import _compat
-from jaxgather._compat import ShapedArray, ops
+from jaxgather._compat import ClosedJaxpr, ShapedArray, ops
 from jaxgather._compiler.graph import Graph, Rewrite, applied, is_explicitly_sharded, live
 from jaxgather._compiler.rewrite.rules.gradients import Addends, addends
 from jaxgather._core import primitives
@@ -33,7 +33,7 @@ _INDEXING = ops.named("gather scatter_add dynamic_slice dynamic_update_slice")
 def indexes_narrow_table(eqn: JaxprEqn) -> bool:
     """Whether it is a `scan` whose steps all index one table of narrow floats."""
     length = eqn.params["length"] if eqn.primitive is ops.scan else None
-    if not isinstance(length, int) or length < 2 or open_jaxpr(eqn.params["jaxpr"]).constvars:
+    if not isinstance(length, int) or length < 2:
         return False
     shared = eqn.invars[: constructs.first_carry(eqn) + constructs.carry_count(eqn)]
     sizes = {type_of(x).size for x in shared if _is_narrow(x)}
@@ -92,13 +92,12 @@ def widen_tangents(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     tables = [n for n, x in shared if _is_narrow(x) and type_of(x).size in sizes]
 
     def rewritten(*args: jax.Array) -> list[jax.Array]:
-        consts, first_x = list(args[:first_carry]), first_carry + carries
+        consts, first_x = args[:first_carry], first_carry + carries
         wide = {n: consts[n].astype(sum_dtype(consts[n].dtype)) for n in tables}
-        consts = [lax.stop_gradient(x) if n in wide else x for n, x in enumerate(consts)]
 
         def step(carry: list[jax.Array], xs: Sequence[jax.Array]) -> tuple[Any, Any]:
             own = [_with_tangent_of(x, wide[n]) if n in wide else x for n, x in enumerate(consts)]
-            values = run_program(body, [*own, *carry, *xs])
+            values = run_program(eqn.params["jaxpr"], [*own, *carry, *xs])
             return values[:carries], values[carries:]
 
         last, ys = scan_like(eqn, step, list(args[first_carry:first_x]), args[first_x:])
@@ -109,6 +108,7 @@ def widen_tangents(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
 
 @jax.custom_jvp
 def _with_tangent_of(table: jax.Array, _: jax.Array) -> jax.Array:
+    """`table` must keep a tangent of its own, since JAX 0.10 may drop this rule inside a `scan`."""
     return table
 
 
@@ -153,13 +153,14 @@ def round_after_scan(graph: Graph, eqn: JaxprEqn) -> Rewrite | None:
     made = [*kept, *(atom for parts in totals.values() for atom in _inputs_of(parts))]
     unnamed = body.debug_info._replace(result_paths=None)
     opened = body.replace(eqns=live(step_graph.eqns, made), outvars=made, debug_info=unnamed)
+    closed = ClosedJaxpr(opened, eqn.params["jaxpr"].consts)
 
     def rewritten(*args: jax.Array) -> list[jax.Array]:
         consts, first = args[:first_carry], args[first_carry:first_x]
 
         def step(carry: list[Any], xs: Sequence[jax.Array]) -> tuple[list[Any], Any]:
             narrow = [first[c] if c in totals else x for c, x in enumerate(carry)]
-            values: list[Any] = run_program(opened, [*consts, *narrow, *xs])
+            values: list[Any] = run_program(closed, [*consts, *narrow, *xs])
             after, rest, updates = values[:carries], values[len(results) :], {}
             for c, parts in totals.items():
                 own, rest = rest[: len(_inputs_of(parts))], rest[len(_inputs_of(parts)) :]

@@ -38,7 +38,7 @@ class Program:
         if self.values in ("fine", "offset") or scale > 1:
             self.dtype = np.float32
         self.is_exact = self.dtype == np.float32  # JAX rounds each step of a narrow sum
-        self.rounds_gradients = self.shares_factor = self.recomputes_steps = False
+        self.rounds_gradients = self.shares_factor = self.recomputes = False
         self.is_wild = self.pick(True, False)  # some indices are out of range
         self.floats, self.indices, self.scale = [], [], scale
         self.shape = self.pick((5,), (5, 3), (6, 4), (4, 3, 2), (5, 1, 2))
@@ -432,14 +432,15 @@ class Program:
         return result
 
     def wrapped(self, part):
+        def body(*a):
+            return jax.checkpoint(part)(*a) if self.recomputes else part(*a)
+
         def in_scan(floats, indices):
             steps = [jnp.stack([i, i // 2]) for i in indices]
-            step = functools.partial(part, floats)
-            step = jax.checkpoint(step) if self.recomputes_steps else step
-            return lax.map(step, steps) if steps else part(floats, [])
+            return lax.map(functools.partial(body, floats), steps) if steps else part(floats, [])
 
         def in_cond(*a):
-            return lax.cond(a[0][0].sum() > 0, part, lambda *a: -part(*a), *a)
+            return lax.cond(a[0][0].sum() > 0, lambda *a: body(*a), lambda *a: -body(*a), *a)
 
         return self.pick(part, part, part, jax.jit(part), jax.checkpoint(part), in_scan, in_cond)
 
@@ -502,11 +503,11 @@ def check(seed, use, accelerate, scale=1):
     options = {"xla_allow_excess_precision": False}
     got, expected = (each.lower().compile(options)(*args) for each in (traced, plain))
     # Where the NaNs differ, JAX may have a second answer. Its product of booleans and NaN depends
-    # on whether a `scan` saves the booleans, and LLVM's optimisation in JAX 0.10.2 can lose a NaN.
+    # on whether control flow saves the booleans, and LLVM in JAX 0.10.2 can optimise a NaN away.
     for recomputes, more in ((True, {}), (False, {"xla_backend_optimization_level": 0})):
         disputed = [jnp.isnan(a) != jnp.isnan(b) for a, b in zip(got, expected, strict=True)]
         if has_gradient and any(x.any() for x in disputed):
-            program.recomputes_steps = recomputes
+            program.recomputes = recomputes
             second = jax.jit(USES[use](lambda f: f, program)).lower(*args).compile(options | more)
             expected = list(map(jnp.where, disputed, second(*args), expected))
     for a, b in zip(got, expected, strict=True):

@@ -1,7 +1,6 @@
 """Terms that lie in bags or segments, and the jobs that reduce them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -19,6 +18,7 @@ from jaxgather._backends import segments
 from jaxgather._backends.places import both, over_windows, slots_inside, steps_along
 from jaxgather._core import primitives, specs
 from jaxgather._core.access import Access, Axis, Geometry, Segments, Shape, geometry_of
+from jaxgather._core.derivatives import with_derivative
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs, Role, with_roles
 from jaxgather._core.job import Job
@@ -233,12 +233,6 @@ def _positions(job: Job, inputs: Inputs[jax.Array]) -> jax.Array:
     return primitives.bind(Job("dense", _INT32, winning), inputs.map(lax.stop_gradient))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _extremes(job: Job, roles: tuple[Role, ...], arrays: Sequence[jax.Array]) -> jax.Array:
-    return primitives.bind(job, with_roles(roles, arrays))
-
-
-@functools.partial(_extremes.defjvp, symbolic_zeros=True)
 def _extremes_jvp(
     job: Job, roles: tuple[Role, ...], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
@@ -278,3 +272,8 @@ def _extremes_jvp(
 
     changes = {r: t for r, t in zip(roles, tangents[0], strict=True) if type(t) is not SymbolicZero}
     return jax.jvp(looked_up, ({role: inputs[role] for role in changes},), (changes,))
+
+
+@with_derivative(_extremes_jvp, 2, symbolic_zeros=True)
+def _extremes(job: Job, roles: tuple[Role, ...], arrays: Sequence[jax.Array]) -> jax.Array:
+    return primitives.bind(job, with_roles(roles, arrays))

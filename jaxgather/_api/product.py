@@ -1,6 +1,5 @@
 """The product of each segment, and derivatives that hold for zeros and for tiny or huge factors."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 from jaxgather._api.bags import Bags
 from jaxgather._core.access import Access
+from jaxgather._core.derivatives import with_derivative
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Role, with_roles
 from jaxgather._core.reducers import MIN, PRODUCT
@@ -38,12 +38,6 @@ def product(bags: Bags, dtype: np.dtype) -> jax.Array:
     return _product(dtype, *_split(bags))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _product(dtype: np.dtype, layout: _Layout, arrays: Any) -> jax.Array:
-    return layout.bags(arrays).combined(PRODUCT, dtype)
-
-
-@_product.defjvp
 def _product_jvp(
     dtype: np.dtype, layout: _Layout, primals: Any, tangents: Any
 ) -> tuple[jax.Array, jax.Array]:
@@ -56,24 +50,15 @@ def _product_jvp(
     return whole.astype(dtype), tangent.astype(dtype)
 
 
+@with_derivative(_product_jvp, 2)
+def _product(dtype: np.dtype, layout: _Layout, arrays: Any) -> jax.Array:
+    return layout.bags(arrays).combined(PRODUCT, dtype)
+
+
 def _sums(bags: Bags, terms: jax.Array) -> jax.Array:
     return bags.holding(terms).sums(terms.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _others(layout: _Layout, arrays: Any, whole: jax.Array) -> jax.Array:
-    """For each slot that counts, the product of the other terms. `whole` is that of them all."""
-    bags = layout.bags(arrays)
-    terms = bags.inputs["table"]
-    others = lax.cond(
-        (jnp.isfinite(whole) & (whole != 0)).all(),
-        lambda: bags.spread(whole) / bags.where_counted(terms, 1),
-        lambda: _others_in_any_range(bags, bags.where_counted(terms, 1)),
-    )
-    return bags.where_counted(others, 0)
-
-
-@_others.defjvp
 def _others_jvp(layout: _Layout, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Takes each segment's least term out first, since a division by it would swamp the rest."""
     bags = layout.bags(primals[0])
@@ -96,6 +81,19 @@ def _others_jvp(layout: _Layout, primals: Any, tangents: Any) -> tuple[jax.Array
         without_least * (bags.spread(_sums(bags, shares)) - shares),
     )
     return _others(layout, *primals), bags.where_counted(tangent, 0)
+
+
+@with_derivative(_others_jvp, 1)
+def _others(layout: _Layout, arrays: Any, whole: jax.Array) -> jax.Array:
+    """For each slot that counts, the product of the other terms. `whole` is that of them all."""
+    bags = layout.bags(arrays)
+    terms = bags.inputs["table"]
+    others = lax.cond(
+        (jnp.isfinite(whole) & (whole != 0)).all(),
+        lambda: bags.spread(whole) / bags.where_counted(terms, 1),
+        lambda: _others_in_any_range(bags, bags.where_counted(terms, 1)),
+    )
+    return bags.where_counted(others, 0)
 
 
 def _others_in_any_range(bags: Bags, terms: jax.Array) -> jax.Array:

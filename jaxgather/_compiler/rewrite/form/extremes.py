@@ -21,6 +21,7 @@ from jaxgather._compiler.rewrite.form.sides import INDEXED, Layout, Side
 from jaxgather._compiler.rewrite.hoisting.tables import Tables
 from jaxgather._core import primitives
 from jaxgather._core.access import Fill
+from jaxgather._core.derivatives import with_derivative
 from jaxgather._core.dtypes import sum_dtype
 from jaxgather._core.inputs import Inputs
 from jaxgather._core.job import Job
@@ -140,9 +141,8 @@ class _Extremum(NamedTuple):
         return self._with_derivative(best, *arrays)
 
     def _with_derivative(self, *arrays: jax.Array) -> jax.Array:
-        first = jax.custom_jvp(lambda result, *_: result)
-        first.defjvp(self._derivative, symbolic_zeros=True)
-        return first(*arrays)
+        ruled = with_derivative(self._derivative, symbolic_zeros=True)
+        return ruled(lambda result, *_: result)(*arrays)
 
     def _derivative(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         """JAX's derivative, in plain operations. Planning it later turns its sums into matches."""

@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.source_info_util import SourceInfo
 
 from jaxgather import _compat
+from jaxgather._backends import platforms
 from jaxgather._backends.plan import make_plan
 from jaxgather._compat import ops
 from jaxgather._compiler import cost, foreign, indices
@@ -260,7 +261,7 @@ class Finder:
         changes += ["reads its table with no padded copy"] * (PADDING in job.notes.fused)
         changes += ["adds up the steps of a scan, and rounds once"] * (STEPS in job.notes.fused)
         change = ", and ".join(changes)
-        is_undone = not (change or job.notes.is_fused) and self._platform in ("cpu", "cuda")
+        is_undone = not (change or job.notes.is_fused) and self._platform in platforms.NATIVE
         remedy = (_TUNE if why.startswith(BY_ESTIMATE) else _AVOID) * is_undone
         size, text = self._over_runs(_size_of_access(access), source), "\n   ".join(lines)
         return Finding(CALLS, job.name, self._line(source), size, reason, change, remedy, text)

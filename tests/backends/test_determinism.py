@@ -125,7 +125,7 @@ def test_the_results_are_then_the_same(set_variable, name):
 def test_integers_are_still_left_to_xla(set_variable):
     set_variable(determinism.SWITCH, "1")
     count = jg.accelerate(lambda i: jnp.bincount(i, length=1000))
-    assert "XLA:    XLA adds int32" in jg.explain(count, PICKS, platform="cuda")
+    assert "XLA:    by estimate, XLA adds int32" in jg.explain(count, PICKS, platform="cuda")
 
 
 @pytest.mark.parametrize("spec", engines.CUDA)

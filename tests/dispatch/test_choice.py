@@ -214,7 +214,8 @@ print(events.count("cache_hits"), events.count("cache_misses"))
 
 @pytest.mark.skipif(not platforms.NATIVE["cuda"].extension, reason="needs the CUDA extension")
 @pytest.mark.parametrize(
-    ("dtype", "expected"), [("float32", "XLA:    XLA adds"), ("bfloat16", "native: sums")]
+    ("dtype", "expected"),
+    [("float32", "XLA:    by estimate, XLA adds"), ("bfloat16", "native: sums")],
 )
 def test_the_default_gradient_on_cuda(dtype, expected):
     gradient = jax.grad(lambda x, i: rows(x, i).sum())
@@ -233,7 +234,7 @@ def test_the_limits_of_the_cuda_kernels_are_reported():
     assert "XLA:    the CUDA scatter sorts" in jg.explain(gradient, *too_many, platform="cuda")
     along = jax.grad(lambda x, i: jg.take_along_axis(x, i).sum())
     too_many = like(4, 100, dtype=jnp.bfloat16), like(4, 2**29)
-    assert "XLA:    few warps" in jg.explain(along, *too_many, platform="cuda")
+    assert "XLA:    by estimate, few warps" in jg.explain(along, *too_many, platform="cuda")
     long_bags = like(500, 64, dtype=np.float32), like(4, 2000)
     assert "as no card has timed" in jg.explain(jg.gather_sum, *long_bags, platform="cuda")
     forced = jg.explain(jg.gather_sum, *long_bags, platform="cuda", implementation="ffi")

@@ -70,7 +70,8 @@ def _others_jvp(layout: _Layout, primals: Any, tangents: Any) -> tuple[jax.Array
     rest = bags.holding(jnp.where(is_least, 1, terms))
     without_least = _others(*_split(rest), product(rest, terms.dtype))
 
-    # The ratio of two zeros is zero, with no derivative. The root gives NaN for that.
+    # A second zero needs the ratio 0, which has no derivative. The square root of zero has that
+    # value too, and makes a third derivative NaN where a constant would make it silently wrong.
     is_zero = (terms == 0) & ~is_least
     of_zeros = jnp.sqrt(jnp.where(is_zero, terms, 1))
     ratios = jnp.where(is_least, 1, least / jnp.where(terms == 0, 1, terms))

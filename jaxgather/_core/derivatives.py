@@ -13,8 +13,8 @@ def with_derivative(
     """A decorator like `jax.custom_jvp`, whose first `static` arguments are not arrays.
 
     When JAX 0.10 or 0.11 differentiates a `scan`, it replaces each such call by its body, so that a
-    second derivative misses the rule. It leaves a `checkpoint` whole. So the body is one, which
-    holds the call again.
+    second derivative misses the rule. It does not open a `checkpoint`, so the body here is a
+    `checkpoint` around a second call with the same rule.
     """
 
     def ruled(fn: Callable[..., Any]) -> Callable[..., Any]:
